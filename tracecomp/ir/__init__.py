@@ -1,0 +1,27 @@
+"""The intermediate representation: immutable, single-assignment, and printable as Python."""
+
+from tracecomp.ir.builder import Builder, current_builder
+from tracecomp.ir.proxy import Proxy, Shape, Size, map_proxies, proxies_in, substitute
+from tracecomp.ir.symbol import BoundSymbol, Effect, Kind, Scope, SourceLine, Symbol
+from tracecomp.ir.trace import Trace
+from tracecomp.ir.verifier import InvalidTrace, verify
+
+__all__ = [
+    "BoundSymbol",
+    "Builder",
+    "Effect",
+    "InvalidTrace",
+    "Kind",
+    "Proxy",
+    "Scope",
+    "Shape",
+    "Size",
+    "SourceLine",
+    "Symbol",
+    "Trace",
+    "current_builder",
+    "map_proxies",
+    "proxies_in",
+    "substitute",
+    "verify",
+]

@@ -1,0 +1,56 @@
+"""The executor that closes every list: it runs whatever is left through torch."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from tracecomp.executors.base import ClaimLog, Executor
+from tracecomp.ir import BoundSymbol, Proxy, Symbol, Trace, layout, map_proxies
+from tracecomp.ops import prims
+
+
+def restride(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    """`tensor` with the given strides, copied only if it has others."""
+    if tensor.stride() == strides or layout.same_layout(tensor.shape, tensor.stride(), strides):
+        return tensor
+    return prims.run_copy(tensor, strides)
+
+
+class TorchExecutor(Executor):
+    def claim(self, trace: Trace, log: ClaimLog) -> Trace:
+        """Generated kernels rely on strides, so they are checked wherever a callee is free to pick its own."""
+        with trace.builder() as builder:
+            for bsym in trace.bound_symbols:
+                builder.follow(bsym)
+                if bsym.sym.exact_strides or bsym.sym.is_fusion or not any(map(_has_layout, bsym.outputs)):
+                    builder.bound_symbols.append(bsym)
+                    continue
+                loose = {p: p.like(strides=p.strides) for p in bsym.outputs if _has_layout(p)}
+                output = map_proxies(lambda proxy: loose.get(proxy, proxy), bsym.output)  # noqa: B023
+                builder.bound_symbols.append(bsym.replace(output=output, subsymbols=()))
+                for proxy, unchecked in loose.items():
+                    RESTRIDE.emit((unchecked, proxy.strides), {}, proxy)
+        return trace.replace(bound_symbols=builder.bound_symbols)
+
+
+def _has_layout(proxy: Proxy) -> bool:
+    return proxy.numel() > 1
+
+
+torch_executor = TorchExecutor("torch")
+RESTRIDE = Symbol("restride", restride, executor=torch_executor, exact_strides=True, aliases=True)
+
+
+def through_torch(
+    args: Sequence[Proxy], bsyms: Sequence[BoundSymbol], output: Any, like: Trace
+) -> Callable[..., Any]:
+    """A function that runs `bsyms`, a part of the trace `like`, one at a time through torch."""
+
+    @functools.cache
+    def compiled() -> Callable[..., Any]:
+        part = Trace(args, bsyms, output, function="through_torch", names=like.names)
+        return torch_executor.claim(part, ClaimLog()).python_callable()
+
+    return lambda *tensors: compiled()(*tensors)

@@ -1,0 +1,136 @@
+"""Prints bound symbols as Python, and keeps the namespace in which that text runs."""
+
+from __future__ import annotations
+
+import hashlib
+import keyword
+import linecache
+import math
+import re
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import PurePath
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from tracecomp.ir.proxy import Proxy
+from tracecomp.ir.symbol import BoundSymbol, SourceLine, Symbol
+
+
+def identifier(text: str) -> str:
+    """A Python name made from anyone's text, which cannot be taken for a proxy's or a constant's."""
+    name = re.sub(r"\W", "_", text, flags=re.ASCII) or "_"
+    if name[0].isdigit():
+        return f"_{name}"
+    return f"{name}_" if keyword.iskeyword(name) or re.fullmatch(r"[tc]\d+|args|_|__debug__", name) else name
+
+
+def comment(text: str) -> str:
+    return "# " + "".join(char if char.isprintable() else " " for char in text)
+
+
+def source_text(source: SourceLine) -> str:
+    return f"{PurePath(source.file).name}:{source.line}  {linecache.getline(*source).strip()}".rstrip()
+
+
+def define(name: str, text: str, namespace: dict[str, Any]) -> Callable[..., Any]:
+    """Runs `text` and returns the function `name` from it. Tracebacks show its lines while it lives."""
+    digest = hashlib.sha256(text.encode()).hexdigest()[:8]
+    filename = f"<tracecomp {name} {digest} {id(namespace):x}>"
+    exec(compile(text, filename, "exec"), namespace)
+    function = namespace.pop(name)  # Left there, it would form a cycle with its own globals.
+    linecache.cache[filename] = (len(text), None, text.splitlines(True), filename)
+    weakref.finalize(function, linecache.cache.pop, filename, None)
+    return function
+
+
+class Printer:
+    def __init__(self) -> None:
+        self.namespace: dict[str, Any] = {}
+        self._paths: dict[Symbol, str] = {}
+        self._constants: dict[int, str] = {}
+
+    def bind(self, path: str, value: Any) -> str:
+        """Makes `value` reachable as the dotted `path`, or as one like it if that is taken."""
+        *parents, name = map(identifier, path.split("."))
+        members = self.namespace
+        for place, parent in enumerate(parents):
+            while not isinstance(members.setdefault(parent, SimpleNamespace()), SimpleNamespace):
+                parent = parents[place] = f"{parent}_"
+            members = vars(members[parent])
+        while members.setdefault(name, value) is not value:
+            name += "_"
+        return ".".join([*parents, name])
+
+    def constant(self, value: Any) -> str:
+        if id(value) not in self._constants:
+            name = self._constants[id(value)] = f"c{len(self._constants)}"
+            self.namespace[name] = value
+        return self._constants[id(value)]
+
+    def value(self, value: Any) -> str:
+        kind = type(value)
+        if kind is Proxy:
+            return value.name
+        if kind in (int, bool, str, type(None)) or (kind is float and math.isfinite(value)):
+            return repr(value)
+        if kind is float:
+            sign = "-" if math.copysign(1, value) < 0 else ""
+            return sign + (self.bind("inf", math.inf) if math.isinf(value) else self.bind("nan", math.nan))
+        if kind is list:
+            return f"[{', '.join(map(self.value, value))}]"
+        if kind in (tuple, torch.Size):
+            return f"({', '.join(map(self.value, value))}{',' if len(value) == 1 else ''})"
+        if kind is dict:
+            return "{" + ", ".join(f"{self.value(k)}: {self.value(v)}" for k, v in value.items()) + "}"
+        if kind is slice:
+            return self.bind("slice", slice) + self.value((value.start, value.stop, value.step))
+        if value is Ellipsis:
+            return "..."
+        if kind in (torch.dtype, torch.layout, torch.memory_format):
+            return self.bind(str(value), value)
+        if kind is torch.device:
+            return repr(str(value))
+        return self.constant(value)
+
+    def target(self, output: Any) -> str:
+        if isinstance(output, (tuple, list)):
+            return f"({', '.join(map(self.target, output))}{',' if len(output) == 1 else ''})"
+        return output.name if isinstance(output, Proxy) else "_"
+
+    def statement(self, bsym: BoundSymbol) -> str:
+        sym = bsym.sym
+        if sym.statement is not None:
+            return sym.statement(bsym)
+        if sym not in self._paths:
+            self._paths[sym] = self.bind(repr(sym), sym.fn)
+        arguments = [self.value(arg) for arg in bsym.args]
+        for key, arg in bsym.kwargs.items():
+            plain = key.isidentifier() and not keyword.iskeyword(key)
+            arguments.append(f"{key}={self.value(arg)}" if plain else f"**{self.value({key: arg})}")
+        call = f"{self._paths[sym]}({', '.join(arguments)})"
+        if not bsym.outputs:
+            return call
+        target = self.target(bsym.output)
+        target = target[1:-1] if target.startswith("(") else target
+        return f"{target} = {call}  # {', '.join(proxy.type_text() for proxy in bsym.outputs)}"
+
+    def lines(self, bsyms: Sequence[BoundSymbol], depth: int = 0) -> list[str]:
+        """One statement a line, under the user's lines, with `depth` levels of subsymbols as comments."""
+        lines, source = [], None
+        for bsym in bsyms:
+            if bsym.source not in (None, source):
+                source = bsym.source
+                assert source is not None
+                lines.append(comment(source_text(source)))
+            lines.append(self.statement(bsym))
+            lines += [f"#{line}" for line in self._subsymbol_lines(bsym, depth)]
+        return lines
+
+    def _subsymbol_lines(self, bsym: BoundSymbol, depth: int) -> list[str]:
+        lines = []
+        for step in bsym.subsymbols if depth else ():
+            lines += [self.statement(step), *self._subsymbol_lines(step, depth - 1)]
+        return [f"    {line}" for line in lines]

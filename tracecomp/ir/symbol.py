@@ -1,0 +1,173 @@
+"""Symbol, an operator with its rules, and BoundSymbol, one use of it in a trace."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from tracecomp.ir.builder import ACTIVE_BUILDER, current_builder
+from tracecomp.ir.proxy import Proxy, proxies_in, substitute
+
+
+class Kind(enum.Enum):
+    """How a symbol maps to loops, which is all that the partitioner needs to know about it."""
+
+    POINTWISE = enum.auto()
+    REDUCTION = enum.auto()
+    VIEW = enum.auto()
+    INDEXING = enum.auto()  # cat and gather: new memory, read at computed positions
+    FACTORY = enum.auto()
+    CHECK = enum.auto()
+    STORE = enum.auto()
+    CALL = enum.auto()  # no loop of ours: a composite, a library kernel or a fusion
+
+
+class Effect(enum.Flag):
+    """A bound symbol with an effect is never dropped, merged or recomputed."""
+
+    NONE = 0
+    RAISES = enum.auto()  # may raise on data; a failed guard is one way
+    RANDOM = enum.auto()  # draws from a generator; these keep their order
+    WRITES = enum.auto()  # changes what the caller can see; these come after all that raises
+
+
+class SourceLine(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """Marks bound symbols whose saved tensors are treated together, such as a checkpointed block."""
+
+    name: str
+    run: Callable[..., Any]  # run(block, *inputs) returns block(*inputs)
+
+
+@dataclass(eq=False, repr=False)
+class Symbol:
+    """An operator. Called on proxies it appends to the current trace; called on tensors it runs `fn`."""
+
+    name: str
+    fn: Any = None
+    meta: Callable[..., Any] | None = None
+    module: str = ""  # printed in front of the name
+    kind: Kind = Kind.CALL
+    effects: Effect = Effect.NONE
+    aliases: bool = False  # the outputs share memory with the first argument
+    exact_strides: bool = False  # `fn` always returns the strides that the proxies declare
+    decomposition: Callable[..., Any] | None = None
+
+    # backward(*residuals, *cotangents) gives a gradient for each positional argument.
+    # augmented_forward(*args) gives (outputs, residuals). The short form, for most operators, is
+    # vjp(cotangent, output, *args), whose residuals are whichever of those it reads.
+    augmented_forward: Callable[..., Any] | None = None
+    backward: Callable[..., Any] | None = None
+    vjp: Callable[..., Any] | None = None
+    auxiliary_outputs: int = 0  # trailing outputs, such as a norm's statistics, that `vjp` does not cover
+
+    executor: Any = None
+    is_fusion: bool = False
+    source: str = ""  # a fusion's generated code
+    statement: Callable[[BoundSymbol], str] | None = None  # prints it, if not as a call
+
+    @property
+    def has_gradient_rule(self) -> bool:
+        return self.vjp is not None or self.backward is not None
+
+    def __repr__(self) -> str:
+        return f"{self.module}.{self.name}" if self.module else self.name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        builder = ACTIVE_BUILDER.get()
+        if builder is None:
+            tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)]
+            if torch.overrides.has_torch_function(tensors):  # Lets the recorder see the call.
+                return torch.overrides.handle_torch_function(self, tensors, *args, **kwargs)
+            return self.fn(*args, **kwargs)
+        if self.decomposition is None:
+            assert self.meta is not None, f"{self} has no shape rule"
+            return self.emit(args, kwargs, self.meta(*args, **kwargs))
+        with builder.nested() as subsymbols:
+            output = self.decomposition(*args, **kwargs)
+        return self.emit(args, kwargs, output, subsymbols) if subsymbols else output
+
+    def emit(
+        self,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        output: Any,
+        subsymbols: Sequence[BoundSymbol] = (),
+        effects: Effect = Effect.NONE,
+    ) -> Any:
+        """Appends a use of this symbol whose output is already known, and returns that output."""
+        builder = current_builder()
+        bsym = BoundSymbol(self, args, kwargs, output, subsymbols, effects, builder.source, builder.scope)
+        builder.bound_symbols.append(bsym)
+        return output
+
+
+class BoundSymbol:
+    """`output = sym(*args, **kwargs)`. `subsymbols` do the same work in smaller steps.
+
+    `output` may nest, and may hold literals. `inputs` and `outputs` list the proxies alone.
+    """
+
+    __slots__ = (
+        *("args", "effects", "inputs", "kwargs", "output"),
+        *("outputs", "scope", "source", "subsymbols", "sym"),
+    )
+
+    def __init__(
+        self,
+        sym: Symbol,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        output: Any,
+        subsymbols: Sequence[BoundSymbol] = (),
+        effects: Effect = Effect.NONE,
+        source: SourceLine | None = None,
+        scope: Scope | None = None,
+    ) -> None:
+        self.sym, self.args, self.kwargs, self.output = sym, tuple(args), kwargs, output
+        self.subsymbols, self.source, self.scope = tuple(subsymbols), source, scope
+        self.inputs = proxies_in((args, kwargs)) if kwargs else proxies_in(args)
+        self.outputs = proxies_in(output)
+        for more in (sym.effects, *[step.effects for step in subsymbols]):
+            if more is not Effect.NONE:
+                effects |= more
+        self.effects = effects
+
+    def replace(self, **changes: Any) -> BoundSymbol:
+        fields = ("sym", "args", "kwargs", "output", "subsymbols", "effects", "source", "scope")
+        return BoundSymbol(
+            *[changes[field] if field in changes else getattr(self, field) for field in fields]
+        )
+
+    def substitute(self, replacements: Mapping[Proxy, Proxy]) -> BoundSymbol:
+        """The same operation, reading other proxies."""
+        if not any(proxy in replacements for proxy in self.inputs):
+            return self
+        return self.replace(
+            args=substitute(self.args, replacements),
+            kwargs=substitute(self.kwargs, replacements),
+            subsymbols=[step.substitute(replacements) for step in self.subsymbols],
+        )
+
+    def leaves(self) -> Iterator[BoundSymbol]:
+        if not self.subsymbols:
+            yield self
+        for step in self.subsymbols:
+            yield from step.leaves()
+
+    def __repr__(self) -> str:
+        from tracecomp.ir.printer import Printer
+
+        return Printer().statement(self)

@@ -1,0 +1,97 @@
+"""Trace: a straight-line function of proxies."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from tracecomp.ir.builder import Builder
+from tracecomp.ir.printer import Printer, comment, define, identifier
+from tracecomp.ir.proxy import OPERATORS, Proxy, proxies_in
+from tracecomp.ir.symbol import BoundSymbol
+from tracecomp.ir.verifier import InvalidTrace
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Trace:
+    args: Sequence[Proxy]
+    bound_symbols: Sequence[BoundSymbol]
+    output: Any
+    name: str = "trace"  # of the pass that made it
+    function: str = "computation"
+    names: Iterator[int] = field(default_factory=itertools.count)  # shared by all traces of a compilation
+    labels: Mapping[Proxy, str] = field(default_factory=dict)  # where an argument came from
+    boxed: bool = False  # takes one list and empties it, so that arguments can be freed early
+    constants: Mapping[str, Any] = field(default_factory=dict)  # what custom statements refer to
+
+    render_html: ClassVar[Callable[[Trace], str]]  # set by tracecomp.report
+
+    @property
+    def outputs(self) -> list[Proxy]:
+        return proxies_in(self.output)
+
+    def replace(self, **changes: Any) -> Trace:
+        return dataclasses.replace(self, **changes)
+
+    def builder(self) -> Builder:
+        """A builder whose new proxies do not clash with this trace's."""
+        return Builder(self.names)
+
+    def python(self, depth: int = 0) -> str:
+        """The trace as Python. `depth` levels of subsymbols are shown, as comments."""
+        return self._print(Printer(), depth)
+
+    def python_callable(self) -> Callable[..., Any]:
+        """The function that `python()` defines."""
+        printer = Printer()
+        name = printer.bind(identifier(self.function), self)  # Keeps symbols off the function's name.
+        text = self._print(printer, 0)
+        return define(name, text, {**self.constants, **printer.namespace})
+
+    def _print(self, printer: Printer, depth: int) -> str:
+        body = [comment(f"{arg!r}  {self.labels.get(arg, '')}".rstrip()) for arg in self.args]
+        parameters = ", ".join(arg.name for arg in self.args)
+        if self.boxed:
+            body += [f"[{parameters}] = args", "args.clear()"]
+        body += [*printer.lines(self.bound_symbols, depth), f"return {printer.value(self.output)}"]
+        header = f"def {identifier(self.function)}({'args' if self.boxed else parameters}):"
+        return "\n".join([comment(f"Made by: {self.name}"), header, *(f"    {line}" for line in body), ""])
+
+    def __repr__(self) -> str:
+        return self.python()
+
+    def _repr_html_(self) -> str:
+        return Trace.render_html(self)
+
+    def rewrite(self, replace: Callable[[BoundSymbol], Any]) -> Trace:
+        """Offers each bound symbol to `replace`, which returns None to keep it or computes new outputs.
+
+        The old output proxies name the new values, so later bound symbols stay as they are.
+        """
+        with self.builder() as builder:
+            for bsym in self.bound_symbols:
+                builder.follow(bsym)
+                with builder.nested() as emitted:
+                    output = replace(bsym)
+                    if output is not None:
+                        _rebind(bsym, output)
+                builder.bound_symbols += [bsym] if output is None else emitted
+        return self.replace(bound_symbols=builder.bound_symbols)
+
+
+def _rebind(bsym: BoundSymbol, output: Any) -> None:
+    where = f"{bsym.sym.name} at {bsym.source}" if bsym.source else bsym.sym.name
+    pairs = [(bsym.output, output)]
+    for old, new in pairs:
+        if isinstance(old, (tuple, list)):
+            if not isinstance(new, (tuple, list)) or len(new) != len(old):
+                raise InvalidTrace(f"{where} has {len(old)} outputs, but its replacement is {new!r}")
+            pairs += zip(old, new)
+        elif isinstance(old, Proxy) and old is not new:
+            if not isinstance(new, Proxy) or new.type_text() != old.type_text():
+                raise InvalidTrace(f"{where} gives {old.type_text()}, but its replacement is {new!r}")
+            if not any(old is arg for arg in bsym.inputs):
+                OPERATORS["bind"](old, new)

@@ -1,0 +1,157 @@
+"""Torch's operators as symbols.
+
+Every operator overload has a symbol. With a `composite` it fuses. Without one it is opaque: torch runs it,
+and its backward comes from a `gradient` rule or else from torch's own formula.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from tracecomp import torch_internals
+from tracecomp.ir import Effect, Proxy, Symbol, current_builder, map_proxies, proxies_in
+from tracecomp.ir.proxy import map_leaves
+from tracecomp.ops import lang, prims
+from tracecomp.ops.dtypes import STORED
+
+aten = torch.ops.aten
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+# The proxies whose gradient is wanted, while the grad transform runs rules.
+ACTIVE: ContextVar[set[Proxy]] = ContextVar("tracecomp_active")
+
+
+class ShapeRuleMismatch(Exception):
+    """A decomposition disagrees with what the operator really returned. This is a bug of ours."""
+
+
+@dataclass(eq=False, repr=False)
+class AtenSymbol(Symbol):
+    overload: Any = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        output = self.decompose(args, kwargs)
+        if output is NotImplemented:
+            meta = self.meta or functools.partial(_meta_from_torch, self.overload)
+            output = self.emit(args, kwargs, meta(*args, **kwargs))
+        return output
+
+    def decompose(self, args: Sequence[Any], kwargs: dict[str, Any], observed: Any = None) -> Any:
+        """Emits this operator with its subsymbols, or returns NotImplemented if it has to stay opaque.
+
+        `observed` is what the operator really returned; the outputs take its strides.
+        """
+        operands = proxies_in((args, kwargs))
+        if self.decomposition is None or not _primitives_can_hold(operands, (*args, *kwargs.values())):
+            return NotImplemented
+        with current_builder().nested() as subsymbols:
+            output = self.decomposition(*args, **kwargs)
+            if output is NotImplemented:
+                return NotImplemented
+            if observed is not None:
+                output = self._match(output, observed)
+            taken = set(operands)
+
+            def own(proxy: Proxy) -> Proxy:
+                proxy = prims.alias(proxy) if proxy in taken else proxy
+                taken.add(proxy)
+                return proxy
+
+            output = map_proxies(own, output)
+        return self.emit(args, kwargs, output, subsymbols) if subsymbols else output
+
+    def _match(self, output: Any, observed: Any) -> Any:
+        if isinstance(observed, (tuple, list)):
+            return tuple(self._match(*pair) for pair in zip(output, observed, strict=True))
+        if observed is None:
+            return None
+        if (output.shape, output.dtype, output.device) != (observed.shape, observed.dtype, observed.device):
+            raise ShapeRuleMismatch(f"{self} gave {observed.dtype}{list(observed.shape)}, not {output!r}")
+        return lang.with_strides(output, observed.stride())
+
+
+def _primitives_can_hold(operands: Sequence[Proxy], arguments: Sequence[Any]) -> bool:
+    if any(proxy.dtype not in STORED or proxy.device != operands[0].device for proxy in operands):
+        return False
+    return not any(
+        isinstance(value, complex) or (isinstance(value, torch.dtype) and value not in STORED)
+        for value in arguments
+    )
+
+
+def meta_tensor(proxy: Proxy) -> torch.Tensor:
+    return torch.empty_strided(proxy.shape, proxy.strides, dtype=proxy.dtype, device="meta")
+
+
+def _meta_from_torch(overload: Any, *args: Any, **kwargs: Any) -> Any:
+    """Slow the first time, since many of torch's meta kernels import its whole compiler."""
+    operands = proxies_in((args, kwargs))
+    device = kwargs.get("device") or (operands[0].device if operands else torch.device("cpu"))
+    kwargs = {**kwargs, "device": torch.device("meta")} if "device" in kwargs else kwargs
+    result = overload(*map_proxies(meta_tensor, args), **map_proxies(meta_tensor, kwargs))
+    return map_leaves(torch.Tensor, lambda t: Proxy(t.shape, t.dtype, device, t.stride()), result)
+
+
+@functools.cache
+def symbol_for(overload: Any) -> AtenSymbol:
+    namespace, name, variant = torch_internals.operator_name(overload)
+    return AtenSymbol(
+        name if variant == "default" else f"{name}_{variant}",
+        overload,
+        module=namespace,
+        effects=Effect.RANDOM if torch.Tag.nondeterministic_seeded in overload.tags else Effect.NONE,
+        aliases=overload.is_view,
+        overload=overload,
+    )
+
+
+def composite(*overloads: Any) -> Callable[[Rule], Rule]:
+    """Registers a decomposition, which returns NotImplemented for arguments that it does not handle.
+
+    It gets the arguments as torch's dispatcher passes them, already validated, and need not match strides.
+    """
+
+    def register(decomposition: Rule) -> Rule:
+        for overload in overloads:
+            symbol_for(overload).decomposition = decomposition
+        return decomposition
+
+    return register
+
+
+def library(overload: Any, fn: Any = None, exact_strides: bool = False) -> Callable[[Rule], AtenSymbol]:
+    """Gives an opaque operator a shape rule, and declares that it cannot raise on data."""
+
+    def register(meta: Rule) -> AtenSymbol:
+        sym = symbol_for(overload)
+        sym.meta, sym.fn, sym.exact_strides = meta, fn or overload, exact_strides
+        return sym
+
+    return register
+
+
+def gradient(*targets: Any, auxiliary_outputs: int = 0) -> Callable[[Rule], Rule]:
+    """Registers `vjp(cotangent, output, *args, **kwargs)` for primitives or operator overloads.
+
+    It returns a gradient, or None, for each leading positional argument, in that argument's shape; a list
+    for a list. With several covered outputs `cotangent` is a tuple, where a missing one is None. What the
+    rule reads of `output` and `args` becomes a residual, so it should read what torch's own formula saves.
+    The rule of a composite serves only where its decomposition applied.
+    """
+
+    def register(vjp: Rule) -> Rule:
+        for target in targets:
+            sym = target if isinstance(target, Symbol) else symbol_for(target)
+            sym.vjp, sym.auxiliary_outputs = vjp, auxiliary_outputs
+        return vjp
+
+    return register
+
+
+def needs_grad(value: Any) -> bool:
+    """For rules that get several gradients from one call. Other unwanted gradients are simply dropped."""
+    return isinstance(value, Proxy) and value in ACTIVE.get()

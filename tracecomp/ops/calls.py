@@ -1,0 +1,95 @@
+"""Lets Python operators and torch functions be applied to proxies."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tracecomp import torch_internals
+from tracecomp.ir import Proxy, Symbol, current_builder, layout, map_proxies, proxies_in
+from tracecomp.ir.proxy import OPERATORS, map_leaves
+from tracecomp.ops import lang, prims
+from tracecomp.ops.aten import meta_tensor, symbol_for
+from tracecomp.ops.dtypes import STORED
+from tracecomp.ops.functional import call_out_of_place
+
+
+@functools.cache
+def call_symbol(fn: Callable[..., Any]) -> Symbol:
+    """The symbol for a call of the torch function `fn`, as the user wrote it."""
+    name = getattr(fn, "__name__", type(fn).__name__)
+    if name == "__get__":  # A property of Tensor, such as `.T`.
+        return Symbol(fn.__self__.__name__, fn, module="Tensor")  # type: ignore[attr-defined]
+    owners = {"torch": torch, "F": torch.nn.functional, "Tensor": torch.Tensor, "torch.linalg": torch.linalg}
+    module = next((path for path, owner in owners.items() if getattr(owner, name, None) is fn), "torch")
+    return Symbol(name.strip("_") if name.startswith("__") else name, fn, module=module)
+
+
+class _ProxyMode(torch_internals.DispatchMode):
+    """Runs a torch function on meta tensors, and emits each operator that it comes down to."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+        self.known: dict[int, tuple[torch.Tensor, Proxy]] = {}
+
+    def tensor(self, proxy: Proxy) -> torch.Tensor:
+        tensor = meta_tensor(proxy)
+        self.known[id(tensor)] = tensor, proxy
+        return tensor
+
+    def proxy(self, tensor: torch.Tensor) -> Proxy:
+        if id(tensor) not in self.known:
+            raise TypeError("a real tensor cannot be mixed with proxies; use a Python number or a proxy")
+        return self.known[id(tensor)][1]
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operands, options = map_leaves(torch.Tensor, self.proxy, (args, kwargs or {}))
+        if options.get("device") == torch.device("meta"):
+            options["device"] = self.device
+        if not torch_internals.written_arguments(op):
+            return map_proxies(self.tensor, symbol_for(op)(*operands, **options))
+        self.known[id(args[0])] = args[0], call_out_of_place(op, operands, options)
+        return args[0]
+
+
+def call(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Emits `fn(*args, **kwargs)` as one bound symbol, with its operators as subsymbols."""
+    operands = proxies_in((args, kwargs))
+    mode = _ProxyMode(operands[0].device)
+    tensors = {proxy: mode.tensor(proxy) for proxy in operands}
+    meta_args, meta_kwargs = map_proxies(tensors.__getitem__, (args, kwargs))
+    with current_builder().nested() as subsymbols, torch.inference_mode(False), mode:
+        output = map_leaves(torch.Tensor, mode.proxy, fn(*meta_args, **meta_kwargs))
+    if any(mode.proxy(tensor) is not proxy for proxy, tensor in tensors.items()):
+        raise TypeError(f"proxies are immutable, but {call_symbol(fn).name} writes to its argument")
+    return call_symbol(fn).emit(args, kwargs, output, subsymbols) if subsymbols else output
+
+
+def _operator(name: str) -> Callable[..., Proxy]:
+    direct, general = getattr(lang, name), getattr(torch, name)
+
+    def apply(*operands: Any) -> Proxy:
+        if all(x.dtype in STORED if isinstance(x, Proxy) else not isinstance(x, complex) for x in operands):
+            return direct(*operands)
+        return call(general, *operands)
+
+    return apply
+
+
+def _bind(old: Proxy, new: Proxy) -> None:
+    """Makes `old` a name for the value of `new`."""
+    if layout.overlaps_itself(old.shape, old.strides) or layout.same_layout(
+        old.shape, old.strides, new.strides
+    ):
+        prims.alias.emit((lang.with_strides(new, old.strides),), {}, old)
+    else:
+        prims.copy.emit((new, old.strides), {}, old)
+
+
+_ARITHMETIC = ("neg", "abs", "add", "sub", "mul", "div", "pow", "eq", "ne", "lt", "le", "gt", "ge")
+_BITWISE = ("bitwise_not", "bitwise_and", "bitwise_or", "bitwise_xor")
+OPERATORS.update({name: _operator(name) for name in (*_ARITHMETIC, *_BITWISE)})
+OPERATORS.update(call=call, bind=_bind, matmul=functools.partial(call, operator.matmul))

@@ -1,0 +1,56 @@
+"""Torch's type promotion, on proxies."""
+
+from typing import TypeAlias
+
+import torch
+
+from tracecomp.ir import Proxy
+
+Number: TypeAlias = bool | int | float
+Operand: TypeAlias = Proxy | Number
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (torch.float32, torch.float64)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+COMPUTED = frozenset((*FLOATS, *INTEGERS, torch.bool))  # what primitives do arithmetic in
+STORED = COMPUTED | frozenset(HALVES)  # what primitives can hold, move and convert
+
+
+def is_differentiable(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def computed_in(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in HALVES else dtype
+
+
+def _category(dtype: torch.dtype) -> int:
+    return 2 if dtype.is_floating_point else int(dtype is not torch.bool)
+
+
+def _rank_and_dtype(operand: Operand) -> tuple[int, torch.dtype]:
+    if isinstance(operand, Proxy):
+        return (0 if operand.shape else 1), operand.dtype
+    if isinstance(operand, float):
+        return 2, torch.get_default_dtype()
+    return 2, torch.bool if isinstance(operand, bool) else torch.int64
+
+
+def result_type(*operands: Operand) -> torch.dtype:
+    """Tensors outrank 0-dim tensors, which outrank numbers, unless the lower is of a higher category."""
+    by_rank: dict[int, torch.dtype] = {}
+    for rank, dtype in map(_rank_and_dtype, operands):
+        known = by_rank.setdefault(rank, dtype)
+        if known is not dtype:
+            by_rank[rank] = torch.promote_types(known, dtype)
+    return max((by_rank[rank] for rank in sorted(by_rank)), key=_category)
+
+
+def as_number(value: Number, dtype: torch.dtype) -> Number:
+    """`value` as the kind of Python number that `dtype` holds. Integers wrap around."""
+    if dtype.is_floating_point:
+        return float(value)
+    if dtype is torch.bool:
+        return bool(value)
+    limits = torch.iinfo(dtype)
+    return (int(value) - limits.min) % 2**limits.bits + limits.min

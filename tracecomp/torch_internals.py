@@ -1,0 +1,136 @@
+"""The only module that touches torch's private APIs."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+_C: Any = torch._C
+
+# Modes
+
+
+class DispatchMode(TorchDispatchMode):
+    supports_higher_order_operators = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first operator imports Dynamo.
+
+
+dispatch_modes_disabled = _disable_current_modes
+function_modes_disabled = _C.DisableTorchFunction
+autocast_disabled = _C._DisableAutocast
+any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+function_modes_enabled: Callable[[], bool] = _C._is_torch_function_mode_enabled
+functorch_active: Callable[[], bool] = _C._are_functorch_transforms_active
+jit_tracing: Callable[[], Any] = _C._get_tracing_state
+
+
+def forward_ad_active() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def foreign_function_modes() -> list[Any]:
+    """Active function modes, apart from the one behind `torch.set_default_device`."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return [mode for mode in modes if not isinstance(mode, DeviceContext)]
+
+
+def call_under_mode(fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """Calls a torch function written in Python so that the active mode sees the calls inside it, if possible."""
+    redispatch = getattr(torch.overrides, "redispatch_function", None)
+    return redispatch(fn, types, args, kwargs) if redispatch else NotImplemented
+
+
+# Saved-tensor hooks
+
+top_saved_tensor_hooks: Callable[[], Any] = functools.partial(
+    _C._autograd._top_saved_tensors_default_hooks, True
+)
+
+
+@contextlib.contextmanager
+def saved_tensor_hooks_hidden() -> Iterator[None]:
+    hidden = []
+    try:
+        while hooks := top_saved_tensor_hooks():
+            hidden.append(hooks)
+            _C._autograd._pop_saved_tensors_default_hooks()
+        yield
+    finally:
+        for hooks in reversed(hidden):
+            _C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which only serves torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+# Tensors
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def has_backward_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+# Operators
+
+
+def operator_name(overload: Any) -> tuple[str, str, str]:
+    """Namespace, name and variant: ("aten", "add", "Tensor")."""
+    return overload.namespace, overload._opname, overload._overloadname
+
+
+def _place(position: int, argument: Any) -> int | str:
+    return argument.name if argument.kwarg_only else position
+
+
+@functools.cache
+def written_arguments(overload: Any) -> tuple[int | str, ...]:
+    """The positions or keywords of the arguments that the schema says are written to."""
+    return tuple(
+        _place(position, argument)
+        for position, argument in enumerate(overload._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    )
+
+
+@functools.cache
+def out_of_place_overload(overload: Any) -> Any:
+    """`add.Tensor` for `add_.Tensor` and for `add.out`, or None if there is no such twin."""
+
+    def signature(op: Any) -> list[tuple[str, str, bool]]:
+        return [(a.name, str(a.type), a.kwarg_only) for a in op._schema.arguments if not a.is_out]
+
+    name = overload._opname
+    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    packet: Any = getattr(getattr(torch.ops, overload.namespace), name, None)
+    twins = (getattr(packet, variant) for variant in (packet.overloads() if packet else ()))
+    return next((t for t in twins if not t._schema.is_mutable and signature(t) == signature(overload)), None)
+
+
+@functools.cache
+def composite_kernel(overload: Any) -> Callable[..., Any] | None:
+    """Torch's own definition in terms of other operators. A mode meets such operators under inference mode."""
+    key = _C.DispatchKey.CompositeImplicitAutograd
+    if _C._dispatch_has_kernel(overload.name()) and _C._dispatch_has_kernel_for_dispatch_key(
+        overload.name(), key
+    ):
+        return functools.partial(overload._op_dk, key)
+    return None
