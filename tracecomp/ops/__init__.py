@@ -1,5 +1,22 @@
 """Operators: primitives, and torch's operators as composites of them or as opaque library calls."""
 
-from tracecomp.ops import calls, lang, prim_gradients, prims
+from tracecomp.ops import (  # noqa: F401  (importing a family registers it)
+    activations,
+    attention,
+    calls,
+    convolution,
+    factories,
+    indexing,
+    lang,
+    linalg,
+    losses,
+    normalization,
+    pointwise,
+    prim_gradients,
+    prims,
+    random,
+    reductions,
+    views,
+)
 
 __all__ = ["calls", "lang", "prim_gradients", "prims"]

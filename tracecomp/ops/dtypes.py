@@ -1,5 +1,6 @@
 """Torch's type promotion, on proxies."""
 
+import math
 from typing import TypeAlias
 
 import torch
@@ -14,6 +15,8 @@ FLOATS = (torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 COMPUTED = frozenset((*FLOATS, *INTEGERS, torch.bool))  # what primitives do arithmetic in
 STORED = COMPUTED | frozenset(HALVES)  # what primitives can hold, move and convert
+
+_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 
 def is_differentiable(dtype: torch.dtype) -> bool:
@@ -49,8 +52,30 @@ def result_type(*operands: Operand) -> torch.dtype:
 def as_number(value: Number, dtype: torch.dtype) -> Number:
     """`value` as the kind of Python number that `dtype` holds. Integers wrap around."""
     if dtype.is_floating_point:
-        return float(value)
+        overflows = dtype is not torch.float64 and abs(value) > _LARGEST_FLOAT32
+        return rounded(value, dtype) if overflows else float(value)
     if dtype is torch.bool:
         return bool(value)
     limits = torch.iinfo(dtype)
     return (int(value) - limits.min) % 2**limits.bits + limits.min
+
+
+def rounded(value: Number, dtype: torch.dtype) -> Number:
+    """What a tensor of `dtype` holds once `value` is stored in it."""
+    if not dtype.is_floating_point:
+        return as_number(value, dtype)
+    if dtype is torch.float64 or value == 0 or not math.isfinite(value):
+        return float(value)
+    if dtype in HALVES:
+        value = rounded(value, torch.float32)  # Torch also rounds twice.
+        if value == 0 or math.isinf(value):
+            return value
+    limits = torch.finfo(dtype)
+    spacing = max(math.ldexp(0.5, math.frexp(value)[1]), limits.smallest_normal) * limits.eps
+    nearest = round(abs(value) / spacing) * spacing
+    return math.copysign(nearest if nearest <= limits.max else math.inf, value)
+
+
+def float_type(dtype: torch.dtype) -> torch.dtype:
+    """The result of a function such as `exp` on `dtype`."""
+    return dtype if dtype.is_floating_point else torch.get_default_dtype()

@@ -6,14 +6,14 @@ after several steps, `widen` the operands first.
 
 import builtins
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from tracecomp.ir import Proxy, Shape, Size, Symbol, layout
 from tracecomp.ops import prims
-from tracecomp.ops.dtypes import Number, Operand, as_number, computed_in, result_type
+from tracecomp.ops.dtypes import HALVES, Number, Operand, as_number, computed_in, result_type, rounded
 
 # Dtypes and layout
 
@@ -43,13 +43,17 @@ def contiguous(a: Proxy) -> Proxy:
 
 def full_like(a: Proxy, value: Number, shape: Sequence[Size] | None = None, dtype: Any = None) -> Proxy:
     dtype = dtype or a.dtype
-    return prims.full(a.shape if shape is None else tuple(shape), as_number(value, dtype), dtype, a.device)
+    return prims.full(a.shape if shape is None else tuple(shape), stored(value, dtype), dtype, a.device)
+
+
+def stored(value: Number, dtype: torch.dtype) -> Number:
+    """`value` as an operand that stands for an element of `dtype`, even if the arithmetic is wider."""
+    return rounded(value, dtype) if dtype in HALVES else as_number(value, dtype)
 
 
 def positions(a: Proxy, dim: int) -> Proxy:
     """0, 1, 2, ... along `dim`, shaped to broadcast against `a`."""
-    shape = [size if other == dim else 1 for other, size in enumerate(a.shape)]
-    return reshape(prims.iota(a.shape[dim], a.device), shape)
+    return along(prims.iota(a.shape[dim], a.device), dim, a.ndim)
 
 
 # Shapes. Each returns its operand if there is nothing to do.
@@ -67,6 +71,25 @@ def reshape(a: Proxy, shape: Sequence[Size]) -> Proxy:
         return a
     viewable = layout.view_strides(a.shape, a.strides, shape) is not None
     return prims.reshape(a if viewable else contiguous(a), shape)
+
+
+def unsqueeze(a: Proxy, dim: int) -> Proxy:
+    dim %= a.ndim + 1
+    return reshape(a, (*a.shape[:dim], 1, *a.shape[dim:]))
+
+
+def squeeze(a: Proxy, dims: Collection[int]) -> Proxy:
+    return reshape(a, [size for dim, size in enumerate(a.shape) if dim not in dims])
+
+
+def resized(shape: Shape, dim: int, *sizes: Size) -> Shape:
+    """`shape` with `sizes` in place of dimension `dim`."""
+    return (*shape[:dim], *sizes, *shape[dim + 1 :])
+
+
+def along(vector: Proxy, dim: int, ndim: int) -> Proxy:
+    """A vector shaped to broadcast along `dim`."""
+    return reshape(vector, resized((1,) * ndim, dim, vector.numel()))
 
 
 def permute(a: Proxy, dims: Iterable[int]) -> Proxy:
@@ -100,7 +123,7 @@ def cat(tensors: Sequence[Proxy], dim: int) -> Proxy:
 
 def pad(a: Proxy, dim: int, before: Size, after: Size, value: Number = 0) -> Proxy:
     def filler(length: Size) -> list[Proxy]:
-        return [full_like(a, value, (*a.shape[:dim], length, *a.shape[dim + 1 :]))] if length else []
+        return [full_like(a, value, resized(a.shape, dim, length))] if length else []
 
     return cat([*filler(before), a, *filler(after)], dim)
 
@@ -118,7 +141,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 def _conform(operands: Sequence[Operand], dtype: torch.dtype, shape: Shape) -> list[Operand]:
     return [
-        expand(convert(operand, dtype), shape) if isinstance(operand, Proxy) else as_number(operand, dtype)
+        expand(convert(operand, dtype), shape) if isinstance(operand, Proxy) else stored(operand, dtype)
         for operand in operands
     ]
 
@@ -141,9 +164,12 @@ neg, abs, sub, pow, fmod = map(_pointwise, (prims.neg, prims.abs, prims.sub, pri
 add, maximum = (_pointwise(prim, on_bool=prims.bitwise_or) for prim in (prims.add, prims.maximum))
 mul, minimum = (_pointwise(prim, on_bool=prims.bitwise_and) for prim in (prims.mul, prims.minimum))
 div = _pointwise(prims.div, to_float=True)
+quotient = _pointwise(prims.div)  # truncates on integers
+atan2, copysign, hypot = (_pointwise(p, to_float=True) for p in (prims.atan2, prims.copysign, prims.hypot))
 eq, ne, lt, le, gt, ge = map(_pointwise, (prims.eq, prims.ne, prims.lt, prims.le, prims.gt, prims.ge))
 bitwise_not, bitwise_and = map(_pointwise, (prims.bitwise_not, prims.bitwise_and))
 bitwise_or, bitwise_xor = map(_pointwise, (prims.bitwise_or, prims.bitwise_xor))
+shift_left, shift_right = map(_pointwise, (prims.shift_left, prims.shift_right))
 
 
 def where(mask: Proxy, a: Operand, b: Operand) -> Proxy:
@@ -152,6 +178,28 @@ def where(mask: Proxy, a: Operand, b: Operand) -> Proxy:
     if not isinstance(a, Proxy) and not isinstance(b, Proxy):
         a = full_like(mask, a, shape, dtype)
     return prims.where(expand(mask, shape), *_conform((a, b), dtype, shape))
+
+
+def clamp(a: Proxy, low: Operand | None, high: Operand | None) -> Proxy:
+    a = a if low is None else maximum(a, low)
+    return a if high is None else minimum(a, high)
+
+
+def sign(a: Proxy) -> Proxy:
+    return convert(a > 0, a.dtype) - convert(a < 0, a.dtype)
+
+
+def truth(a: Proxy) -> Proxy:
+    return a if a.dtype is torch.bool else a != 0
+
+
+def scaled(a: Any, factor: Any) -> Any:
+    """`a * factor`, with nothing emitted for the number 1 or for None."""
+    return a if factor is None or (not isinstance(factor, Proxy) and factor == 1) else a * factor
+
+
+def as_tensor(operand: Operand, like: Proxy) -> Proxy:
+    return operand if isinstance(operand, Proxy) else full_like(like, operand)
 
 
 # Reductions keep their dimensions and their dtype.
@@ -178,3 +226,29 @@ def sum_to(a: Proxy, shape: Shape) -> Proxy:
 
 def total(terms: Sequence[Proxy]) -> Proxy:
     return builtins.sum(terms[1:], terms[0])
+
+
+def gradient_for(operand: Any, g: Proxy) -> Proxy | None:
+    """Undoes the broadcast and promotion of `operand`, if it is a tensor."""
+    return convert(sum_to(g, operand.shape), operand.dtype) if isinstance(operand, Proxy) else None
+
+
+def require_within(index: Proxy, low: Size, high: Size, error: type[Exception], message: str) -> None:
+    """Raises `error` at run time unless `low <= index < high`. Repeated elements are checked once."""
+    if index.numel():
+        for dim, stride in enumerate(index.strides):
+            index = index if stride else narrow(index, dim, 0, 1)
+        prims.require((index >= low) & (index < high), error, message)
+
+
+def take(a: Proxy, dim: int, index: Proxy) -> Proxy:
+    """`a` with the dimensions of `index` in place of `dim`. Indices are clamped, not checked."""
+    shape = resized(a.shape, dim, *index.shape)
+    if 0 in shape or 0 in a.shape:
+        return full_like(a, 0, shape)
+    sizes = index.shape or (1,)
+    index = reshape(convert(index, torch.int64), resized((1,) * a.ndim, dim, *sizes))
+    source = reshape(a, resized(a.shape, dim, *(1,) * (len(sizes) - 1), a.shape[dim]))
+    source = expand(source, resized(a.shape, dim, *sizes[:-1], a.shape[dim]))
+    index = expand(index, resized(a.shape, dim, *sizes))
+    return reshape(prims.gather(source, dim + len(sizes) - 1, index), shape)

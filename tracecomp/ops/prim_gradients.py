@@ -10,18 +10,9 @@ from tracecomp.ir import Proxy, Size
 from tracecomp.ops import lang, prims
 from tracecomp.ops.aten import aten, gradient, library, needs_grad
 from tracecomp.ops.dtypes import Operand
-from tracecomp.ops.lang import where
+from tracecomp.ops.lang import as_tensor, sign, where
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
-
-
-def sign(a: Proxy) -> Proxy:
-    return lang.convert(a > 0, a.dtype) - lang.convert(a < 0, a.dtype)
-
-
-def _tensor(operand: Operand, like: Proxy) -> Proxy:
-    return operand if isinstance(operand, Proxy) else lang.full_like(like, operand)
-
 
 _RULES: dict[Any, Any] = {
     prims.reshape: lambda g, out, a, shape: lang.reshape(g, a.shape),
@@ -66,7 +57,7 @@ _RULES: dict[Any, Any] = {
     prims.div: lambda g, out, a, b: (g / b, -g * (a / b / b) if needs_grad(b) else None),
     prims.fmod: lambda g, out, a, b: (g, -g * prims.trunc(a / b)),
     prims.hypot: lambda g, out, a, b: (g * (a / out), g * (b / out)),
-    prims.copysign: lambda g, out, a, b: (g * where(_tensor(a, g) == 0, 0, out / a), lang.full_like(g, 0)),
+    prims.copysign: lambda g, out, a, b: (g * where(as_tensor(a, g) == 0, 0, out / a), lang.full_like(g, 0)),
 }
 for _prim, _rule in _RULES.items():
     gradient(_prim)(_rule)
@@ -86,7 +77,7 @@ def _atan2(g: Proxy, out: Proxy, a: Any, b: Any) -> tuple[Proxy, Proxy]:
 
 @gradient(prims.pow)
 def _pow(g: Proxy, out: Proxy, base: Operand, exponent: Operand) -> tuple[Proxy, Proxy]:
-    base, exponent = _tensor(base, g), _tensor(exponent, g)
+    base, exponent = as_tensor(base, g), as_tensor(exponent, g)
     for_base = where(exponent == 0, 0, g * (exponent * base ** (exponent - 1)))
     return for_base, g * where((base == 0) & (exponent >= 0), 0, out * prims.log(base))
 

@@ -1,0 +1,197 @@
+"""Activation functions, their gradients, and the backward operators that torch's own formulas call."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tracecomp.ir import Proxy
+from tracecomp.ops import lang, prims
+from tracecomp.ops.aten import Rule, aten, composite, gradient
+from tracecomp.ops.dtypes import Number, as_number
+from tracecomp.ops.lang import scaled, where
+from tracecomp.ops.pointwise import elementwise, slope
+
+_GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+def _backward(backward: Any, *forwards: Any, of_output: bool = False) -> Callable[[Rule], Rule]:
+    """One formula serves as the gradient rule of `forwards` and as the composite of `backward`."""
+    return lambda formula: elementwise(backward, arity=2)(slope(*forwards, of_output=of_output)(formula))
+
+
+elementwise(aten.tanh_backward.default, arity=2)(lambda g, out: g * (1 - out * out))
+elementwise(aten.sigmoid_backward.default, arity=2)(lambda g, out: g * (1 - out) * out)
+
+elementwise(aten.relu.default)(lambda a: where(a < 0, 0, a))
+slope(aten.relu.default, of_output=True)(lambda g, out: where(out <= 0, 0, g))
+
+
+@composite(aten.threshold.default)
+def _threshold(a: Proxy, threshold: Number, value: Number) -> Proxy:
+    return where(a <= as_number(threshold, a.dtype), as_number(value, a.dtype), a)
+
+
+@elementwise(aten.threshold_backward.default, arity=2)
+def _threshold_backward(g: Proxy, a: Proxy, threshold: Number) -> Proxy:
+    return where(a <= as_number(threshold, a.dtype), 0, g)
+
+
+@elementwise(aten.gelu.default)
+def _gelu(a: Proxy, *, approximate: str = "none") -> Proxy:
+    if approximate == "tanh":
+        return 0.5 * a * (1 + prims.tanh(a * (_GELU_SCALE + _GELU_SCALE * _GELU_CUBIC * (a * a))))
+    return 0.5 * a * (1 + prims.erf(a * math.sqrt(0.5)))
+
+
+@_backward(aten.gelu_backward.default, aten.gelu.default)
+def _gelu_slope(g: Proxy, a: Proxy, *, approximate: str = "none") -> Proxy:
+    square = a * a
+    if approximate == "tanh":
+        tanh = prims.tanh(a * (_GELU_SCALE + _GELU_SCALE * _GELU_CUBIC * square))
+        inner_slope = _GELU_SCALE + 3 * _GELU_SCALE * _GELU_CUBIC * square
+        return g * (0.5 * (1 + tanh + a * (1 - tanh * tanh) * inner_slope))
+    density = prims.exp(square * -0.5) * (1 / math.sqrt(2 * math.pi))
+    return g * (0.5 * (1 + prims.erf(a * math.sqrt(0.5))) + a * density)
+
+
+elementwise(aten.silu.default)(lambda a: a * prims.sigmoid(a))
+
+
+@_backward(aten.silu_backward.default, aten.silu.default)
+def _silu_slope(g: Proxy, a: Proxy) -> Proxy:
+    gate = prims.sigmoid(a)
+    return g * gate * (1 + a * (1 - gate))
+
+
+elementwise(aten.mish.default)(lambda a: a * prims.tanh(prims.log1p(prims.exp(a))))
+
+
+@_backward(aten.mish_backward.default, aten.mish.default)
+def _mish_slope(g: Proxy, a: Proxy) -> Proxy:
+    gate = prims.tanh(prims.log1p(prims.exp(a)))
+    return g * (gate + a * prims.sigmoid(a) * (1 - gate * gate))
+
+
+@elementwise(aten.softplus.default)
+def _softplus(a: Proxy, beta: Number = 1, threshold: Number = 20) -> Proxy:
+    steep = scaled(a, beta)
+    smooth = prims.log1p(prims.exp(steep))
+    return where(steep > threshold, a, smooth if beta == 1 else smooth / beta)
+
+
+@_backward(aten.softplus_backward.default, aten.softplus.default)
+def _softplus_slope(g: Proxy, a: Proxy, beta: Number = 1, threshold: Number = 20) -> Proxy:
+    steep = scaled(a, beta)
+    return where(steep > threshold, g, g * prims.sigmoid(steep))
+
+
+@elementwise(aten.elu.default)
+def _elu(a: Proxy, alpha: Number = 1, scale: Number = 1, input_scale: Number = 1) -> Proxy:
+    return where(a < 0, scaled(prims.expm1(scaled(a, input_scale)), alpha * scale), scaled(a, scale))
+
+
+@slope(aten.elu.default)
+def _elu_slope(g: Proxy, a: Proxy, alpha: Number = 1, scale: Number = 1, input_scale: Number = 1) -> Proxy:
+    curve = prims.exp(scaled(a, input_scale))
+    return where(a <= 0, scaled(g, input_scale * alpha * scale) * curve, scaled(g, scale))
+
+
+@composite(aten.elu_backward.default)
+def _elu_backward(
+    g: Proxy, alpha: Number, scale: Number, input_scale: Number, is_result: bool, a: Proxy
+) -> Proxy:
+    if is_result:
+        return NotImplemented
+    return lang.convert(_elu_slope(lang.widen(g), lang.widen(a), alpha, scale, input_scale), g.dtype)
+
+
+elementwise(aten.celu.default)(lambda a, alpha=1.0: _elu(a, alpha, 1, 1 / alpha))
+slope(aten.celu.default)(lambda g, a, alpha=1.0: _elu_slope(g, a, alpha, 1, 1 / alpha))
+
+elementwise(aten.leaky_relu.default)(lambda a, leak=0.01: where(a > 0, a, a * leak))
+
+
+@_backward(aten.leaky_relu_backward.default, aten.leaky_relu.default)
+def _leaky_relu_slope(g: Proxy, a: Proxy, leak: Number = 0.01, is_result: bool = False) -> Proxy:
+    return where(a > 0, g, g * leak)
+
+
+elementwise(aten._prelu_kernel.default, arity=2)(lambda a, weight: where(a > 0, a, a * weight))
+
+
+@elementwise(aten.hardtanh.default)
+def _hardtanh(a: Proxy, low: Number = -1, high: Number = 1) -> Proxy:
+    return lang.clamp(a, as_number(low, a.dtype), as_number(high, a.dtype))
+
+
+@_backward(aten.hardtanh_backward.default, aten.hardtanh.default)
+def _hardtanh_slope(g: Proxy, a: Proxy, low: Number = -1, high: Number = 1) -> Proxy:
+    return where((a > low) & (a < high), g, 0)
+
+
+elementwise(aten.hardsigmoid.default)(lambda a: lang.clamp(a + 3, 0, 6) / 6)
+elementwise(aten.hardswish.default)(lambda a: a * lang.clamp(a + 3, 0, 6) / 6)
+
+
+@_backward(aten.hardsigmoid_backward.default, aten.hardsigmoid.default)
+def _hardsigmoid_slope(g: Proxy, a: Proxy) -> Proxy:
+    return where(abs(a) < 3, g * (1 / 6), 0)
+
+
+@_backward(aten.hardswish_backward.default, aten.hardswish.default)
+def _hardswish_slope(g: Proxy, a: Proxy) -> Proxy:
+    return where(a <= -3, 0, where(a < 3, g * (a * (1 / 3) + 0.5), g))
+
+
+@elementwise(aten.hardshrink.default, arity=2)
+def _hardshrink(a: Proxy, width: Number = 0.5) -> Proxy:
+    return where(abs(a) <= width, 0, a)
+
+
+@elementwise(aten.softshrink.default, arity=2)
+def _softshrink(a: Proxy, width: Number = 0.5) -> Proxy:
+    return where(a > width, a - width, where(a < -width, a + width, a * 0))
+
+
+@slope(aten.softshrink.default)
+def _softshrink_slope(g: Proxy, a: Proxy, width: Number = 0.5) -> Proxy:
+    return where(abs(a) <= width, 0, g)
+
+
+def log_sigmoid(a: Proxy) -> Proxy:
+    return lang.minimum(a, 0) - prims.log1p(prims.exp(-abs(a)))
+
+
+@composite(aten.log_sigmoid_forward.default)
+def _log_sigmoid_forward(a: Proxy) -> tuple[Proxy, Proxy]:
+    wide = lang.widen(a)
+    # Only the CPU kernel fills the buffer that torch's backward reads.
+    buffer = prims.exp(-abs(wide)) if a.device.type == "cpu" else lang.full_like(a, 0, (0,))
+    return lang.convert(log_sigmoid(wide), a.dtype), lang.convert(buffer, a.dtype)
+
+
+@gradient(aten.log_sigmoid_forward.default, auxiliary_outputs=1)
+def _log_sigmoid_gradient(g: Proxy, outs: Any, a: Proxy, *_: Any) -> Proxy:
+    return lang.convert(lang.widen(g) * prims.sigmoid(-lang.widen(a)), a.dtype)
+
+
+composite(aten.log_sigmoid_backward.default)(lambda g, a, buffer: _log_sigmoid_gradient(g, None, a))
+
+
+def _halves(a: Proxy, dim: int) -> list[Proxy]:
+    length = a.shape[dim] // 2
+    return [lang.widen(lang.narrow(a, dim % a.ndim, start, length)) for start in (0, length)]
+
+
+@composite(aten.glu.default)
+def _glu(a: Proxy, dim: int = -1) -> Proxy:
+    value, gate = _halves(a, dim)
+    return lang.convert(value * prims.sigmoid(gate), a.dtype)
+
+
+@gradient(aten.glu.default)
+def _glu_gradient(g: Proxy, out: Proxy, a: Proxy, dim: int = -1) -> Proxy:
+    value, gate = _halves(a, dim)
+    gate = prims.sigmoid(gate)
+    gated = lang.widen(g) * gate
+    return lang.cat([lang.convert(x, a.dtype) for x in (gated, gated * (1 - gate) * value)], dim % a.ndim)

@@ -1,0 +1,158 @@
+"""Operators that make, fill, copy or convert tensors."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tracecomp.ir import Proxy, Size, layout
+from tracecomp.ops import lang, prims
+from tracecomp.ops.aten import aten, composite, gradient
+from tracecomp.ops.dtypes import STORED, Number, Operand, computed_in, result_type
+
+_CPU = torch.device("cpu")
+
+
+def _placement(options: dict[str, Any], dtype: torch.dtype, device: torch.device = _CPU) -> Any:
+    """The dtype and device that a factory's options ask for, or None if primitives cannot make that."""
+    dtype, device = options.get("dtype") or dtype, torch.device(options.get("device") or device)
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    plain = options.get("layout") in (None, torch.strided) and not options.get("pin_memory")
+    known = device == _CPU or device.type == "cuda"
+    return (dtype, device) if plain and known and dtype in STORED else None
+
+
+def _filled(shape: Sequence[Size], value: Number, placement: Any) -> Proxy:
+    if placement is None:
+        return NotImplemented
+    return prims.full(tuple(shape), lang.stored(value, placement[0]), *placement)
+
+
+@composite(aten.full.default)
+def _full(shape: Sequence[Size], value: Number, **options: Any) -> Proxy:
+    return _filled(shape, value, _placement(options, result_type(value)))
+
+
+@composite(aten.new_full.default)
+def _new_full(a: Proxy, shape: Sequence[Size], value: Number, **options: Any) -> Proxy:
+    return _filled(shape, value, _placement(options, a.dtype, a.device))
+
+
+@composite(aten.full_like.default)
+def _full_like(a: Proxy, value: Number, **options: Any) -> Proxy:
+    return _new_full(a, a.shape, value, **options)
+
+
+composite(aten.zeros.default, aten.empty.memory_format)(functools.partial(_full, value=0.0))
+composite(aten.ones.default)(functools.partial(_full, value=1.0))
+composite(aten.new_zeros.default, aten.new_empty.default)(functools.partial(_new_full, value=0))
+composite(aten.new_ones.default)(functools.partial(_new_full, value=1))
+composite(aten.zeros_like.default, aten.empty_like.default)(functools.partial(_full_like, value=0))
+composite(aten.ones_like.default)(functools.partial(_full_like, value=1))
+
+
+@composite(aten.empty_strided.default)
+def _empty_strided(shape: Sequence[Size], strides: Sequence[Size], **options: Any) -> Proxy:
+    return NotImplemented if layout.overlaps_itself(shape, strides) else _full(shape, 0.0, **options)
+
+
+@composite(aten.new_empty_strided.default)
+def _new_empty_strided(a: Proxy, shape: Sequence[Size], strides: Sequence[Size], **options: Any) -> Proxy:
+    return NotImplemented if layout.overlaps_itself(shape, strides) else _new_full(a, shape, 0, **options)
+
+
+@composite(aten.scalar_tensor.default)
+def _scalar_tensor(value: Number, **options: Any) -> Proxy:
+    return _filled((), value, _placement(options, torch.get_default_dtype()))
+
+
+@composite(aten.arange.start, aten.arange.start_step)
+def _arange(start: Number, end: Number, step: Number = 1, **options: Any) -> Proxy:
+    natural = result_type(start, end, step)
+    placement = _placement(options, natural)
+    if placement is None or (natural.is_floating_point and not placement[0].is_floating_point):
+        return NotImplemented
+    dtype, device = placement
+    if natural.is_floating_point:
+        values = lang.convert(prims.iota(math.ceil((end - start) / step), device), torch.float64)
+    else:
+        values = prims.iota(len(range(int(start), int(end), int(step))), device)
+    values = lang.scaled(values, step)
+    return lang.convert(values + start if start else values, dtype)
+
+
+@composite(aten.arange.default)
+def _arange_from_zero(end: Number, **options: Any) -> Proxy:
+    return _arange(0, end, **options)
+
+
+@composite(aten.linspace.default)
+def _linspace(start: Number, end: Number, steps: Size, **options: Any) -> Proxy:
+    placement = _placement(options, torch.get_default_dtype())
+    if (
+        placement is None
+        or placement[0] is not computed_in(placement[0])
+        or not placement[0].is_floating_point
+    ):
+        return NotImplemented
+    if steps < 2:
+        return _filled((steps,), start, placement)
+    # Each half counts from its own end, so that both ends are exact.
+    index, step = lang.convert(prims.iota(steps, placement[1]), torch.float64), (end - start) / (steps - 1)
+    values = lang.where(index < steps // 2, start + index * step, end - (steps - 1 - index) * step)
+    return lang.convert(values, placement[0])
+
+
+@composite(aten.eye.default, aten.eye.m)
+def _eye(rows: Size, columns: Size | None = None, **options: Any) -> Proxy:
+    placement = _placement(options, torch.get_default_dtype())
+    if placement is None:
+        return NotImplemented
+    dtype, device = placement
+    row = lang.unsqueeze(prims.iota(rows, device), 1)
+    return lang.convert(row == prims.iota(rows if columns is None else columns, device), dtype)
+
+
+@composite(aten.fill.Scalar, aten.fill_.Scalar, aten.fill.Tensor, aten.fill_.Tensor, aten.zero_.default)
+def _fill(a: Proxy, value: Operand = 0) -> Proxy:
+    return _copy(a, value) if isinstance(value, Proxy) else lang.full_like(a, value)
+
+
+@composite(aten.copy.default, aten.copy_.default)
+def _copy(a: Proxy, source: Operand, non_blocking: bool = False) -> Proxy:
+    if not isinstance(source, Proxy):
+        return lang.full_like(a, source)
+    source = lang.squeeze(source, range(source.ndim - a.ndim))
+    return lang.expand(lang.convert(source, a.dtype), a.shape)
+
+
+@gradient(aten.fill.Scalar, aten.fill_.Scalar, aten.fill.Tensor, aten.fill_.Tensor, aten.zero_.default)
+@gradient(aten.copy.default, aten.copy_.default)
+def _overwrite_gradient(g: Proxy, out: Proxy, a: Proxy, *source: Any) -> tuple[Proxy | None, ...]:
+    """What was overwritten gets zeros, as in eager mode, and not None."""
+    if not source or not isinstance(source[0], Proxy):
+        return (lang.full_like(a, 0),)
+    padded = lang.reshape(g, (1,) * (source[0].ndim - g.ndim) + g.shape)
+    return lang.full_like(a, 0), lang.gradient_for(source[0], padded)
+
+
+@composite(aten.clone.default, aten.lift_fresh_copy.default)
+def clone(a: Proxy, *, memory_format: torch.memory_format | None = None) -> Proxy:
+    if memory_format is torch.contiguous_format:
+        return prims.copy(a, layout.contiguous_strides(a.shape))
+    if memory_format in (torch.channels_last, torch.channels_last_3d):
+        return prims.copy(a, layout.strides_in_order(a.shape, [0, *range(2, a.ndim), 1]))
+    return prims.copy(a, layout.dense_strides(a.shape, a.strides))
+
+
+@composite(aten._to_copy.default)
+def _to_copy(a: Proxy, *, memory_format: torch.memory_format | None = None, **options: Any) -> Proxy:
+    placement = _placement(options, a.dtype, a.device)
+    if placement is None or placement[1] != a.device:
+        return NotImplemented
+    if placement[0] is not a.dtype and memory_format in (None, torch.preserve_format):
+        return prims.convert(a, placement[0])
+    return clone(lang.convert(a, placement[0]), memory_format=memory_format)

@@ -1,0 +1,72 @@
+"""Matrix products, which torch's libraries compute."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tracecomp.ir import Proxy
+from tracecomp.ops import lang
+from tracecomp.ops.aten import aten, gradient, library, needs_grad
+from tracecomp.ops.dtypes import Number
+from tracecomp.ops.lang import scaled, transpose
+
+
+def _product_shape(a: Proxy, b: Proxy) -> Proxy:
+    return a.like((*a.shape[:-1], b.shape[-1]))
+
+
+def _sum_and_product_shape(
+    addend: Proxy, a: Proxy, b: Proxy, *, beta: Number = 1, alpha: Number = 1
+) -> Proxy:
+    return _product_shape(a, b)
+
+
+mm = library(aten.mm.default, torch.mm, exact_strides=True)(_product_shape)
+bmm = library(aten.bmm.default, torch.bmm, exact_strides=True)(_product_shape)
+addmm = library(aten.addmm.default, torch.addmm, exact_strides=True)(_sum_and_product_shape)
+baddbmm = library(aten.baddbmm.default, torch.baddbmm, exact_strides=True)(_sum_and_product_shape)
+
+
+def _product_like(operand: Proxy, left: Proxy, right: Proxy) -> Proxy:
+    """`left @ right` in the layout of `operand`, so that autograd can keep it as `.grad` with no copy."""
+    product: Callable[..., Proxy] = mm if operand.ndim == 2 else bmm
+    if operand.strides[-2] == 1 and operand.strides[-1] >= operand.shape[-2] > 1:
+        return transpose(product(transpose(right), transpose(left)))
+    return product(left, right)
+
+
+@gradient(aten.mm.default, aten.bmm.default)
+def _product_gradient(g: Proxy, out: Proxy, a: Proxy, b: Proxy) -> tuple[Proxy | None, Proxy | None]:
+    if 0 in g.strides:
+        g = lang.contiguous(g)  # Otherwise each product would make its own copy.
+    for_a = _product_like(a, g, transpose(b)) if needs_grad(a) else None
+    return for_a, _product_like(b, transpose(a), g) if needs_grad(b) else None
+
+
+@gradient(aten.addmm.default, aten.baddbmm.default)
+def _sum_and_product_gradient(
+    g: Proxy, out: Proxy, addend: Proxy, a: Proxy, b: Proxy, *, beta: Number = 1, alpha: Number = 1
+) -> Any:
+    for_addend = scaled(lang.sum_to(g, addend.shape), beta) if needs_grad(addend) else None
+    return for_addend, *(None if x is None else scaled(x, alpha) for x in _product_gradient(g, out, a, b))
+
+
+@library(aten.mv.default, torch.mv, exact_strides=True)
+def mv(matrix: Proxy, vector: Proxy) -> Proxy:
+    return matrix.like(matrix.shape[:1])
+
+
+@gradient(aten.mv.default)
+def _mv_gradient(g: Proxy, out: Proxy, matrix: Proxy, vector: Proxy) -> tuple[Proxy, Proxy]:
+    return lang.unsqueeze(g, 1) * vector, mv(transpose(matrix), g)
+
+
+@library(aten.dot.default, torch.dot, exact_strides=True)
+def dot(a: Proxy, b: Proxy) -> Proxy:
+    return a.like(())
+
+
+@gradient(aten.dot.default)
+def _dot_gradient(g: Proxy, out: Proxy, a: Proxy, b: Proxy) -> tuple[Proxy, Proxy]:
+    return g * b, g * a

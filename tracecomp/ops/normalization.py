@@ -1,0 +1,250 @@
+"""Softmax, and layer, group and batch normalization."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tracecomp.ir import Proxy, Shape, Size
+from tracecomp.ops import lang, prims
+from tracecomp.ops.aten import aten, composite, gradient, needs_grad
+from tracecomp.ops.lang import scaled, widen
+from tracecomp.ops.reductions import count, reduced_dims
+
+# Softmax
+
+
+def _below_peak(a: Proxy, dims: Sequence[int]) -> Proxy:
+    a = widen(a)
+    return a - lang.reduce(prims.amax, a, dims) if a.numel() else a
+
+
+@composite(aten._softmax.default)
+def _softmax(a: Proxy, dim: int, half_to_float: bool) -> Proxy:
+    dims = reduced_dims(a, dim)
+    weights = prims.exp(_below_peak(a, dims))
+    result = weights * prims.reciprocal(lang.sum(weights, dims))
+    return result if half_to_float else lang.convert(result, a.dtype)
+
+
+@composite(aten._safe_softmax.default)
+def _safe_softmax(a: Proxy, dim: int, dtype: torch.dtype | None = None) -> Proxy:
+    """A row that is masked throughout gives zeros."""
+    if not a.numel():
+        return NotImplemented
+    dims, dtype = reduced_dims(a, dim), dtype or a.dtype
+    a = widen(lang.convert(a, dtype))
+    peak = lang.reduce(prims.amax, a, dims)
+    masked = peak == -math.inf
+    weights = prims.exp(a - lang.where(masked, 0, peak))
+    return lang.convert(weights * lang.where(masked, 0, prims.reciprocal(lang.sum(weights, dims))), dtype)
+
+
+@composite(aten._log_softmax.default)
+def _log_softmax(a: Proxy, dim: int, half_to_float: bool) -> Proxy:
+    dims = reduced_dims(a, dim)
+    shifted = _below_peak(a, dims)
+    result = shifted - prims.log(lang.sum(prims.exp(shifted), dims))
+    return result if half_to_float else lang.convert(result, a.dtype)
+
+
+@composite(aten._softmax_backward_data.default)
+def _softmax_backward(g: Proxy, out: Proxy, dim: int, dtype: torch.dtype) -> Proxy:
+    g, out = widen(g), widen(out)
+    return lang.convert(out * (g - lang.sum(g * out, reduced_dims(g, dim))), dtype)
+
+
+@composite(aten._log_softmax_backward_data.default)
+def _log_softmax_backward(g: Proxy, out: Proxy, dim: int, dtype: torch.dtype) -> Proxy:
+    g = widen(g)
+    return lang.convert(g - prims.exp(widen(out)) * lang.sum(g, reduced_dims(g, dim)), dtype)
+
+
+@gradient(aten._softmax.default, aten._safe_softmax.default)
+def _softmax_gradient(g: Proxy, out: Proxy, a: Proxy, dim: int, *_: Any) -> Proxy:
+    return _softmax_backward(g, out, dim, a.dtype)
+
+
+@gradient(aten._log_softmax.default)
+def _log_softmax_gradient(g: Proxy, out: Proxy, a: Proxy, dim: int, half_to_float: bool) -> Proxy:
+    return _log_softmax_backward(g, out, dim, a.dtype)
+
+
+# What the three norms share. Parameters and statistics come shaped to broadcast against the operand.
+
+
+def _shaped(tensor: Proxy | None, shape: Shape) -> Any:
+    return None if tensor is None else lang.reshape(widen(tensor), shape)
+
+
+def _moments(a: Proxy, dims: Sequence[int]) -> tuple[Proxy, Proxy, Proxy]:
+    """`a` less its mean, the mean, and the biased variance."""
+    mean = lang.mean(a, dims)
+    centered = a - mean
+    return centered, mean, lang.mean(centered * centered, dims)
+
+
+def _affine(centered: Proxy, rstd: Proxy, weight: Proxy | None, bias: Proxy | None) -> Proxy:
+    if weight is not None and lang.broadcast_shapes(weight.shape, rstd.shape) == centered.shape:
+        result = centered * rstd * weight
+    else:
+        result = centered * scaled(rstd, weight)
+    return result if bias is None else result + bias
+
+
+def _norm_gradients(
+    g: Proxy, a: Proxy, mean: Proxy, rstd: Proxy, weight: Any, bias: Any, shape: Shape, dims: Sequence[int]
+) -> tuple[Proxy, Proxy | None, Proxy | None]:
+    """Gradients for `a`, `weight` and `bias`. The parameters broadcast as `shape`, the statistics over `dims`."""
+    g, scale = widen(g), _shaped(weight, shape)
+    normal = (widen(a) - mean) * rstd
+    # Where the parameters are constant too, one pair of sums serves all three gradients.
+    shared = [dim for dim in dims if shape[dim] == 1]
+    plain, weighted = lang.sum(g, shared), lang.sum(g * normal, shared)
+    size = count(a, dims)
+    shift, tilt = (lang.sum(scaled(sums, scale), dims) / size for sums in (plain, weighted))
+    for_a = lang.convert((scaled(g, scale) - shift - normal * tilt) * rstd, a.dtype)
+    return for_a, _for_parameter(weight, weighted, shape), _for_parameter(bias, plain, shape)
+
+
+def _for_parameter(parameter: Proxy | None, terms: Proxy, shape: Shape) -> Proxy | None:
+    if parameter is None or not needs_grad(parameter):
+        return None
+    return lang.reshape(lang.convert(lang.sum_to(terms, shape), parameter.dtype), parameter.shape)
+
+
+def _statistics_type(a: Proxy, *parameters: Proxy | None) -> torch.dtype:
+    """On the CPU the statistics have the parameters' dtype. On a GPU they are never half precision."""
+    if a.device.type != "cpu":
+        return torch.promote_types(a.dtype, torch.float32)
+    return next((parameter.dtype for parameter in parameters if parameter is not None), a.dtype)
+
+
+# Layer norm
+
+
+def _layer_dims(a: Proxy, normalized: Sequence[Size]) -> tuple[Shape, range]:
+    outer = a.ndim - len(normalized)
+    return (1,) * outer + tuple(normalized), range(outer, a.ndim)
+
+
+@composite(aten.native_layer_norm.default)
+def _layer_norm(a: Proxy, normalized: Sequence[Size], weight: Any, bias: Any, eps: float) -> Any:
+    if not a.numel():
+        return NotImplemented
+    shape, dims = _layer_dims(a, normalized)
+    centered, mean, variance = _moments(widen(a), dims)
+    rstd, dtype = prims.rsqrt(variance + eps), _statistics_type(a, weight, bias)
+    result = _affine(centered, rstd, _shaped(weight, shape), _shaped(bias, shape))
+    return lang.convert(result, a.dtype), lang.convert(mean, dtype), lang.convert(rstd, dtype)
+
+
+@gradient(aten.native_layer_norm.default, auxiliary_outputs=2)
+def _layer_norm_gradient(
+    g: Proxy, outs: Any, a: Proxy, normalized: Sequence[Size], weight: Any, bias: Any, eps: float
+) -> Any:
+    shape, dims = _layer_dims(a, normalized)
+    for_a, *others = _norm_gradients(g, a, widen(outs[1]), widen(outs[2]), weight, bias, shape, dims)
+    return for_a, None, *others
+
+
+# Group norm
+
+
+def _grouped(a: Proxy, groups: int) -> tuple[Proxy, Shape, range]:
+    """`a` with its channels split into groups, the parameters' shape, and the dimensions of a group."""
+    split = (groups, a.shape[1] // groups)
+    grouped = lang.reshape(a, lang.resized(a.shape, 1, *split))
+    return grouped, (1, *split, *(1,) * (a.ndim - 2)), range(2, a.ndim + 1)
+
+
+@composite(aten.native_group_norm.default)
+def _group_norm(
+    a: Proxy, weight: Any, bias: Any, batch: Size, channels: Size, area: Size, groups: int, eps: float
+) -> Any:
+    if not a.numel() or a.shape[:2] != (batch, channels):
+        return NotImplemented
+    grouped, shape, dims = _grouped(a, groups)
+    centered, mean, variance = _moments(widen(grouped), dims)
+    rstd = prims.rsqrt(variance + eps)
+    result = _affine(centered, rstd, _shaped(weight, shape), _shaped(bias, shape))
+    dtype = _statistics_type(a, weight, bias) if a.device.type == "cpu" else a.dtype
+    statistics = [lang.reshape(lang.convert(x, dtype), (batch, groups)) for x in (mean, rstd)]
+    return lang.reshape(lang.convert(result, a.dtype), a.shape), *statistics
+
+
+@gradient(aten.native_group_norm.default, auxiliary_outputs=2)
+def _group_norm_gradient(g: Proxy, outs: Any, a: Proxy, weight: Any, bias: Any, *_: Any) -> Any:
+    batch, groups = outs[1].shape
+    grouped, shape, dims = _grouped(a, groups)
+    mean, rstd = (_shaped(x, (batch, groups, *(1,) * len(dims))) for x in outs[1:])
+    g = lang.reshape(g, grouped.shape)
+    for_a, *others = _norm_gradients(g, grouped, mean, rstd, weight, bias, shape, dims)
+    return lang.reshape(for_a, a.shape), *others
+
+
+# Batch norm
+
+
+def _channel_dims(a: Proxy) -> tuple[Shape, list[int]]:
+    return (1, a.shape[1], *(1,) * (a.ndim - 2)), [0, *range(2, a.ndim)]
+
+
+@composite(aten._native_batch_norm_legit_functional.default)
+def _batch_norm_functional(
+    a: Proxy, weight: Any, bias: Any, means: Any, variances: Any, training: bool, momentum: float, eps: float
+) -> Any:
+    """The result, the batch's mean and inverse deviation, and the new running statistics."""
+    if not a.numel():
+        return NotImplemented
+    shape, dims = _channel_dims(a)
+    dtype = _statistics_type(a, weight, bias, means)
+    if training:
+        centered, mean, variance = _moments(widen(a), dims)
+    else:
+        mean, variance = _shaped(means, shape), _shaped(variances, shape)
+        centered = widen(a) - mean
+    rstd = prims.rsqrt(variance + eps)
+    result = lang.convert(_affine(centered, rstd, _shaped(weight, shape), _shaped(bias, shape)), a.dtype)
+    if training or a.device.type != "cpu":
+        saved = [lang.reshape(lang.convert(x, dtype), shape[1:2]) for x in (mean, rstd)]
+    else:
+        saved = [lang.full_like(a, 0, (0,), dtype)] * 2
+
+    def updated(running: Proxy | None, batch: Proxy, factor: float) -> Proxy | None:
+        if running is None or not training:
+            return running
+        batch = prims.stop_gradient(lang.reshape(batch, running.shape))
+        return lang.convert((momentum * factor) * batch + (1 - momentum) * widen(running), running.dtype)
+
+    size = count(a, dims)
+    unbiased = size / (size - 1) if size > 1 else math.nan
+    return result, *saved, updated(means, mean, 1), updated(variances, variance, unbiased)
+
+
+@composite(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
+def _batch_norm(
+    a: Proxy, weight: Any, bias: Any, means: Any, variances: Any, training: bool, *rest: Any
+) -> Any:
+    if training and (means is not None or variances is not None):
+        return NotImplemented  # These calls write to the running statistics.
+    outs = _batch_norm_functional(a, weight, bias, means, variances, training, *rest)
+    return outs if outs is NotImplemented else outs[:3]
+
+
+@gradient(aten._native_batch_norm_legit_functional.default, auxiliary_outputs=4)
+@gradient(aten.native_batch_norm.default, aten._native_batch_norm_legit.default, auxiliary_outputs=2)
+def _batch_norm_gradient(
+    g: Proxy, outs: Any, a: Proxy, weight: Any, bias: Any, means: Any, variances: Any, *options: Any
+) -> Any:
+    training, _, eps = options
+    shape, dims = _channel_dims(a)
+    if training:
+        return _norm_gradients(
+            g, a, _shaped(outs[1], shape), _shaped(outs[2], shape), weight, bias, shape, dims
+        )
+    g, rstd = widen(g), prims.rsqrt(_shaped(variances, shape) + eps)
+    weighted = lang.sum(g * (widen(a) - _shaped(means, shape)), dims) * rstd
+    for_a = lang.convert(g * scaled(rstd, _shaped(weight, shape)), a.dtype)
+    return for_a, _for_parameter(weight, weighted, shape), _for_parameter(bias, g, shape)

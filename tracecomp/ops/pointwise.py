@@ -1,0 +1,464 @@
+"""Arithmetic, comparisons and elementary functions."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tracecomp.ir import Proxy
+from tracecomp.ops import lang, prims
+from tracecomp.ops.aten import Rule, aten, composite, gradient, needs_grad
+from tracecomp.ops.dtypes import HALVES, Number, Operand, as_number, computed_in, float_type, result_type
+from tracecomp.ops.lang import gradient_for, scaled, where
+
+
+def promoted(*operands: Any, to_float: bool = False) -> tuple[torch.dtype, list[Any]]:
+    """The common dtype, and the operands as eager's kernel sees them: rounded to it, and then widened."""
+    dtype = result_type(*[operand for operand in operands if operand is not None])
+    dtype = float_type(dtype) if to_float else dtype
+
+    def prepare(operand: Any) -> Any:
+        if isinstance(operand, Proxy):
+            return lang.widen(lang.convert(operand, dtype))
+        return None if operand is None else lang.stored(operand, dtype)
+
+    return dtype, [prepare(operand) for operand in operands]
+
+
+def elementwise(*overloads: Any, arity: int = 1, to_float: bool = False) -> Callable[[Rule], Rule]:
+    """Registers a composite that gets its first `arity` arguments promoted, and whose result is rounded once."""
+
+    def register(formula: Rule) -> Rule:
+        def decomposition(*args: Any, **kwargs: Any) -> Any:
+            if not any(isinstance(arg, Proxy) for arg in args[:arity]):
+                return NotImplemented
+            dtype, operands = promoted(*args[:arity], to_float=to_float)
+            result = formula(*operands, *args[arity:], **kwargs)
+            if result is NotImplemented or result.dtype is torch.bool:
+                return result
+            return lang.convert(result, dtype)
+
+        composite(*overloads)(decomposition)
+        return formula
+
+    return register
+
+
+def slope(*overloads: Any, of_output: bool = False) -> Callable[[Rule], Rule]:
+    """Registers `formula(g, a, *args)` as the gradient of a function of one tensor, rounded once.
+
+    With `of_output` the formula gets the function's result in place of `a`.
+    """
+
+    def register(formula: Rule) -> Rule:
+        def vjp(g: Proxy, out: Proxy, a: Proxy, *args: Any, **kwargs: Any) -> Proxy:
+            value = lang.widen(out if of_output else a)
+            return lang.convert(formula(lang.widen(g), value, *args, **kwargs), a.dtype)
+
+        gradient(*overloads)(vjp)
+        return formula
+
+    return register
+
+
+def _both(name: str) -> tuple[Any, Any]:
+    return getattr(aten, name).Tensor, getattr(aten, name).Scalar
+
+
+# Functions of one tensor
+
+for _name in (
+    *("sqrt", "rsqrt", "reciprocal", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *("sigmoid", "erf", "erfc"),
+):
+    elementwise(getattr(aten, _name).default, to_float=True)(prims.PRIMITIVES[_name])
+
+
+def _on_floats(prim: Callable[[Proxy], Proxy]) -> Callable[[Proxy], Proxy]:
+    return lambda a: prim(a) if a.dtype.is_floating_point else a
+
+
+for _name in ("floor", "ceil", "trunc", "round"):
+    elementwise(getattr(aten, _name).default)(_on_floats(prims.PRIMITIVES[_name]))
+
+elementwise(aten.neg.default)(prims.neg)
+elementwise(aten.abs.default)(lambda a: a if a.dtype is torch.bool else prims.abs(a))
+elementwise(aten.sign.default, aten.sgn.default)(lambda a: a if a.dtype is torch.bool else lang.sign(a))
+elementwise(aten.frac.default)(lambda a: a - prims.trunc(a))
+elementwise(aten.deg2rad.default, to_float=True)(lambda a: a * (math.pi / 180))
+elementwise(aten.rad2deg.default, to_float=True)(lambda a: a * (180 / math.pi))
+elementwise(aten.angle.default, to_float=True)(
+    lambda a: where(a != a, a, lang.convert(a < 0, a.dtype) * math.pi)
+)
+elementwise(aten.special_entr.default, to_float=True)(
+    lambda a: where(a < 0, -math.inf, where(a == 0, 0, -a * prims.log(a)))
+)
+slope(aten.sign.default, aten.sgn.default, aten.angle.default)(lambda g, a: lang.full_like(g, 0))
+slope(aten.frac.default)(lambda g, a: g)
+slope(aten.special_entr.default)(lambda g, a: g * -(1 + prims.log(a)))
+
+
+@elementwise(aten.round.decimals)
+def _round_decimals(a: Proxy, *, decimals: int) -> Proxy:
+    if not a.dtype.is_floating_point:
+        return NotImplemented
+    factor = 10.0 ** abs(decimals)
+    return prims.round(a / factor) * factor if decimals < 0 else prims.round(a * factor) / factor
+
+
+@elementwise(aten.sinc.default, to_float=True)
+def _sinc(a: Proxy) -> Proxy:
+    angle = where(a == 0, 1, a * math.pi)
+    # At zero, the start of the series gives the right first and second derivatives.
+    return where(a == 0, 1 - a * a * (math.pi**2 / 6), prims.sin(angle) / angle)
+
+
+@elementwise(aten.logit.default, to_float=True)
+def _logit(a: Proxy, eps: float | None = None) -> Proxy:
+    if eps is not None and eps >= 0:
+        a = where(a < eps, eps, where(a > 1 - eps, 1 - eps, a))
+    return prims.log(a / (1 - a))
+
+
+@slope(aten.logit.default)
+def _logit_slope(g: Proxy, a: Proxy, eps: float | None = None) -> Proxy:
+    low, outside = (0, math.nan) if eps is None or eps < 0 else (eps, 0)
+    return where((a < low) | (a > 1 - low), outside, g / (a * (1 - a)))
+
+
+def _float_test(overload: Any, test: Callable[[Proxy], Proxy]) -> None:
+    def decomposition(a: Proxy) -> Proxy:
+        return test(a) if a.dtype.is_floating_point else lang.full_like(a, False, dtype=torch.bool)
+
+    elementwise(overload)(decomposition)
+
+
+_float_test(aten.isnan.default, lambda a: a != a)
+_float_test(aten.isinf.default, lambda a: abs(a) == math.inf)
+_float_test(aten.isposinf.default, lambda a: a == math.inf)
+_float_test(aten.isneginf.default, lambda a: a == -math.inf)
+
+
+@elementwise(aten.signbit.default)
+def _signbit(a: Proxy) -> Proxy:
+    return prims.signbit(a) if a.dtype.is_floating_point else a < 0
+
+
+@composite(aten.nan_to_num.default)
+def _nan_to_num(a: Proxy, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Proxy:
+    if not a.dtype.is_floating_point:
+        return a
+    largest = torch.finfo(a.dtype).max
+    result = where(a != a, nan or 0, a)
+    result = where(a == math.inf, largest if posinf is None else posinf, result)
+    return where(a == -math.inf, -largest if neginf is None else neginf, result)
+
+
+# Arithmetic
+
+
+def _is_cpu(*operands: Operand) -> bool:
+    return all(operand.device.type == "cpu" for operand in operands if isinstance(operand, Proxy))
+
+
+def _with_exact_scalar(a: Operand, b: Operand, to_float: bool = False) -> tuple[torch.dtype, list[Any]]:
+    """As `promoted`, for the kernels that do not round a scalar second operand to half precision."""
+    dtype = result_type(a, b)
+    if dtype not in HALVES or (isinstance(b, Proxy) and (b.numel() != 1 or not _is_cpu(b))):
+        return promoted(a, b, to_float=to_float)
+    first = lang.widen(lang.convert(a, dtype)) if isinstance(a, Proxy) else lang.stored(a, dtype)
+    return dtype, [first, lang.convert(b, torch.float32) if isinstance(b, Proxy) else float(b)]
+
+
+def _linear(combine: Callable[..., Proxy], a: Operand, b: Operand, alpha: Number = 1) -> Proxy:
+    if not isinstance(a, Proxy) and not isinstance(b, Proxy):
+        return NotImplemented
+    dtype, (first, second) = promoted(a, b) if _is_cpu(a, b) else _with_exact_scalar(a, b)
+    alpha = lang.stored(alpha, dtype) if _is_cpu(a, b) else as_number(alpha, dtype)
+    second = scaled(second, alpha)
+    return lang.convert(
+        combine(first, second if isinstance(second, Proxy) else as_number(second, dtype)), dtype
+    )
+
+
+composite(*_both("add"))(functools.partial(_linear, lang.add))
+composite(*_both("sub"))(functools.partial(_linear, lang.sub))
+composite(*_both("rsub"))(lambda a, b, alpha=1: _linear(lang.sub, b, a, alpha))
+
+
+@composite(*_both("mul"))
+def _mul(a: Operand, b: Operand) -> Proxy:
+    if not isinstance(a, Proxy) and not isinstance(b, Proxy):
+        return NotImplemented
+    dtype, operands = _with_exact_scalar(a, b)
+    return lang.convert(lang.mul(*operands), dtype)
+
+
+def _require_divisor(a: Operand, b: Operand) -> None:
+    """On the CPU an integer division by zero raises, unless there is nothing to divide."""
+    nonempty = b.numel() and (not isinstance(a, Proxy) or a.numel()) if isinstance(b, Proxy) else False
+    if nonempty and isinstance(b, Proxy) and not b.dtype.is_floating_point and _is_cpu(b):
+        prims.require(b != 0, RuntimeError, "ZeroDivisionError")
+
+
+def _signs_differ(rest: Proxy, b: Operand) -> Proxy:
+    """Where truncating and flooring part: the remainder is not zero and its sign is not the divisor's."""
+    if isinstance(b, Proxy):
+        return (rest != 0) & ((rest < 0) != (b < 0))
+    return rest > 0 if b < 0 else rest < 0
+
+
+def _floor_divide(a: Operand, b: Operand) -> Proxy:
+    rest = lang.fmod(a, b)
+    lower = lang.convert(_signs_differ(rest, b), rest.dtype)
+    if not rest.dtype.is_floating_point:
+        return lang.quotient(a, b) - lower
+    # Python's algorithm: `a - rest` is a multiple of `b`, so this quotient is within rounding of whole.
+    nearly, plain = (a - rest) / b - lower, lang.div(a, b)
+    whole = prims.floor(nearly)
+    whole = where(nearly == 0, lang.copysign(0, plain), where(nearly - whole > 0.5, whole + 1, whole))
+    if isinstance(b, Proxy):
+        return where(b == 0, plain, whole)
+    return plain if b == 0 else whole
+
+
+@composite(*_both("div"), aten.div.Tensor_mode, aten.div.Scalar_mode)
+def _div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Proxy:
+    if not isinstance(a, Proxy) and not isinstance(b, Proxy):
+        return NotImplemented
+    if rounding_mode and result_type(a, b) in HALVES:
+        return NotImplemented  # Where these kernels round depends on the operands' sizes.
+    dtype, (a, b) = _with_exact_scalar(a, b, to_float=rounding_mode is None)
+    if rounding_mode is None:
+        return lang.convert(lang.div(a, b), dtype)
+    _require_divisor(a, b)
+    if rounding_mode == "floor":
+        return _floor_divide(a, b)
+    return _on_floats(prims.trunc)(lang.quotient(a, b))
+
+
+@gradient(aten.div.Tensor_mode, aten.div.Scalar_mode)
+def _div_gradient(g: Proxy, out: Proxy, a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
+    if rounding_mode is not None:
+        return tuple(lang.full_like(x, 0) if isinstance(x, Proxy) else None for x in (a, b))
+    return gradient_for(a, g / b), gradient_for(b, -g * (a / b / b))
+
+
+composite(aten.floor_divide.default, aten.floor_divide.Scalar)(functools.partial(_div, rounding_mode="floor"))
+
+
+@elementwise(*_both("fmod"), arity=2)
+def _fmod(a: Operand, b: Operand) -> Proxy:
+    _require_divisor(a, b)
+    return lang.fmod(a, b)
+
+
+@elementwise(*_both("remainder"), aten.remainder.Scalar_Tensor, arity=2)
+def _remainder(a: Operand, b: Operand) -> Proxy:
+    rest = _fmod(a, b)
+    return where(_signs_differ(rest, b), rest + b, rest)
+
+
+_SMALL_POWERS: dict[float, Callable[[Proxy], Proxy]] = {
+    1: lambda a: a,
+    2: lambda a: a * a,
+    3: lambda a: a * a * a,
+    4: lambda a: _SMALL_POWERS[2](a * a),
+    0.5: prims.sqrt,
+    -0.5: prims.rsqrt,
+    -1: prims.reciprocal,
+    -2: lambda a: prims.reciprocal(a * a),
+}
+
+
+def power(a: Proxy, exponent: Number) -> Proxy:
+    if exponent == 0:
+        return lang.full_like(a, 1)
+    return _SMALL_POWERS[exponent](a) if exponent in _SMALL_POWERS else lang.pow(a, exponent)
+
+
+@composite(aten.pow.Tensor_Scalar)
+def _pow_of_number(a: Proxy, exponent: Number) -> Proxy:
+    dtype, (a, held) = promoted(a, exponent)
+    if dtype is torch.bool:
+        return NotImplemented
+    return lang.convert(power(a, exponent if exponent in _SMALL_POWERS else held), dtype)
+
+
+@slope(aten.pow.Tensor_Scalar)
+def _pow_slope(g: Proxy, a: Proxy, exponent: Number) -> Proxy:
+    if exponent in (0, 1):
+        return g if exponent else lang.full_like(g, 0)
+    return g * (exponent * power(a, exponent - 1))
+
+
+@elementwise(aten.pow.Tensor_Tensor, aten.pow.Scalar, arity=2)
+def _pow(a: Operand, b: Operand) -> Proxy:
+    return NotImplemented if result_type(a, b) is torch.bool else lang.pow(a, b)
+
+
+elementwise(aten.maximum.default, arity=2)(lang.maximum)
+elementwise(aten.minimum.default, arity=2)(lang.minimum)
+elementwise(aten.atan2.default, arity=2, to_float=True)(lang.atan2)
+elementwise(aten.hypot.default, arity=2)(lang.hypot)
+elementwise(*_both("copysign"), arity=2, to_float=True)(lang.copysign)
+elementwise(aten.heaviside.default, arity=2)(lambda a, b: where(a == 0, b, lang.convert(a > 0, a.dtype)))
+
+
+@elementwise(aten.fmax.default, arity=2)
+def _fmax(a: Proxy, b: Proxy) -> Proxy:
+    return a | b if a.dtype is torch.bool else where((a >= b) | (b != b), a, b)
+
+
+@elementwise(aten.fmin.default, arity=2)
+def _fmin(a: Proxy, b: Proxy) -> Proxy:
+    return a & b if a.dtype is torch.bool else where((a <= b) | (b != b), a, b)
+
+
+def _log_of_sum(overload: Any, exp: Callable[[Proxy], Proxy], log_of_e: float) -> None:
+    @elementwise(overload, arity=2)
+    def decomposition(a: Proxy, b: Proxy) -> Proxy:
+        finite = lang.maximum(a, b) + scaled(prims.log1p(exp(-abs(a - b))), log_of_e)
+        return where((a == b) & (abs(a) == math.inf), a, finite)
+
+    @gradient(overload)
+    def vjp(g: Proxy, out: Proxy, a: Proxy, b: Proxy) -> Any:
+        g, gap = lang.widen(g), lang.widen(b) - lang.widen(a)
+        return gradient_for(a, g / (1 + exp(gap))), gradient_for(b, g / (1 + exp(-gap)))
+
+
+_log_of_sum(aten.logaddexp.default, prims.exp, 1)
+_log_of_sum(aten.logaddexp2.default, prims.exp2, math.log2(math.e))
+
+
+def _times_log(packet: Any, overloads: tuple[str, ...], log: Callable[[Proxy], Proxy], pole: int) -> None:
+    targets = [getattr(packet, name) for name in overloads]
+
+    @elementwise(*targets, arity=2, to_float=True)
+    def decomposition(a: Any, b: Any) -> Proxy:
+        a, b = lang.as_tensor(a, b), lang.as_tensor(b, a)
+        return where((a == 0) & (b == b), 0, a * log(b))
+
+    @gradient(*targets)
+    def vjp(g: Proxy, out: Proxy, a: Any, b: Any) -> Any:
+        _, (x, y) = promoted(lang.as_tensor(a, g), lang.as_tensor(b, g), to_float=True)
+        g = lang.widen(g)
+        for_a = where((x == 0) & (y <= pole), 0, decomposition(g, y))
+        return gradient_for(a, for_a), gradient_for(b, g * x / (y - pole))
+
+
+_times_log(aten.xlogy, ("Tensor", "Scalar_Self", "Scalar_Other"), prims.log, 0)
+_times_log(aten.special_xlog1py, ("default", "self_scalar", "other_scalar"), prims.log1p, -1)
+
+
+@elementwise(aten.addcmul.default, arity=3)
+def _addcmul(a: Proxy, b: Proxy, c: Proxy, *, value: Number = 1) -> Proxy:
+    return a + scaled(b, as_number(value, a.dtype)) * c
+
+
+@elementwise(aten.addcdiv.default, arity=3, to_float=True)
+def _addcdiv(a: Proxy, b: Proxy, c: Proxy, *, value: Number = 1) -> Proxy:
+    return a + scaled(b, value) / c
+
+
+@elementwise(aten.lerp.Scalar, arity=2)
+@elementwise(aten.lerp.Tensor, arity=3)
+def _lerp(start: Proxy, end: Proxy, weight: Any) -> Proxy:
+    """Counts from the nearer end, so that weights of 0 and 1 are exact."""
+    gap = end - start
+    if isinstance(weight, Proxy):
+        near = abs(weight) < 0.5
+        return where(near, start, end) + where(near, weight, weight - 1) * gap
+    return start + weight * gap if abs(weight) < 0.5 else end + (weight - 1) * gap
+
+
+# Selection
+
+elementwise(aten.clamp.default, aten.clamp.Tensor, arity=3)(
+    lambda a, low=None, high=None: lang.clamp(a, low, high)
+)
+elementwise(aten.clamp_min.default, aten.clamp_min.Tensor, arity=2)(lang.maximum)
+elementwise(aten.clamp_max.default, aten.clamp_max.Tensor, arity=2)(lang.minimum)
+
+
+@gradient(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor)
+def _clamp_gradient(g: Proxy, out: Proxy, a: Proxy, *bounds: Any) -> Any:
+    """At a bound the whole gradient goes to `a`, where `maximum` would share it."""
+    low, high = (*bounds, None, None)[:2]
+    _, (x, lower, upper) = promoted(a, low, high)
+    inside = [test(x, bound) for test, bound in ((lang.ge, lower), (lang.le, upper)) if bound is not None]
+    grads = [gradient_for(a, where(functools.reduce(lang.bitwise_and, inside), g, 0)), None, None]
+    if needs_grad(low):
+        below = x < lower if high is None else (x < lower) & (lower < upper)
+        grads[1] = gradient_for(low, where(below, g, 0))
+    if needs_grad(high):
+        above = x > upper if low is None else (x > upper) | (upper < lower)
+        grads[2] = gradient_for(high, where(above, g, 0))
+    return tuple(grads[: 1 + len(bounds)])
+
+
+@gradient(aten.clamp_max.default, aten.clamp_max.Tensor)
+def _clamp_max_gradient(g: Proxy, out: Proxy, a: Proxy, high: Any) -> Any:
+    return _clamp_gradient(g, out, a, None, high)[::2]
+
+
+@composite(aten.where.self)
+def _where(mask: Proxy, a: Operand, b: Operand) -> Proxy:
+    return where(lang.truth(mask), a, b)
+
+
+@composite(*_both("masked_fill"))
+def _masked_fill(a: Proxy, mask: Proxy, value: Operand) -> Proxy:
+    value = lang.convert(value, a.dtype) if isinstance(value, Proxy) else as_number(value, a.dtype)
+    return where(mask, value, a)
+
+
+# Comparisons and logic
+
+
+def _ordering(compare: Callable[..., Proxy]) -> Callable[..., Proxy]:
+    def as_integer(operand: Operand) -> Operand:
+        return lang.convert(operand, torch.uint8) if isinstance(operand, Proxy) else int(operand)
+
+    return lambda a, b: (
+        compare(*map(as_integer, (a, b))) if result_type(a, b) is torch.bool else compare(a, b)
+    )
+
+
+for _name in ("eq", "ne"):
+    elementwise(*_both(_name), arity=2)(getattr(lang, _name))
+for _name in ("lt", "le", "gt", "ge"):
+    elementwise(*_both(_name), arity=2)(_ordering(getattr(lang, _name)))
+
+
+def _logical(combine: Callable[..., Proxy]) -> Callable[..., Proxy]:
+    return lambda *operands: combine(*map(lang.truth, operands))
+
+
+for _name in ("and", "or", "xor"):
+    _combine, _packet = getattr(lang, f"bitwise_{_name}"), getattr(aten, f"bitwise_{_name}")
+    elementwise(_packet.Tensor, _packet.Scalar, _packet.Scalar_Tensor, arity=2)(_combine)
+    composite(getattr(aten, f"logical_{_name}").default)(_logical(_combine))
+composite(aten.bitwise_not.default)(prims.bitwise_not)
+composite(aten.logical_not.default)(_logical(prims.bitwise_not))
+
+
+def _shift(packet: Any, operator: Any, shift: Callable[..., Proxy], overflow: Callable[[Any], Any]) -> None:
+    @elementwise(packet.Tensor, packet.Tensor_Scalar, packet.Scalar_Tensor, *operator, arity=2)
+    def decomposition(a: Any, b: Any) -> Proxy:
+        """A count that is negative or too large shifts every bit out, where C leaves it undefined."""
+        a = lang.as_tensor(a, b)
+        bits = 8 * computed_in(a.dtype).itemsize
+        if not isinstance(b, Proxy):
+            return shift(a, b) if 0 <= b < bits else lang.as_tensor(overflow(a), a)
+        valid = (b >= 0) & (b < bits)
+        return where(valid, shift(a, where(valid, b, 0)), overflow(a))
+
+
+_shift(aten.bitwise_left_shift, _both("__lshift__"), lang.shift_left, lambda a: 0)
+_shift(
+    aten.bitwise_right_shift, _both("__rshift__"), lang.shift_right, lambda a: -lang.convert(a < 0, a.dtype)
+)

@@ -1,0 +1,47 @@
+"""Dropout's masks, drawn from torch's generator exactly as eager mode draws them."""
+
+from typing import Any
+
+import torch
+
+from tracecomp.ir import Effect, Proxy, Shape, Symbol
+from tracecomp.ops import lang
+from tracecomp.ops.aten import aten, composite, gradient
+
+
+def _draw_mask(shape: Shape, strides: Shape, probability: float, device: Any) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=torch.bool, device=device).bernoulli_(probability)
+
+
+def _mask_shape(shape: Shape, strides: Shape, probability: float, device: torch.device) -> Proxy:
+    return Proxy(shape, torch.bool, device, strides)
+
+
+bernoulli_mask = Symbol("bernoulli_mask", _draw_mask, _mask_shape, effects=Effect.RANDOM, exact_strides=True)
+
+
+@composite(aten.bernoulli_.float)
+def _bernoulli(a: Proxy, probability: float = 0.5, *, generator: Any = None) -> Proxy:
+    """On the CPU the draws do not depend on the dtype, so the mask can be kept in one byte."""
+    if generator is not None or a.device.type != "cpu":
+        return NotImplemented
+    return lang.convert(bernoulli_mask(a.shape, a.strides, probability, a.device), a.dtype)
+
+
+@gradient(aten.bernoulli_.float)
+def _bernoulli_gradient(g: Proxy, out: Proxy, a: Proxy, *_: Any, **options: Any) -> Proxy:
+    return lang.full_like(a, 0)
+
+
+@composite(aten.native_dropout_backward.default)
+def _dropout_backward(g: Proxy, mask: Proxy, scale: float) -> Proxy:
+    wide = lang.widen(g)
+    return lang.convert(wide * lang.convert(mask, wide.dtype) * scale, g.dtype)
+
+
+@gradient(aten.native_dropout.default, auxiliary_outputs=1)
+def _dropout_gradient(g: Proxy, outs: Any, a: Proxy, probability: float, train: bool | None) -> Proxy:
+    """This kernel stays whole, since its use of the generator depends on how it is launched."""
+    if train is False:
+        return g
+    return _dropout_backward(g, outs[1], 0.0 if probability == 1 else 1 / (1 - probability))

@@ -1,0 +1,275 @@
+"""Sums, extremes, moments and norms."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from tracecomp.ir import Proxy, Size, Symbol
+from tracecomp.ops import lang, prims
+from tracecomp.ops.aten import aten, composite, gradient
+from tracecomp.ops.dtypes import Number, computed_in, float_type
+from tracecomp.ops.lang import where
+from tracecomp.ops.pointwise import power
+
+Dims = int | Sequence[int] | None
+
+
+def reduced_dims(a: Proxy, dims: Dims) -> list[int]:
+    """To torch, None and an empty list both mean every dimension."""
+    dims = [dims] if isinstance(dims, int) else dims
+    return sorted(dim % a.ndim for dim in dims) if dims and a.ndim else list(range(a.ndim))
+
+
+def count(a: Proxy, dims: Sequence[int]) -> Size:
+    return math.prod(a.shape[dim] for dim in dims)
+
+
+def _finish(result: Proxy, dims: Sequence[int], keepdim: bool, dtype: torch.dtype) -> Proxy:
+    result = lang.convert(result, dtype)
+    return result if keepdim else lang.squeeze(result, dims)
+
+
+def _kept(result: Proxy, a: Proxy, dims: Sequence[int]) -> Proxy:
+    """A reduction's result or cotangent, widened and shaped to broadcast against its operand."""
+    return lang.widen(lang.reshape(result, [1 if dim in dims else size for dim, size in enumerate(a.shape)]))
+
+
+def _accumulate(
+    prim: Symbol, a: Proxy, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Proxy:
+    dtype, dims = dtype or (a.dtype if a.dtype.is_floating_point else torch.int64), reduced_dims(a, dims)
+    wide = lang.convert(
+        lang.convert(a, dtype), computed_in(dtype) if dtype.is_floating_point else torch.int64
+    )
+    return _finish(lang.reduce(prim, wide, dims), dims, keepdim, dtype)
+
+
+_sum = composite(aten.sum.default, aten.sum.dim_IntList)(functools.partial(_accumulate, prims.sum))
+composite(aten.prod.default, aten.prod.dim_int)(functools.partial(_accumulate, prims.prod))
+
+
+@composite(aten.nansum.default)
+def _nansum(a: Proxy, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Proxy:
+    return _sum(where(a != a, 0, a) if a.dtype.is_floating_point else a, dims, keepdim, dtype=dtype)
+
+
+@composite(aten.count_nonzero.default, aten.count_nonzero.dim_IntList)
+def _count_nonzero(a: Proxy, dims: Dims = None) -> Proxy:
+    return _sum(lang.truth(a), dims)
+
+
+@composite(aten.mean.default, aten.mean.dim)
+def _mean(a: Proxy, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Proxy:
+    dtype, dims = dtype or a.dtype, reduced_dims(a, dims)
+    return _finish(lang.mean(lang.convert(a, computed_in(dtype)), dims), dims, keepdim, dtype)
+
+
+@composite(aten.trace.default)
+def _trace(a: Proxy) -> Proxy:
+    return _sum(where(lang.positions(a, 0) == lang.positions(a, 1), a, False))
+
+
+# Extremes
+
+
+def _extreme(prim: Symbol, a: Proxy, dims: Dims = None, keepdim: bool = False) -> Proxy:
+    dims = reduced_dims(a, dims)
+    return _finish(lang.reduce(prim, a, dims), dims, keepdim, a.dtype)
+
+
+composite(aten.amax.default, aten.max.default)(functools.partial(_extreme, prims.amax))
+composite(aten.amin.default, aten.min.default)(functools.partial(_extreme, prims.amin))
+
+
+@composite(aten.aminmax.default)
+def _aminmax(a: Proxy, *, dim: int | None = None, keepdim: bool = False) -> tuple[Proxy, Proxy]:
+    return _extreme(prims.amin, a, dim, keepdim), _extreme(prims.amax, a, dim, keepdim)
+
+
+def _winners(a: Proxy, best: Proxy) -> Proxy:
+    """Where `a` holds its extreme. If any element is NaN, that is the extreme."""
+    return (a == best) | (a != a) if a.dtype.is_floating_point else a == best
+
+
+@gradient(aten.max.default, aten.min.default)
+def _overall_extreme_gradient(g: Proxy, out: Proxy, a: Proxy) -> Proxy:
+    winners = _winners(a, out)
+    return where(winners, g / lang.sum(lang.convert(winners, torch.int64), range(a.ndim)), 0)
+
+
+def _extreme_with_index(prim: Symbol, a: Proxy, dim: int, keepdim: bool = False) -> tuple[Proxy, Proxy]:
+    if not a.ndim:
+        return a, lang.full_like(a, 0, dtype=torch.int64)
+    dim %= a.ndim
+    best = lang.reduce(prim, a, [dim])
+    first = lang.reduce(prims.amin, where(_winners(a, best), lang.positions(a, dim), a.shape[dim]), [dim])
+    return _finish(best, [dim], keepdim, a.dtype), _finish(first, [dim], keepdim, torch.int64)
+
+
+def _index_of_extreme(prim: Symbol, a: Proxy, dim: int | None = None, keepdim: bool = False) -> Proxy:
+    if dim is not None:
+        return _extreme_with_index(prim, a, dim, keepdim)[1]
+    index = _extreme_with_index(prim, lang.reshape(a, (a.numel(),)), 0)[1]
+    return lang.reshape(index, (1,) * a.ndim) if keepdim else index
+
+
+composite(aten.max.dim)(functools.partial(_extreme_with_index, prims.amax))
+composite(aten.min.dim)(functools.partial(_extreme_with_index, prims.amin))
+composite(aten.argmax.default)(functools.partial(_index_of_extreme, prims.amax))
+composite(aten.argmin.default)(functools.partial(_index_of_extreme, prims.amin))
+
+
+@gradient(aten.max.dim, aten.min.dim, auxiliary_outputs=1)
+def _indexed_extreme_gradient(g: Proxy, outs: Any, a: Proxy, dim: int, keepdim: bool = False) -> Proxy:
+    if not a.ndim:
+        return g
+    dim %= a.ndim
+    chosen = lang.positions(a, dim) == _kept(outs[1], a, [dim])
+    return where(chosen, lang.reshape(g, lang.resized(a.shape, dim, 1)), 0)
+
+
+def _quantifier(prim: Symbol, a: Proxy, dims: Dims = None, keepdim: bool = False) -> Proxy:
+    dims = reduced_dims(a, dims) if dims is None or isinstance(dims, int) or dims else []
+    dtype = torch.uint8 if a.dtype is torch.uint8 else torch.bool
+    if count(a, dims):
+        return _finish(lang.reduce(prim, lang.truth(a), dims), dims, keepdim, dtype)
+    shape = [1 if dim in dims else size for dim, size in enumerate(a.shape)]
+    return _finish(lang.full_like(a, prim is prims.amin, shape, dtype), dims, keepdim, dtype)
+
+
+composite(aten.any.default, aten.any.dim, aten.any.dims)(functools.partial(_quantifier, prims.amax))
+composite(aten.all.default, aten.all.dim, aten.all.dims)(functools.partial(_quantifier, prims.amin))
+
+
+@composite(aten.logsumexp.default)
+def _logsumexp(a: Proxy, dims: Dims, keepdim: bool = False) -> Proxy:
+    if not a.numel():
+        return NotImplemented
+    dtype, dims = float_type(a.dtype), reduced_dims(a, dims)
+    a = lang.convert(a, computed_in(dtype))
+    peak = lang.reduce(prims.amax, a, dims)
+    peak = where(abs(peak) == math.inf, 0, peak)
+    return _finish(prims.log(lang.sum(prims.exp(a - peak), dims)) + peak, dims, keepdim, dtype)
+
+
+@gradient(aten.logsumexp.default)
+def _logsumexp_gradient(g: Proxy, out: Proxy, a: Proxy, dims: Dims, keepdim: bool = False) -> Proxy:
+    dims = reduced_dims(a, dims)
+    return lang.convert(_kept(g, a, dims) * prims.exp(lang.widen(a) - _kept(out, a, dims)), a.dtype)
+
+
+# Variance
+
+
+def _spread(
+    root: bool, a: Proxy, dims: Dims = None, *, correction: Number | None = None, keepdim: bool = False
+) -> Any:
+    """The variance or its root, and the mean."""
+    dims = reduced_dims(a, dims)
+    freedom = count(a, dims) - (1 if correction is None else correction)
+    if freedom <= 0 or not a.numel():
+        return NotImplemented  # Torch warns about these.
+    # On the CPU torch accumulates float32 in float64, so that the squares neither overflow nor vanish.
+    exact = a.dtype is torch.float32 and a.device.type == "cpu"
+    wide = lang.convert(a, torch.float64) if exact else lang.widen(a)
+    mean = lang.mean(wide, dims)
+    variance = lang.sum(power(wide - mean, 2), dims) / freedom
+    spread = prims.sqrt(variance) if root else variance
+    return _finish(spread, dims, keepdim, a.dtype), _finish(mean, dims, keepdim, a.dtype)
+
+
+def _spread_gradient(
+    root: bool,
+    gs: Any,
+    outs: Any,
+    a: Proxy,
+    dims: Dims = None,
+    *,
+    correction: Any = None,
+    keepdim: bool = False,
+) -> Proxy:
+    dims, wide, terms = reduced_dims(a, dims), lang.widen(a), []
+    if gs[0] is not None:
+        g = _kept(gs[0], a, dims)
+        if root:
+            deviation = _kept(outs[0], a, dims)
+            g = where(deviation == 0, 0, g / (2 * deviation))
+        freedom = count(a, dims) - (1 if correction is None else correction)
+        terms.append(g * (2 / freedom) * (wide - lang.mean(wide, dims)))
+    if gs[1] is not None:
+        terms.append(_kept(gs[1], a, dims) / count(a, dims))
+    return lang.expand(lang.convert(lang.total(terms), a.dtype), a.shape)
+
+
+def _register_spread(alone: Any, with_mean: Any, root: bool) -> None:
+    composite(with_mean)(functools.partial(_spread, root))
+    gradient(with_mean)(functools.partial(_spread_gradient, root))
+
+    @composite(alone)
+    def decomposition(*args: Any, **kwargs: Any) -> Proxy:
+        both = _spread(root, *args, **kwargs)
+        return both if both is NotImplemented else both[0]
+
+    @gradient(alone)
+    def vjp(g: Proxy, out: Proxy, *args: Any, **kwargs: Any) -> Proxy:
+        return _spread_gradient(root, (g, None), (out, None), *args, **kwargs)
+
+
+_register_spread(aten.var.correction, aten.var_mean.correction, root=False)
+_register_spread(aten.std.correction, aten.std_mean.correction, root=True)
+
+
+# Norms
+
+_NORMS = (aten.linalg_vector_norm.default, aten.norm.Scalar, aten.norm.ScalarOpt_dim)
+_SPECIAL_NORMS: dict[float, Callable[[Proxy, Sequence[int]], Proxy]] = {
+    0: lambda a, dims: lang.sum(lang.convert(a != 0, a.dtype), dims),
+    1: lambda a, dims: lang.sum(abs(a), dims),
+    2: lambda a, dims: prims.sqrt(lang.sum(a * a, dims)),
+    math.inf: lambda a, dims: lang.reduce(prims.amax, abs(a), dims),
+    -math.inf: lambda a, dims: lang.reduce(prims.amin, abs(a), dims),
+}
+
+
+@composite(*_NORMS)
+def vector_norm(
+    a: Proxy, order: Any = 2, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Proxy:
+    if not a.numel():
+        return NotImplemented
+    order, dtype, dims = 2 if order is None else order, dtype or a.dtype, reduced_dims(a, dims)
+    a = lang.convert(a, computed_in(dtype))
+    if order != 0 and count(a, dims) == 1:
+        norm = abs(a)
+    elif order in _SPECIAL_NORMS:
+        norm = _SPECIAL_NORMS[order](a, dims)
+    else:
+        norm = power(lang.sum(power(abs(a), order), dims), 1 / order)
+    return _finish(norm, dims, keepdim, dtype)
+
+
+@gradient(*_NORMS)
+def _vector_norm_gradient(
+    g: Proxy, out: Proxy, a: Proxy, order: Any = 2, dims: Dims = None, *_: Any, **options: Any
+) -> Proxy | None:
+    if order == 0:
+        return None
+    order, dims = 2 if order is None else order, reduced_dims(a, dims)
+    g, norm = _kept(g, a, dims), _kept(out, a, dims)
+    x = lang.convert(a, g.dtype)
+    if order == 1:
+        result = lang.sign(x) * g
+    elif order == 2:
+        result = x * where(norm == 0, 0, g / norm)
+    elif math.isinf(order):
+        winners = lang.convert(_winners(abs(x), norm), g.dtype)
+        result = lang.sign(x) * (g / lang.sum(winners, dims) * winners)
+    elif order < 1:
+        result = where(x == 0, 0, lang.sign(x) * power(abs(x), order - 1)) * (g * power(norm, 1 - order))
+    else:
+        scale = where(norm == 0, 0, g / power(norm, order - 1))
+        result = lang.sign(x) * power(abs(x), order - 1) * scale
+    return lang.convert(result, a.dtype)

@@ -1,0 +1,138 @@
+"""Operators that return views. Each comes out as view primitives with eager's strides."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from tracecomp.ir import Proxy, Size, layout
+from tracecomp.ops import lang, prims
+from tracecomp.ops.aten import aten, composite, gradient
+
+composite(aten.view.default, aten._unsafe_view.default)(lang.reshape)
+composite(aten.unsqueeze.default)(lang.unsqueeze)
+composite(aten.transpose.int)(lang.transpose)
+composite(aten.alias.default, aten.detach.default, aten.lift_fresh.default)(prims.alias)
+
+
+@composite(aten._reshape_alias.default)
+def _reshape_alias(a: Proxy, shape: Sequence[Size], strides: Sequence[Size]) -> Proxy:
+    return lang.reshape(a, shape)
+
+
+@composite(aten.t.default)
+def _t(a: Proxy) -> Proxy:
+    return lang.transpose(a, 0, -1)
+
+
+@composite(aten.permute.default)
+def _permute(a: Proxy, dims: Sequence[int]) -> Proxy:
+    return lang.permute(a, [dim % a.ndim for dim in dims])
+
+
+@composite(aten.expand.default)
+def _expand(a: Proxy, shape: Sequence[Size], *, implicit: bool = False) -> Proxy:
+    padded = (1,) * (len(shape) - a.ndim) + a.shape
+    return lang.expand(a, [old if new == -1 else new for old, new in zip(padded, shape)])
+
+
+@composite(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+def _squeeze(a: Proxy, dims: int | Sequence[int] | None = None) -> Proxy:
+    dims = range(a.ndim) if dims is None else [dims] if isinstance(dims, int) else dims
+    return lang.squeeze(a, [dim % a.ndim for dim in dims if a.ndim and a.shape[dim] == 1])
+
+
+@composite(aten.select.int)
+def select(a: Proxy, dim: int, index: Size) -> Proxy:
+    dim %= a.ndim
+    return lang.squeeze(lang.narrow(a, dim, index % a.shape[dim], 1), [dim])
+
+
+def slice_range(size: Size, start: Size | None, end: Size | None, step: int) -> tuple[Size, Size]:
+    """The first position and the length of a slice."""
+    covered = range(size)[start:end:step]
+    return (covered.start if covered else 0), len(covered)
+
+
+@composite(aten.slice.Tensor)
+def _slice(
+    a: Proxy, dim: int = 0, start: Size | None = None, end: Size | None = None, step: int = 1
+) -> Proxy:
+    first, length = slice_range(a.shape[dim], start, end, step)
+    return lang.narrow(a, dim % a.ndim, first, length, step if length > 1 else 1)
+
+
+def _piece_sizes(total: Size, sizes: Size | Sequence[Size]) -> Sequence[Size]:
+    if not isinstance(sizes, int):
+        return sizes
+    return [min(sizes, total - start) for start in range(0, total, sizes)] if total else [0]
+
+
+_SPLITS = (
+    *(aten.split.Tensor, aten.split_with_sizes.default),
+    *(aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default),
+)
+
+
+@composite(*_SPLITS)
+def _split(a: Proxy, sizes: Size | Sequence[Size], dim: int = 0) -> tuple[Proxy, ...]:
+    sizes = _piece_sizes(a.shape[dim], sizes)
+    starts = itertools.accumulate(sizes, initial=0)
+    return tuple(lang.narrow(a, dim % a.ndim, start, size) for start, size in zip(starts, sizes))
+
+
+@gradient(*_SPLITS)
+def _split_gradient(gs: Any, outs: Any, a: Proxy, sizes: Size | Sequence[Size], dim: int = 0) -> Proxy:
+    dim %= a.ndim
+    gs = [gs] if isinstance(gs, Proxy) else gs
+    pieces = []
+    pairs = zip(gs, _piece_sizes(a.shape[dim], sizes))
+    for missing, run in itertools.groupby(pairs, key=lambda pair: pair[0] is None):
+        if missing:
+            pieces.append(lang.full_like(a, 0, lang.resized(a.shape, dim, sum(size for _, size in run))))
+        else:
+            pieces += [lang.reshape(g, lang.resized(a.shape, dim, size)) for g, size in run]
+    return lang.cat(pieces, dim)
+
+
+@composite(aten.unbind.int)
+def _unbind(a: Proxy, dim: int = 0) -> tuple[Proxy, ...]:
+    return tuple(select(a, dim, index) for index in range(a.shape[dim]))
+
+
+@gradient(aten.unbind.int)
+def _unbind_gradient(gs: Any, outs: Any, a: Proxy, dim: int = 0) -> Proxy:
+    return _split_gradient(gs, outs, a, 1, dim)
+
+
+def diagonal_length(rows: Size, columns: Size, offset: int) -> Size:
+    return max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
+
+
+@composite(aten.diagonal.default)
+def _diagonal(a: Proxy, offset: int = 0, first: int = 0, second: int = 1) -> Proxy:
+    """A stepped slice of the two dimensions merged, where their strides allow that."""
+    first, second = first % a.ndim, second % a.ndim
+    if a.strides[first] < a.strides[second]:
+        first, second, offset = second, first, -offset
+    a = lang.permute(a, [*(dim for dim in range(a.ndim) if dim not in (first, second)), first, second])
+    *batch, rows, columns = a.shape
+    length, merged = diagonal_length(rows, columns, offset), (*batch, rows * columns)
+    if not length or layout.view_strides(a.shape, a.strides, merged) is None:
+        return NotImplemented
+    start = offset if offset >= 0 else -offset * columns
+    return lang.narrow(lang.reshape(a, merged), len(batch), start, length, columns + 1)
+
+
+@composite(aten.unfold.default)
+def _unfold(a: Proxy, dim: int, size: Size, step: int) -> Proxy:
+    """Only windows that do not overlap are a view that the primitives can take."""
+    if not a.ndim or not size:
+        return NotImplemented
+    dim %= a.ndim
+    count = (a.shape[dim] - size) // step + 1
+    step = step if count > 1 else size
+    if step < size or count * step > a.shape[dim]:
+        return NotImplemented
+    blocks = lang.reshape(lang.narrow(a, dim, 0, count * step), lang.resized(a.shape, dim, count, step))
+    windows = lang.narrow(blocks, dim + 1, 0, size)
+    return lang.permute(windows, [*range(dim + 1), *range(dim + 2, windows.ndim), dim + 1])
