@@ -39,32 +39,30 @@ def folder(section: str) -> Path:
             _require_private(path)
     except OSError as error:
         _report(root, error)
-        return private_folder(section)
+        return _private_folder(_overflow(section))
     return root / section
 
 
-def private_folder(section: str) -> Path:
+def _private_folder(section: str) -> Path:
     """A temporary folder that lasts as long as this process."""
-    pid = os.getpid()
-    if pid not in _private_folders or not _private_folders[pid].is_dir():
-        _private_folders[pid] = Path(tempfile.mkdtemp(prefix="tracecomp-"))
-    path = _private_folders[pid] / section
-    path.mkdir(mode=0o700, exist_ok=True)
-    return path
+    if (root := _private_folders.get(os.getpid())) is None:
+        made = Path(tempfile.mkdtemp(prefix="tracecomp-"))
+        if (root := _private_folders.setdefault(os.getpid(), made)) != made:  # Another thread was faster.
+            made.rmdir()
+    for path in (root, root / section):  # A cleaner of temporary files may have removed them.
+        path.mkdir(mode=0o700, exist_ok=True)
+        _require_private(path)
+    return root / section
 
 
 def find(section: str, name: str) -> Path | None:
     """The file that `store` wrote under this name, if it is there and intact."""
-    path = folder(section) / name
-    try:
-        data = path.read_bytes()
-    except OSError:
-        return None
-    if data[-_CHECKSUM_BYTES:] != _checksum(name, data[:-_CHECKSUM_BYTES]):
-        return None
-    with contextlib.suppress(OSError):
-        os.utime(path)  # Eviction goes by modification time.
-    return path
+    return _look_up(section, name)[0]
+
+
+def read(section: str, name: str) -> bytes | None:
+    """The data that `store` was given under this name, if it is there and intact."""
+    return _look_up(section, name)[1]
 
 
 def store(section: str, name: str, data: bytes) -> Path:
@@ -75,10 +73,32 @@ def store(section: str, name: str, data: bytes) -> Path:
         _write_atomically(path, data)
     except OSError as error:
         _report(path.parent.parent, error)
-        path = private_folder(section) / name
+        path = _private_folder(_overflow(section)) / name
         _write_atomically(path, data)
     _keep_within_limit(path, len(data))
     return path
+
+
+def _look_up(section: str, name: str) -> tuple[Path, bytes] | tuple[None, None]:
+    paths = [folder(section) / name]
+    if os.getpid() in _private_folders:
+        paths.append(_private_folder(_overflow(section)) / name)
+    for path in paths:
+        try:
+            contents = path.read_bytes()
+        except OSError:
+            continue
+        data = contents[:-_CHECKSUM_BYTES]
+        if contents[-_CHECKSUM_BYTES:] == _checksum(name, data):
+            with contextlib.suppress(OSError):
+                os.utime(path)  # Eviction goes by modification time.
+            return path, data
+    return None, None
+
+
+def _overflow(section: str) -> str:
+    """The private section that stands in for one of the configured folder's."""
+    return f"{section}-{key(str(_configured_root()))[:8]}"
 
 
 def _configured_root() -> Path:

@@ -1,19 +1,83 @@
-"""Allocation of kernel outputs."""
+"""Allocation of kernel outputs: the least overhead for small ones, and few page faults for large ones."""
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import sys
+import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
 
 import torch
+
+from tracecomp import torch_internals
+from tracecomp.executors.cpu import build
+
+POOLED_BYTES = 256 * 1024
+_RELEASE_ATTEMPTS = 1000
+
+
+@dataclass(frozen=True)
+class _Pool:
+    library: ctypes.CDLL
+    address: int  # of its c10::Allocator
 
 
 def allocator(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, escapes: bool = True
 ) -> Callable[[], torch.Tensor]:
-    """A function that returns a new uninitialised CPU tensor on each call."""
-    return functools.partial(torch.empty_strided, tuple(shape), tuple(strides), dtype=dtype, device="cpu")
+    """A function that returns a new, uninitialised and entirely ordinary CPU tensor on each call."""
+    shape, strides = tuple(shape), tuple(strides)
+    plain = functools.partial(torch_internals.empty_strided_cpu, shape, strides, dtype)
+    span = 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
+    size_bytes = span * dtype.itemsize
+    if size_bytes < POOLED_BYTES or sys.platform != "linux":
+        return plain
+    _start_pool_build()  # now, so that it can share a compiler run with the kernels
+
+    def pooled() -> torch.Tensor:
+        if (pool := _pool()) is None:
+            return plain()
+        return torch_internals.empty_with_allocator(pool.address, size_bytes, shape, strides, dtype)
+
+    return pooled
 
 
 def release_buffers() -> None:
-    """Give idle memory back to the system."""
+    """Free the idle blocks that are kept for reuse."""
+    if pool := _opened_pool():
+        for _ in range(_RELEASE_ATTEMPTS):
+            if pool.library.pool_release():
+                return
+            time.sleep(0.001)
+
+
+def idle_bytes() -> int:
+    """How much memory `release_buffers` would free."""
+    pool = _opened_pool()
+    return pool.library.pool_idle_bytes() if pool else 0
+
+
+def _opened_pool() -> _Pool | None:
+    return _pool() if _pool.cache_info().currsize else None
+
+
+@functools.cache
+def _start_pool_build() -> Future[build.Library | build.BuildError]:
+    return build.submit(Path(__file__).with_name("buffer_pool.h").read_text(encoding="utf-8"))
+
+
+@functools.cache
+def _pool() -> _Pool | None:
+    built = _start_pool_build().result()
+    if isinstance(built, build.BuildError) or not (inner := torch_internals.cpu_allocator_address()):
+        return None
+    library = built.handle
+    library.pool_idle_bytes.restype = ctypes.c_size_t
+    # Called with the interpreter lock held, so that two threads cannot both open the pool.
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+    address = ctypes.cast(library.pool_open, signature)(inner, POOLED_BYTES)
+    return _Pool(library, address) if address else None
