@@ -134,6 +134,11 @@ def library(overload: Any, fn: Any = None, exact_strides: bool = False) -> Calla
     return register
 
 
+def kernel(fn: Callable[..., Any]) -> Callable[[Rule], Symbol]:
+    """Makes a symbol of a shape rule, for a library call whose data a composite has already checked."""
+    return lambda meta: Symbol(meta.__name__, fn, meta, module="kernels")
+
+
 def gradient(*targets: Any, auxiliary_outputs: int = 0) -> Callable[[Rule], Rule]:
     """Registers `vjp(cotangent, output, *args, **kwargs)` for primitives or operator overloads.
 

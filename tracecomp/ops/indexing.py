@@ -1,99 +1,210 @@
-"""Operators that read elements at computed positions, or join and rearrange tensors."""
+"""Operators that read or write at positions that a tensor gives.
 
-import functools
+Reads are primitives. Writes go to torch's kernels. A composite checks the positions first, so that neither
+the kernels nor the gradient rules have an effect of their own.
+"""
+
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from tracecomp.ir import Proxy, Size
+from tracecomp.ir import Proxy, Shape, Size
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import aten, composite, gradient, library, symbol_for
+from tracecomp.ops.aten import aten, composite, gradient, kernel, library
+from tracecomp.ops.dtypes import Number, Operand, as_number
 from tracecomp.ops.lang import where
-from tracecomp.ops.views import diagonal_length, select, slice_range
+from tracecomp.ops.prim_gradients import scatter_add
 
-# Joining
-
-
-def _common_type(tensors: Sequence[Proxy]) -> torch.dtype:
-    return functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
+_INDEX_TYPES = (torch.int64, torch.int32)
 
 
-@composite(aten.cat.default)
-def _cat(tensors: Sequence[Proxy], dim: int = 0) -> Proxy:
-    dtype = _common_type(tensors)
-    if not any(tensor.numel() for tensor in tensors):
+def _checked(index: Proxy, size: Size, error: type[Exception] = IndexError, wraps: bool = False) -> Proxy:
+    """`index` as int64, once it is known to lie within `size`. With `wraps` it may count from the end."""
+    index = lang.convert(index, torch.int64)
+    message = f"index is out of bounds for a dimension with size {size}"
+    lang.require_within(index, -size if wraps else 0, size, error, message)
+    return where(index < 0, index + size, index) if wraps else index
+
+
+# Whole slices along one dimension
+
+
+def _run_index_add(a: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    if a.device.type == "cpu":
+        return a.index_add(dim, index, source)
+    # On a GPU this form sorts the indices, so its sums do not vary from run to run.
+    return aten.index_put.default(a, [*[None] * dim, index], source, True)
+
+
+@kernel(_run_index_add)
+def index_add(a: Proxy, dim: int, index: Proxy, source: Proxy) -> Proxy:
+    return a.like(a.shape)
+
+
+@kernel(torch.index_copy)
+def index_copy(a: Proxy, dim: int, index: Proxy, source: Proxy) -> Proxy:
+    return a.like(a.shape)
+
+
+@gradient(lang.take)
+def _take_gradient(g: Proxy, out: Proxy, a: Proxy, dim: int, index: Proxy) -> Proxy:
+    if not g.numel():
+        return lang.full_like(a, 0)
+    index = lang.clamp(lang.convert(lang.reshape(index, (-1,)), torch.int64), 0, a.shape[dim] - 1)
+    return index_add(lang.full_like(a, 0), dim, index, lang.reshape(g, lang.resized(a.shape, dim, -1)))
+
+
+@gradient(index_add)
+def _index_add_gradient(g: Proxy, out: Proxy, a: Proxy, dim: int, index: Proxy, source: Proxy) -> Any:
+    return g, None, None, lang.take(g, dim, index)
+
+
+@gradient(index_copy)
+def _index_copy_gradient(g: Proxy, out: Proxy, a: Proxy, dim: int, index: Proxy, source: Proxy) -> Any:
+    return index_copy(g, dim, index, lang.full_like(source, 0)), None, None, lang.take(g, dim, index)
+
+
+def _vector(index: Proxy) -> Proxy:
+    return lang.reshape(index, (index.numel(),))
+
+
+@composite(aten.index_select.default)
+def _index_select(a: Proxy, dim: int, index: Proxy) -> Proxy:
+    if not a.ndim or not a.numel():
         return NotImplemented
-    joined = [lang.convert(tensor, dtype) for tensor in tensors if tensor.numel()]
-    return lang.cat(joined, dim % joined[0].ndim)
+    return lang.take(a, dim % a.ndim, _checked(_vector(index), a.shape[dim]))
 
 
-@gradient(aten.cat.default)
-def _cat_gradient(g: Proxy, out: Proxy, tensors: Sequence[Proxy], dim: int = 0) -> tuple[list[Proxy]]:
-    """Empty operands take no part in the result, but get a gradient all the same."""
-    pieces, start, dim = [], 0, dim % g.ndim
-    for tensor in tensors:
-        if tensor.numel():
-            pieces.append(lang.convert(lang.narrow(g, dim, start, tensor.shape[dim]), tensor.dtype))
-            start += tensor.shape[dim]
-        else:
-            pieces.append(lang.full_like(tensor, 0))
-    return (pieces,)
-
-
-@composite(aten.stack.default)
-def _stack(tensors: Sequence[Proxy], dim: int = 0) -> Proxy:
-    dtype, dim = _common_type(tensors), dim % (tensors[0].ndim + 1)
-    return lang.cat([lang.unsqueeze(lang.convert(tensor, dtype), dim) for tensor in tensors], dim)
-
-
-# Writes through views
-
-
-@composite(aten.slice_scatter.default)
-def _slice_scatter(
-    a: Proxy, source: Proxy, dim: int = 0, start: Size | None = None, end: Size | None = None, step: int = 1
-) -> Proxy:
-    dim, source = dim % a.ndim, lang.convert(source, a.dtype)
-    first, length = slice_range(a.shape[dim], start, end, step)
-    if step == 1 or length < 2:
-        after = first + length
-        pieces = [lang.narrow(a, dim, 0, first), source, lang.narrow(a, dim, after, a.shape[dim] - after)]
-        return lang.cat(pieces, dim)
-    offset = prims.iota(a.shape[dim], a.device) - first
-    written = (offset >= 0) & (offset < length * step) & (lang.fmod(offset, step) == 0)
-    return where(lang.along(written, dim, a.ndim), lang.take(source, dim, lang.quotient(offset, step)), a)
-
-
-@gradient(aten.slice_scatter.default)
-def _slice_scatter_gradient(g: Proxy, out: Proxy, a: Proxy, source: Proxy, *place: Any) -> Any:
-    covered = symbol_for(aten.slice.Tensor)(g, *place)
-    return _slice_scatter(g, lang.full_like(covered, 0), *place), lang.convert(covered, source.dtype)
-
-
-@composite(aten.select_scatter.default)
-def _select_scatter(a: Proxy, source: Proxy, dim: int, index: Size) -> Proxy:
-    index %= a.shape[dim]
-    return _slice_scatter(a, lang.unsqueeze(source, dim), dim, index, index + 1)
-
-
-@gradient(aten.select_scatter.default)
-def _select_scatter_gradient(g: Proxy, out: Proxy, a: Proxy, source: Proxy, dim: int, index: Size) -> Any:
-    covered = select(g, dim, index)
-    return _select_scatter(g, lang.full_like(covered, 0), dim, index), lang.convert(covered, source.dtype)
-
-
-@composite(aten.diagonal_scatter.default)
-def diagonal_scatter(a: Proxy, source: Proxy, offset: int = 0, first: int = 0, second: int = 1) -> Proxy:
-    first, second = first % a.ndim, second % a.ndim
-    if not a.numel() or not diagonal_length(a.shape[first], a.shape[second], offset):
+@composite(aten.index_add.default)
+def _index_add(a: Proxy, dim: int, index: Proxy, source: Proxy, *, alpha: Number = 1) -> Proxy:
+    if not a.ndim or not a.numel() or source.ndim != a.ndim or (alpha != 1 and not a.dtype.is_floating_point):
         return NotImplemented
-    # The diagonal runs along the rows, and the mask picks its column.
-    rows = lang.pad(lang.convert(source, a.dtype), source.ndim - 1, max(-offset, 0), 0)
-    rows = lang.pad(rows, source.ndim - 1, 0, a.shape[first] - rows.shape[-1])
-    order = [*(dim for dim in range(a.ndim) if dim not in (first, second)), first, second]
-    spread = lang.permute(lang.unsqueeze(rows, -1), map(order.index, range(a.ndim)))
-    return where(lang.positions(a, second) - lang.positions(a, first) == offset, spread, a)
+    return index_add(a, dim % a.ndim, _checked(_vector(index), a.shape[dim]), lang.scaled(source, alpha))
+
+
+@composite(aten.index_copy.default)
+def _index_copy(a: Proxy, dim: int, index: Proxy, source: Proxy) -> Proxy:
+    if not a.ndim or not a.numel() or source.ndim != a.ndim:
+        return NotImplemented
+    return index_copy(a, dim % a.ndim, _checked(_vector(index), a.shape[dim]), source)
+
+
+@composite(aten.take.default)
+def _take(a: Proxy, index: Proxy) -> Proxy:
+    return lang.take(_vector(a), 0, _checked(index, a.numel(), wraps=True))
+
+
+# Subscripts
+
+
+def _subscripts(a: Proxy, indices: Sequence[Proxy | None]) -> tuple[list[int], int, Proxy] | None:
+    """For `a[indices]`: an order that puts the indexed dimensions side by side, where they then start, and
+    checked positions in those dimensions merged. None for masks, whose result has a size that data decide.
+    """
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    if not given or not a.numel() or any(index.dtype not in _INDEX_TYPES for index in given.values()):
+        return None
+    if any(not index.numel() for index in given.values()):
+        return None
+    dims = list(given)
+    others = [dim for dim in range(a.ndim) if dim not in given]
+    start = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+    first, *rest = (_checked(index, a.shape[dim], wraps=True) for dim, index in given.items())
+    for dim, index in zip(dims[1:], rest):
+        first = first * a.shape[dim] + index
+    return [*others[:start], *dims, *others[start:]], start, first
+
+
+def _merged(a: Proxy, start: int, indices: Sequence[Proxy | None]) -> Proxy:
+    end = start + sum(index is not None for index in indices)
+    return lang.reshape(a, (*a.shape[:start], math.prod(a.shape[start:end]), *a.shape[end:]))
+
+
+@composite(aten.index.Tensor, aten._unsafe_index.Tensor)
+def _index(a: Proxy, indices: Sequence[Proxy | None]) -> Proxy:
+    if (found := _subscripts(a, indices)) is None:
+        return NotImplemented
+    order, start, positions = found
+    return lang.take(_merged(lang.permute(a, order), start, indices), start, positions)
+
+
+@composite(aten.index_put.default)
+def _index_put(a: Proxy, indices: Sequence[Proxy | None], values: Proxy, accumulate: bool = False) -> Proxy:
+    given = [index for index in indices if index is not None]
+    if len(given) == 1 and given[0].dtype is torch.bool and values.numel() == 1 and a.dtype is values.dtype:
+        before = next(dim for dim, index in enumerate(indices) if index is not None)
+        mask = lang.reshape(given[0], given[0].shape + (1,) * (a.ndim - before - given[0].ndim))
+        value = lang.reshape(values, ())
+        return where(mask, a + value if accumulate else value, a)
+    if a.dtype is not values.dtype or (found := _subscripts(a, indices)) is None:
+        return NotImplemented
+    order, start, positions = found
+    permuted = lang.permute(a, order)
+    merged = _merged(permuted, start, indices)
+    shape = lang.resized(merged.shape, start, *positions.shape)
+    values = lang.expand(lang.squeeze(values, range(values.ndim - len(shape))), shape)
+    values = lang.reshape(values, lang.resized(merged.shape, start, positions.numel()))
+    written = (index_add if accumulate else index_copy)(merged, start, _vector(positions), values)
+    return lang.permute(lang.reshape(written, permuted.shape), map(order.index, range(a.ndim)))
+
+
+# Single elements along one dimension
+
+
+def _cropped(a: Proxy, shape: Shape, apart_from: int | None = None) -> Proxy:
+    for dim, size in enumerate(shape):
+        a = a if dim == apart_from else lang.narrow(a, dim, 0, size)
+    return a
+
+
+def _are_regular(a: Proxy, index: Proxy) -> bool:
+    return a.ndim == index.ndim > 0 and a.numel() > 0 and index.numel() > 0
+
+
+@composite(aten.gather.default)
+def _gather(a: Proxy, dim: int, index: Proxy, *, sparse_grad: bool = False) -> Proxy:
+    if sparse_grad or not _are_regular(a, index):
+        return NotImplemented
+    dim %= a.ndim
+    return prims.gather(_cropped(a, index.shape, dim), dim, _checked(index, a.shape[dim], RuntimeError))
+
+
+@kernel(torch.scatter)
+def scatter(a: Proxy, dim: int, index: Proxy, source: Operand) -> Proxy:
+    return a.like()
+
+
+def _gathered(g: Proxy, dim: int, index: Proxy, source: Operand) -> Proxy | None:
+    return prims.gather(_cropped(g, index.shape, dim), dim, index) if isinstance(source, Proxy) else None
+
+
+gradient(scatter_add)(lambda g, out, a, dim, index, source: (g, None, None, _gathered(g, dim, index, source)))
+
+
+@gradient(scatter)
+def _scatter_gradient(g: Proxy, out: Proxy, a: Proxy, dim: int, index: Proxy, source: Operand) -> Any:
+    return scatter(g, dim, index, 0), None, None, _gathered(g, dim, index, source)
+
+
+@composite(aten.scatter_add.default)
+def _scatter_add(a: Proxy, dim: int, index: Proxy, source: Proxy) -> Proxy:
+    if not _are_regular(a, index) or source.shape != index.shape:
+        return NotImplemented
+    return scatter_add(a, dim % a.ndim, _checked(index, a.shape[dim], RuntimeError), source)
+
+
+@composite(aten.scatter.src, aten.scatter.value)
+def _scatter(a: Proxy, dim: int, index: Proxy, source: Operand) -> Proxy:
+    if not _are_regular(a, index) or (isinstance(source, Proxy) and source.shape != index.shape):
+        return NotImplemented
+    dim, index = dim % a.ndim, _checked(index, a.shape[dim], RuntimeError)
+    source = source if isinstance(source, Proxy) else as_number(source, a.dtype)
+    if index.shape == lang.resized(a.shape, dim, 1):  # One element in each row, as in a one-hot code.
+        return where(lang.positions(a, dim) == index, source, a)
+    return scatter(a, dim, index, source)
 
 
 # Embedding

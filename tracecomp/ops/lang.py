@@ -241,8 +241,7 @@ def require_within(index: Proxy, low: Size, high: Size, error: type[Exception], 
         prims.require((index >= low) & (index < high), error, message)
 
 
-def take(a: Proxy, dim: int, index: Proxy) -> Proxy:
-    """`a` with the dimensions of `index` in place of `dim`. Indices are clamped, not checked."""
+def _take(a: Proxy, dim: int, index: Proxy) -> Proxy:
     shape = resized(a.shape, dim, *index.shape)
     if 0 in shape or 0 in a.shape:
         return full_like(a, 0, shape)
@@ -252,3 +251,12 @@ def take(a: Proxy, dim: int, index: Proxy) -> Proxy:
     source = expand(source, resized(a.shape, dim, *sizes[:-1], a.shape[dim]))
     index = expand(index, resized(a.shape, dim, *sizes))
     return reshape(prims.gather(source, dim + len(sizes) - 1, index), shape)
+
+
+def _run_take(a: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
+    taken = a.index_select(dim, index.flatten().long().clamp(0, a.shape[dim] - 1))
+    return taken.reshape(resized(a.shape, dim, *index.shape))
+
+
+# `a` with the dimensions of `index` in place of `dim`. Indices are clamped, not checked.
+take = Symbol("take", _run_take, module="lang", decomposition=_take)

@@ -7,9 +7,10 @@ import torch
 
 from tracecomp.ir import Proxy
 from tracecomp.ops import lang
-from tracecomp.ops.aten import aten, gradient, library, needs_grad
+from tracecomp.ops.aten import aten, composite, gradient, library, needs_grad
 from tracecomp.ops.dtypes import Number
 from tracecomp.ops.lang import scaled, transpose
+from tracecomp.ops.pointwise import promoted
 
 
 def _product_shape(a: Proxy, b: Proxy) -> Proxy:
@@ -70,3 +71,21 @@ def dot(a: Proxy, b: Proxy) -> Proxy:
 @gradient(aten.dot.default)
 def _dot_gradient(g: Proxy, out: Proxy, a: Proxy, b: Proxy) -> tuple[Proxy, Proxy]:
     return g * b, g * a
+
+
+# Small products that fuse
+
+
+@composite(aten.addr.default)
+def _addr(a: Proxy, left: Proxy, right: Proxy, *, beta: Number = 1, alpha: Number = 1) -> Proxy:
+    dtype, (a, left, right) = promoted(a, left, right)
+    if beta == 0 or not dtype.is_floating_point:
+        return NotImplemented
+    return lang.convert(scaled(a, beta) + scaled(lang.unsqueeze(left, 1), alpha) * right, dtype)
+
+
+@composite(aten.linalg_cross.default)
+def _cross(a: Proxy, b: Proxy, *, dim: int = -1) -> Proxy:
+    dim %= a.ndim
+    left, right = ([lang.narrow(x, dim, axis, 1) for axis in range(3)] for x in (a, b))
+    return lang.cat([left[i] * right[j] - left[j] * right[i] for i, j in ((1, 2), (2, 0), (0, 1))], dim)

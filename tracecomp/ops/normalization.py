@@ -96,7 +96,7 @@ def _affine(centered: Proxy, rstd: Proxy, weight: Proxy | None, bias: Proxy | No
 def _norm_gradients(
     g: Proxy, a: Proxy, mean: Proxy, rstd: Proxy, weight: Any, bias: Any, shape: Shape, dims: Sequence[int]
 ) -> tuple[Proxy, Proxy | None, Proxy | None]:
-    """Gradients for `a`, `weight` and `bias`. The parameters broadcast as `shape`, the statistics over `dims`."""
+    """Gradients for `a`, `weight` and `bias`. The parameters broadcast as `shape`."""
     g, scale = widen(g), _shaped(weight, shape)
     normal = (widen(a) - mean) * rstd
     # Where the parameters are constant too, one pair of sums serves all three gradients.
@@ -248,3 +248,25 @@ def _batch_norm_gradient(
     weighted = lang.sum(g * (widen(a) - _shaped(means, shape)), dims) * rstd
     for_a = lang.convert(g * scaled(rstd, _shaped(weight, shape)), a.dtype)
     return for_a, _for_parameter(weight, weighted, shape), _for_parameter(bias, g, shape)
+
+
+# Others
+
+
+@composite(aten._fused_rms_norm.default)
+def _rms_norm(a: Proxy, normalized: Sequence[Size], weight: Proxy | None, eps: float | None) -> Any:
+    """What `rms_norm` calls on a GPU. On the CPU torch breaks it down itself."""
+    if not a.numel():
+        return NotImplemented
+    shape, dims = _layer_dims(a, normalized)
+    wide = widen(a)
+    rstd = prims.rsqrt(lang.mean(wide * wide, dims) + (torch.finfo(wide.dtype).eps if eps is None else eps))
+    return lang.convert(scaled(wide * rstd, _shaped(weight, shape)), a.dtype), rstd
+
+
+@composite(aten._weight_norm_interface.default)
+def _weight_norm(direction: Proxy, length: Proxy, dim: int = 0) -> tuple[Proxy, Proxy]:
+    wide = widen(direction)
+    norm = prims.sqrt(lang.sum(wide * wide, [other for other in range(wide.ndim) if other != dim]))
+    result = wide * (_shaped(length, norm.shape) / norm)
+    return lang.convert(result, direction.dtype), lang.reshape(norm, length.shape)

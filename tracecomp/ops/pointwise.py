@@ -28,7 +28,7 @@ def promoted(*operands: Any, to_float: bool = False) -> tuple[torch.dtype, list[
 
 
 def elementwise(*overloads: Any, arity: int = 1, to_float: bool = False) -> Callable[[Rule], Rule]:
-    """Registers a composite that gets its first `arity` arguments promoted, and whose result is rounded once."""
+    """Registers a composite whose first `arity` arguments come promoted, and which rounds once."""
 
     def register(formula: Rule) -> Rule:
         def decomposition(*args: Any, **kwargs: Any) -> Any:

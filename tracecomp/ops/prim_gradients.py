@@ -8,7 +8,7 @@ import torch
 
 from tracecomp.ir import Proxy, Size
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import aten, gradient, library, needs_grad
+from tracecomp.ops.aten import gradient, kernel, needs_grad
 from tracecomp.ops.dtypes import Operand
 from tracecomp.ops.lang import as_tensor, sign, where
 
@@ -133,12 +133,13 @@ def _cat(g: Proxy, out: Proxy, tensors: Sequence[Proxy], dim: int) -> tuple[list
     return (pieces,)
 
 
-@library(aten.scatter_add.default, torch.scatter_add)
+@kernel(torch.scatter_add)
 def scatter_add(a: Proxy, dim: int, index: Proxy, source: Proxy) -> Proxy:
     return a.like()
 
 
 @gradient(prims.gather)
 def _gather(g: Proxy, out: Proxy, a: Proxy, dim: int, index: Proxy) -> Proxy:
-    inside = lang.minimum(lang.maximum(index, 0), a.shape[dim] - 1)
-    return scatter_add(lang.full_like(a, 0), dim, inside, g)
+    if index.shape[dim] == 1:
+        return where(lang.positions(a, dim) == lang.clamp(index, 0, a.shape[dim] - 1), g, 0)
+    return scatter_add(lang.full_like(a, 0), dim, lang.clamp(index, 0, a.shape[dim] - 1), g)

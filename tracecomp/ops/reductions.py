@@ -9,7 +9,7 @@ import torch
 
 from tracecomp.ir import Proxy, Size, Symbol
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import aten, composite, gradient
+from tracecomp.ops.aten import aten, composite, gradient, symbol_for
 from tracecomp.ops.dtypes import Number, computed_in, float_type
 from tracecomp.ops.lang import where
 from tracecomp.ops.pointwise import power
@@ -273,3 +273,8 @@ def _vector_norm_gradient(
         scale = where(norm == 0, 0, g / power(norm, order - 1))
         result = lang.sign(x) * power(abs(x), order - 1) * scale
     return lang.convert(result, a.dtype)
+
+
+@composite(aten.dist.default)
+def _dist(a: Proxy, b: Proxy, order: Number = 2) -> Proxy:
+    return symbol_for(aten.linalg_vector_norm.default).decompose((a - b, order), {})

@@ -1,0 +1,268 @@
+"""Pooling and upsampling.
+
+A window is pooled one dimension at a time, as a few shifted reads. Wide windows go to torch's kernels.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tracecomp.ir import Proxy, Size, Symbol, layout
+from tracecomp.ops import lang, prims
+from tracecomp.ops.aten import aten, composite, gradient, library, symbol_for
+from tracecomp.ops.convolution import image_like, is_channels_last, per_dimension
+from tracecomp.ops.lang import where
+
+_WIDEST_FUSED_WINDOW = 8
+
+
+@dataclass(frozen=True)
+class _Windows:
+    """Evenly spaced windows along one dimension of length `size`."""
+
+    size: Size
+    width: int
+    stride: int
+    padding: int = 0
+    dilation: int = 1
+    rounds_up: bool = False
+
+    @property
+    def count(self) -> Size:
+        room = self.size + 2 * self.padding - self.dilation * (self.width - 1) - 1
+        count = (room + (self.stride - 1) * self.rounds_up) // self.stride + 1
+        return count - (self.rounds_up and (count - 1) * self.stride >= self.size + self.padding)
+
+    def first(self, tap: int) -> Size:
+        return tap * self.dilation - self.padding
+
+    def is_inside(self, tap: int) -> bool:
+        return 0 <= self.first(tap) < self.size - (self.count - 1) * self.stride
+
+    def positions(self, tap: int, device: torch.device) -> Proxy:
+        return lang.scaled(prims.iota(self.count, device), self.stride) + self.first(tap)
+
+    def read(self, a: Proxy, dim: int, tap: int) -> Proxy:
+        """Element `tap` of every window. Outside `a`, that is its nearest element."""
+        if self.is_inside(tap):
+            return lang.narrow(a, dim, self.first(tap), self.count, self.stride)
+        return lang.take(a, dim, self.positions(tap, a.device))
+
+
+def _windows(
+    rank: int,
+    a: Proxy,
+    width: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    rounds_up: bool = False,
+) -> dict[int, _Windows]:
+    """By dimension, the last one first."""
+    columns = [per_dimension(values, rank) for values in (width, stride or width, padding, dilation)]
+    rows = zip(range(a.ndim - rank, a.ndim), *columns)
+    return {row[0]: _Windows(a.shape[row[0]], *row[1:], rounds_up) for row in reversed(list(rows))}  # type: ignore[call-arg,misc]
+
+
+def _adaptive_windows(a: Proxy, sizes: Sequence[Size]) -> dict[int, _Windows] | None:
+    """None unless the windows all have one width."""
+    pairs = list(zip(a.shape[-len(sizes) :], sizes))
+    if not a.numel() or any(not new or old % new for old, new in pairs):
+        return None
+    return _windows(len(sizes), a, [old // new for old, new in pairs])
+
+
+def _can_fuse(a: Proxy, windows: dict[int, _Windows] | None) -> bool:
+    return bool(a.numel() and windows) and all(
+        w.width <= _WIDEST_FUSED_WINDOW for w in (windows or {}).values()
+    )
+
+
+def _pooled_shape(a: Proxy, windows: dict[int, _Windows]) -> tuple[Size, ...]:
+    return tuple(windows[dim].count if dim in windows else size for dim, size in enumerate(a.shape))
+
+
+def _largest(a: Proxy, windows: dict[int, _Windows]) -> tuple[Proxy, Proxy]:
+    """The largest of each window and its position: as in torch, the first of a tie or the last NaN."""
+    values, index, step = lang.widen(a), None, 1
+    for dim, window in windows.items():
+        best: Any = None
+        for tap in range(window.width):
+            value = window.read(values, dim, tap)
+            place = lang.clamp(window.positions(tap, a.device), 0, window.size - 1)
+            place = lang.along(lang.scaled(place, step), dim, a.ndim)
+            place = place if index is None else place + window.read(index, dim, tap)
+            if best is None:
+                best, chosen = value, lang.expand(place, value.shape)
+            else:
+                chosen = where((value > best) | (value != value), place, chosen)
+                best = lang.maximum(best, value)
+        values, index, step = best, chosen, step * window.size
+    return lang.convert(values, a.dtype), chosen
+
+
+def _sums(a: Proxy, windows: dict[int, _Windows]) -> Proxy:
+    for dim, window in windows.items():
+        terms = []
+        for tap in range(window.width):
+            value = window.read(a, dim, tap)
+            if not window.is_inside(tap):
+                place = lang.along(window.positions(tap, a.device), dim, a.ndim)
+                value = where((place >= 0) & (place < window.size), value, 0)
+            terms.append(value)
+        a = lang.total(terms)
+    return a
+
+
+def _divisor(a: Proxy, windows: dict[int, _Windows], counts_padding: bool) -> Any:
+    divisor: Any = 1
+    for dim, window in windows.items():
+        margin = window.padding if counts_padding else 0
+        last_end = window.first(window.width) + (window.count - 1) * window.stride
+        if window.padding == margin and last_end <= window.size + margin:
+            divisor = divisor * window.width
+        else:
+            starts = lang.along(window.positions(0, a.device), dim, a.ndim)
+            ends = lang.minimum(starts + window.width, window.size + margin)
+            divisor = divisor * (ends - lang.maximum(starts, -margin))
+    return divisor
+
+
+def _whole(overload: Any) -> Symbol:
+    """Torch's kernel for an operator whose composite does not always fuse."""
+    return Symbol(overload.__name__.split(".")[0], overload, module="kernels")
+
+
+def _with_indices(a: Proxy, shape: Sequence[Size]) -> tuple[Proxy, Proxy]:
+    return image_like(tuple(shape), a), image_like(tuple(shape), a, dtype=torch.int64)
+
+
+def _backward_shape(g: Proxy, a: Proxy, *_: Any) -> Proxy:
+    return image_like(a.shape, a)
+
+
+def _chosen(rank: int, along: Proxy, index: Proxy) -> Proxy:
+    """The gradient of a max pool's backward: the elements that `index` picks."""
+    flat = [lang.reshape(x, (*x.shape[:-rank], math.prod(x.shape[-rank:]))) for x in (along, index)]
+    return lang.reshape(prims.gather(flat[0], along.ndim - rank, flat[1]), index.shape)
+
+
+def _register_max_pool(rank: int, forward: Any, backward_overload: Any) -> None:
+    backward, whole = library(backward_overload)(_backward_shape), _whole(forward)
+    gradient(backward)(lambda along, out, *args: _chosen(rank, along, args[-1]))
+
+    @composite(forward)
+    def decomposition(a: Proxy, *options: Any) -> Any:
+        windows = _windows(rank, a, *options)
+        exact = all(
+            w.dilation == 1 or (w.is_inside(0) and w.is_inside(w.width - 1)) for w in windows.values()
+        )
+        if exact and _can_fuse(a, windows):
+            return _largest(a, windows)
+        return whole.emit((a, *options), {}, _with_indices(a, _pooled_shape(a, windows)))
+
+    @gradient(forward, auxiliary_outputs=1)
+    def vjp(g: Proxy, outs: Any, a: Proxy, *options: Any) -> Proxy:
+        defaults = (None, [], [0], [1], False)
+        return backward(g, a, *options, *defaults[len(options) :], outs[1])
+
+
+def _register_adaptive_max_pool(rank: int, forward: Any, backward_overload: Any) -> None:
+    backward, whole = library(backward_overload)(_backward_shape), _whole(forward)
+    gradient(backward)(lambda along, out, g, a, index: _chosen(rank, along, index))
+    gradient(forward, auxiliary_outputs=1)(lambda g, outs, a, sizes: backward(g, a, outs[1]))
+
+    @composite(forward)
+    def decomposition(a: Proxy, sizes: Sequence[Size]) -> Any:
+        windows = _adaptive_windows(a, sizes)
+        if windows and _can_fuse(a, windows):
+            return _largest(a, windows)
+        return whole.emit((a, sizes), {}, _with_indices(a, (*a.shape[:-rank], *sizes)))
+
+
+def _register_average_pool(rank: int, forward: Any, backward_overload: Any) -> None:
+    backward, whole = library(backward_overload)(_backward_shape), _whole(forward)
+    gradient(backward)(lambda along, out, g, a, *options: symbol_for(forward)(along, *options))
+
+    def completed(options: tuple[Any, ...]) -> tuple[Any, ...]:
+        return options + (None, [], [0], False, True, None)[len(options) :]
+
+    gradient(forward)(lambda g, out, a, *options: backward(g, a, *completed(options)))
+
+    @composite(forward)
+    def decomposition(a: Proxy, *options: Any) -> Proxy:
+        width, stride, padding, rounds_up, counts_padding, divisor = completed(options)
+        windows = _windows(rank, a, width, stride, padding, 1, rounds_up)
+        if a.dtype.is_floating_point and _can_fuse(a, windows):
+            divisor = divisor or _divisor(a, windows, counts_padding)
+            return lang.convert(_sums(lang.widen(a), windows) / divisor, a.dtype)
+        return whole.emit((a, *options), {}, image_like(_pooled_shape(a, windows), a))
+
+
+def _register_adaptive_average_pool(rank: int, forward: Any, backward_overload: Any) -> None:
+    backward, whole = library(backward_overload)(_backward_shape), _whole(forward)
+    gradient(backward)(lambda along, out, g, a: symbol_for(forward)(along, g.shape[-rank:]))
+    gradient(forward)(lambda g, out, a, sizes: backward(g, a))
+
+    @composite(forward)
+    def decomposition(a: Proxy, sizes: Sequence[Size]) -> Proxy:
+        windows = _adaptive_windows(a, sizes)
+        if windows and _can_fuse(a, windows):
+            return lang.convert(_sums(lang.widen(a), windows) / _divisor(a, windows, True), a.dtype)
+        return whole.emit((a, sizes), {}, image_like((*a.shape[:-rank], *sizes), a))
+
+
+def _with_backward(name: str) -> tuple[Any, Any]:
+    return getattr(aten, name).default, getattr(aten, f"{name}_backward").default
+
+
+for _rank in (2, 3):
+    _register_max_pool(_rank, *_with_backward(f"max_pool{_rank}d_with_indices"))
+    _register_adaptive_max_pool(_rank, *_with_backward(f"adaptive_max_pool{_rank}d"))
+    _register_average_pool(_rank, *_with_backward(f"avg_pool{_rank}d"))
+    _register_adaptive_average_pool(_rank, *_with_backward(f"_adaptive_avg_pool{_rank}d"))
+
+
+# Upsampling
+
+
+def _repeated(a: Proxy, sizes: Sequence[Size], *scales: float | None) -> Proxy | None:
+    """Nearest-neighbour upsampling by whole factors, which only repeats elements."""
+    factors = [new // old for old, new in zip(a.shape[2:], sizes)]
+    whole_factors = all(old * factor == new for old, factor, new in zip(a.shape[2:], factors, sizes))
+    # Torch multiplies by a float32 reciprocal, which is only certain to be exact for powers of two.
+    if not whole_factors or any(factor & (factor - 1) for factor in factors):
+        return None
+    if any(scale not in (None, factor) for scale, factor in zip(scales, factors)):
+        return None
+    pairs = list(zip(a.shape[2:], factors))
+    single = lang.reshape(a, (*a.shape[:2], *(n for old, _ in pairs for n in (old, 1))))
+    spread = lang.expand(single, (*a.shape[:2], *(n for pair in pairs for n in pair)))
+    order = [0, *range(2, spread.ndim), 1] if is_channels_last(a) else range(spread.ndim)
+    laid_out = lang.with_strides(spread, layout.strides_in_order(spread.shape, order))
+    return lang.reshape(laid_out, (*a.shape[:2], *sizes))
+
+
+def _register_upsampling(
+    forward: Any, backward_overload: Any, fused: Callable[..., Any] | None = None
+) -> None:
+    backward = library(backward_overload)(lambda g, sizes, shape, *_: image_like(tuple(shape), g))
+    gradient(backward)(lambda along, out, g, sizes, shape, *rest: symbol_for(forward)(along, sizes, *rest))
+    whole = _whole(forward)
+    whole.meta = lambda a, sizes, *_: image_like((*a.shape[:2], *sizes), a)
+    gradient(whole)(lambda g, out, a, sizes, *rest: backward(g, sizes, a.shape, *rest))
+
+    @composite(forward)
+    def decomposition(*args: Any) -> Proxy:
+        result = fused(*args) if fused else None
+        return whole(*args) if result is None else result
+
+
+for _rank in (1, 2, 3):
+    _register_upsampling(*_with_backward(f"upsample_nearest{_rank}d"), _repeated)
+    _register_upsampling(*_with_backward(f"_upsample_nearest_exact{_rank}d"), _repeated)
+for _name in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d"):
+    _register_upsampling(*_with_backward(f"upsample_{_name}"))
