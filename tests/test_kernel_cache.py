@@ -53,7 +53,7 @@ def build_one(source):
 
 
 def in_child(function):
-    """Fork, which is much quicker than importing torch again. The exit status says whether `function` held."""
+    """A fork is quicker than importing torch again. The exit status says whether `function` held."""
     if pid := os.fork():
         return pid
     try:
@@ -252,7 +252,8 @@ def test_threads_follow_torch_and_a_forked_child_does_not_hang(compiler, monkeyp
 def test_ctrl_c_ends_the_compiler_and_leaves_no_files(tmp_path, folder):
     started, temporary = tmp_path / "pid", tmp_path / "tmp"
     temporary.mkdir()
-    script = f"echo $$ > {started}.new; mv {started}.new {started}; exec sleep 100"
+    script = 'case "$*" in *-###*) exit;; esac; '
+    script += f"echo $$ > {started}.new; mv {started}.new {started}; exec sleep 100"
     environment = {**os.environ, "CC": fake_compiler(tmp_path / "slow", script), "TMPDIR": str(temporary)}
     program = (
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"

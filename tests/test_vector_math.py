@@ -102,9 +102,13 @@ def statements():
         yield f"whole_{t}", f"store_{t}({out} + i, load_{t}({a} + i))"
         yield f"gather_{t}", f"store_{t}_n({out} + i, load_{t}_indexed_n({a}, {index}, n), n)"
         yield f"scatter_{t}", f"store_{t}_indexed_n({out}, {index}, load_{t}_n({a} + i, n), n)"
+        yield f"first_{t}", f"store_{t}_first({out}, load_{t}_splat({a} + count - 1))"
+        masked = f"load_{t}_where({a}, {index}, first_lanes(n) & ge_i64({index}, splat_i64(0)))"
+        yield f"where_{t}", f"store_{t}_n({out} + i, {masked}, n)"
         every_third = f"load_{t}_strided_n({a} + 3 * i, 3, n)"
         yield f"reverse_thirds_{t}", f"store_{t}_strided_n({out} + count - 1 - i, -1, {every_third}, n)"
     yield lanewise("any_all", "bool", "i32", "splat_i32(any({x}) + all({x}))")
+    yield "stream", "stream_f32((f32 *)out + i, iota_f32() + splat_f32(i)), stream_fence()"
     yield "lanes", "*(i64 *)out = LANES"
     yield "transpose", "if (!i) transpose_f32(a), __builtin_memcpy(out, a, count * 4)"
 
@@ -289,6 +293,9 @@ def test_functions_of_two_floats(run, t):
 @pytest.mark.parametrize("t", INTEGERS)
 def test_integers(run, t):
     x, y = pairs(INTEGERS[t])
+    if t == "i64":  # Near the limit of dividing in float64, with quotients just under a whole number.
+        divisors = torch.randint(1, 2**26, (512,))
+        x, y = torch.cat([2**52 // divisors * divisors - 1, x]), torch.cat([divisors, y])
     assert_same(run(f"abs_{t}", x), x.abs(), "abs")
     for op, reference in INTEGER_PAIRS.items():
         assert_same(run(f"{op}_{t}", x, y), reference(x, y), op)
@@ -325,6 +332,11 @@ def test_half_precision(run, t):
 def test_memory_access_stays_within_its_lanes(run, t):
     whole = random_bits(STORED[t], 32)
     assert_same(run(f"whole_{t}", whole), whole, "whole")
+    assert_same(run(f"first_{t}", whole)[:1], whole[-1:], "first")
+    index = torch.randperm(32).masked_fill(torch.rand(32) < 0.5, -(2**40))
+    assert_same(run(f"where_{t}", whole, index), whole[index.clamp(min=0)].masked_fill(index < 0, 0), "where")
+    thirds = random_bits(STORED[t], 94)
+    assert_same(run(f"reverse_thirds_{t}", thirds, count=32), thirds[::3].flip(0), "strided")
     for count in range(1, 19):
         x, order = random_bits(STORED[t], count), torch.randperm(count)
         assert_same(run(f"copy_{t}", x), x, "copy")
@@ -347,3 +359,4 @@ def test_across_lanes(run):
     assert_same(actual, masks.any(1).int() + masks.all(1), "any and all")
     square = torch.randn(run.lanes, run.lanes)
     assert_same(run("transpose", square.flatten()), square.T.flatten(), "transpose")
+    assert_same(run("stream", torch.zeros(32)), torch.arange(32.0), "stream")

@@ -16,7 +16,7 @@ import torch
 from tracecomp import torch_internals
 from tracecomp.executors.cpu import build
 
-POOLED_BYTES = 256 * 1024
+POOLED_BYTES = 2**20  # Below this, the pool's few microseconds would show beside the kernel's own time.
 _RELEASE_ATTEMPTS = 1000
 
 
@@ -29,7 +29,10 @@ class _Pool:
 def allocator(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, escapes: bool = True
 ) -> Callable[[], torch.Tensor]:
-    """A function that returns a new, uninitialised and entirely ordinary CPU tensor on each call."""
+    """A function that returns a new, uninitialised and entirely ordinary CPU tensor on each call.
+
+    It is fit to reach the user, so `escapes` changes nothing.
+    """
     shape, strides = tuple(shape), tuple(strides)
     plain = functools.partial(torch_internals.empty_strided_cpu, shape, strides, dtype)
     span = 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))

@@ -4,8 +4,8 @@
 source, a `Library` or a `BuildError` (returned, not raised). Sources that wait at the same time share a
 compiler run, so submit all that are known before waiting for any.
 
-The cache holds each library under the hash of its contents, and for each source a link: the library's name and
-the suffix that the source's symbols have in it.
+The cache holds each library under the hash of its contents, and for each source a link: the library's name
+and the suffix that the source's symbols have in it.
 """
 
 from __future__ import annotations
@@ -87,7 +87,7 @@ class _Runtime(ctypes.Structure):
 
 
 def _torch_runtime() -> _Runtime:
-    """The OpenMP runtime that torch links to, and `at::get_num_threads`. Without them kernels run serially."""
+    """Torch's OpenMP runtime and `at::get_num_threads`. Without them kernels run serially."""
     names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "_ZN2at15get_num_threadsEv")
     try:
         library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
@@ -170,7 +170,7 @@ def _build_batch(jobs: list[_Job]) -> Sequence[ctypes.CDLL | BuildError]:
 
 
 class _Queue:
-    """Unfinished jobs, and up to one thread a core that works on them. A thread ends when no job is waiting."""
+    """Unfinished jobs, and up to one worker thread a core. A worker ends when no job is waiting."""
 
     def __init__(self) -> None:
         self.changed = threading.Condition()
@@ -245,7 +245,7 @@ def _after_fork_in_child() -> None:
 
 
 _queue = _Queue()
-# A fork waits for running builds: the child would inherit their futures, but not the threads that finish them.
+# A fork waits for running builds: the child would inherit their futures but not their threads.
 os.register_at_fork(
     before=lambda: _queue.hold_when_idle(),
     after_in_parent=lambda: _queue.changed.release(),

@@ -10,6 +10,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +27,8 @@ OPTIMIZATION = ("-O1", "-fexpensive-optimizations", "-fcaller-saves")
 _DIAGNOSTICS = ("-Wno-psabi", "-Werror=implicit-function-declaration")
 # The few libc and libm functions that a kernel calls are already in the process.
 _OUTPUT = ("-pipe", "-fPIC", "-shared", "-nostdlib", "-fno-stack-protector")
+# Without these, GCC 12 and later copy a vector of 64-bit lanes in pieces that the next load has to wait for.
+_IF_ACCEPTED = ("-mmove-max=512", "-mstore-max=512")
 _PROCESSOR_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features")
 
 _running: set[subprocess.Popen[str]] = set()
@@ -44,30 +47,18 @@ class Toolchain:
         """Build a shared library. Temporary files go beside it."""
         source_path = output.with_suffix(".c")
         source_path.write_text(source, encoding="utf-8")
-        with subprocess.Popen(
-            [*self.command, f"-I{HEADER_FOLDER}", source_path, "-o", output],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-            env={**os.environ, "TMPDIR": str(output.parent)},
-            start_new_session=True,  # Ctrl-C must not make a good kernel look broken.
-        ) as process:
-            _running.add(process)
-            try:
-                messages, _ = process.communicate(timeout=_TIMEOUT_SECONDS)
-            except subprocess.TimeoutExpired:
-                _kill(process)
-                raise BuildError(f"{self.command[0]} did not finish in {_TIMEOUT_SECONDS} s") from None
-            finally:
-                _running.discard(process)
-        if process.returncode or not output.exists():
-            lines = messages.replace(f"{output.parent}{os.sep}", "").splitlines()
+        arguments = [
+            *_accepted_flags(self.command),
+            f"-I{HEADER_FOLDER}",
+            str(source_path),
+            "-o",
+            str(output),
+        ]
+        done = _run([*self.command, *arguments], {**os.environ, "TMPDIR": str(output.parent)})
+        if done.returncode or not output.exists():
+            lines = done.stdout.replace(f"{output.parent}{os.sep}", "").splitlines()
             summary = "\n".join(([line for line in lines if "error" in line] or lines)[:5])
-            raise BuildError(
-                f"the C compiler {self.command[0]} failed (status {process.returncode}): {summary}"
-            )
+            raise BuildError(f"the C compiler {self.command[0]} failed (status {done.returncode}): {summary}")
 
 
 def current() -> Toolchain:
@@ -78,6 +69,28 @@ def current() -> Toolchain:
 def kill_compilers() -> None:
     for process in list(_running):
         _kill(process)
+
+
+def _run(command: list[str], environment: Mapping[str, str]) -> subprocess.CompletedProcess[str]:
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        env=environment,
+        start_new_session=True,  # Ctrl-C must not make a good kernel look broken.
+    ) as process:
+        _running.add(process)
+        try:
+            messages, _ = process.communicate(timeout=_TIMEOUT_SECONDS)
+        except subprocess.TimeoutExpired:
+            _kill(process)
+            raise BuildError(f"{command[0]} did not finish in {_TIMEOUT_SECONDS} s") from None
+        finally:
+            _running.discard(process)
+    return subprocess.CompletedProcess(command, process.returncode, messages)
 
 
 def _kill(process: subprocess.Popen[str]) -> None:
@@ -100,8 +113,15 @@ def _toolchain(cc: str, extra_flags: str, search_path: str) -> Toolchain:
     # In CC="ccache gcc" both words are programs.
     programs = [_describe_file(path) for path in (program, *map(locate, words[1:])) if path]
     headers = [path.read_text(encoding="utf-8") for path in sorted(HEADER_FOLDER.glob("*.h"))]
-    fingerprint = cache.key(*programs, *words[1:], *flags, *headers, _processor())
+    fingerprint = cache.key(*programs, *words[1:], *flags, *_IF_ACCEPTED, *headers, _processor())
     return Toolchain((program, *words[1:], *flags), fingerprint)
+
+
+@functools.cache
+def _accepted_flags(command: tuple[str, ...]) -> tuple[str, ...]:
+    # With -### the driver checks its options and runs nothing. Old versions of Clang exit with 0 regardless.
+    done = _run([*command, *_IF_ACCEPTED, "-###", "-xc", os.devnull], os.environ)
+    return () if done.returncode or "error:" in done.stdout else _IF_ACCEPTED
 
 
 def _target_flags(user_flags: list[str]) -> list[str]:

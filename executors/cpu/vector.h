@@ -1,6 +1,6 @@
 /* The vector vocabulary of generated kernels: one source for AVX-512, AVX2, NEON and plain C.
  *
- * A kernel starts with `#include "vector.h"`, which needs no system header and brings in vector_math.h.
+ * A kernel starts with `#include "vector.h"`, which needs no system header and brings in vector_*.h.
  * Every vector has LANES lanes (16, 8 or 4). `#define TC_WIDE` before the include halves LANES, so that
  * 64-bit lanes fill one register: do so in kernels that compute mostly in f64 or i64.
  *

@@ -26,15 +26,16 @@ typedef union { vi64 whole; pi64 part[PARTS]; } parts_i64;
 
 /* ---- Changes of integer width. GCC only vectorises a doubling or a halving. ---- */
 
-typedef u8 xmm __attribute__((vector_size(16)));
+typedef u64 xmm __attribute__((vector_size(16)));
 #if defined(TC_AVX)
-#define WIDEN(T, instruction, via)                                    \
-  INLINE vi32 i32_from_##T(v##T x) {                                  \
-    vi32 r;                                                           \
-    union { v##T lanes; __typeof__(__builtin_choose_expr(sizeof x > 16, x, (xmm){0})) full; } in = {.full = {0}}; \
-    in.lanes = x;                                                     \
-    __asm__(instruction " %1, %0" : "=v"(r) : "v"(in.full));          \
-    return r;                                                         \
+/* The instructions read at least a 16-byte register, so a shorter vector is padded. */
+#define WIDEN(T, instruction, via)                                                                    \
+  INLINE vi32 i32_from_##T(v##T x) {                                                                  \
+    u64 low = 0;                                                                                      \
+    __builtin_memcpy(&low, &x, sizeof x < 8 ? sizeof x : 8);                                          \
+    vi32 r;                                                                                           \
+    __asm__(instruction " %1, %0" : "=v"(r) : "v"(__builtin_choose_expr(sizeof x < 16, ((xmm){low}), x))); \
+    return r;                                                                                         \
   }
 #else
 #define WIDEN(T, instruction, via) INLINE vi32 i32_from_##T(v##T x) { return CONVERT(CONVERT(x, via), i32); }
@@ -60,22 +61,26 @@ INLINE vi64 i64_from_i32(vi32 x) { return CONVERT(x, i64); }
 /* ---- Comparison and selection ---- */
 
 #define COMPARE_32(T, name, op) INLINE vbool name##_##T(v##T a, v##T b) { return (vbool)(a op b); }
-#define COMPARE_NARROW(T, name, op) \
+#define COMPARE_NARROW(T, name, op)                                                                   \
   INLINE vbool name##_##T(v##T a, v##T b) { return i32_from_##T(a) op i32_from_##T(b); }
-#define COMPARE_64(T, name, op)                            \
-  INLINE vbool name##_##T(v##T a, v##T b) {                \
-    parts_##T x = {a}, y = {b};                            \
-    parts_i64 r;                                           \
-    FOR_PARTS(r.part[j] = (pi64)(x.part[j] op y.part[j]))  \
-    return i32_from_i64(r.whole);                          \
+#define COMPARE_64(T, name, op)                                                                       \
+  INLINE vbool name##_##T(v##T a, v##T b) {                                                           \
+    parts_##T x = {a}, y = {b};                                                                       \
+    parts_i64 r;                                                                                      \
+    FOR_PARTS(r.part[j] = (pi64)(x.part[j] op y.part[j]))                                             \
+    return i32_from_i64(r.whole);                                                                     \
   }
 #define COMPARE_BOOL(T, name, op) INLINE vbool name##_bool(vbool a, vbool b) { return (vu32)a op (vu32)b; }
 
+#define SPLAT_WHOLE(T, x) return (v##T){EACH_LANE(LANE_VALUE, x)}
+/* GCC would fill a vector of two registers through memory. x - 0 keeps the sign of a zero. */
+#define SPLAT_PARTS(T, x) parts_##T r; FOR_PARTS(r.part[j] = x - (p##T){0}) return r.whole
+
 /* I is the signed integer type as wide as T. */
-#define BASICS(T, I, COMPARE)                                                                         \
+#define BASICS(T, I, COMPARE, SPLAT)                                                                  \
   COMPARE(T, eq, ==) COMPARE(T, ne, !=) COMPARE(T, lt, <) COMPARE(T, le, <=) COMPARE(T, gt, >)        \
   COMPARE(T, ge, >=)                                                                                  \
-  INLINE v##T splat_##T(T x) { return (v##T){EACH_LANE(LANE_VALUE, x)}; }                             \
+  INLINE v##T splat_##T(T x) { SPLAT(T, x); }                                                         \
   INLINE v##T iota_##T(void) { return (v##T){EACH_LANE(LANE_INDEX, 0)}; }                             \
   INLINE v##T neg_##T(v##T x) { return -x; }                                                          \
   INLINE vbool bool_from_##T(v##T x) { return ne_##T(x, (v##T){0}); }                                 \
@@ -83,8 +88,10 @@ INLINE vi64 i64_from_i32(vi32 x) { return CONVERT(x, i64); }
     v##I m = I##_from_i32(mask);                                                                      \
     return (v##T)((m & (v##I)a) | (~m & (v##I)b));                                                    \
   }
-BASICS(f32, i32, COMPARE_32) BASICS(i32, i32, COMPARE_32) BASICS(f64, i64, COMPARE_64) BASICS(i64, i64, COMPARE_64)
-BASICS(i8, i8, COMPARE_NARROW) BASICS(u8, i8, COMPARE_NARROW) BASICS(i16, i16, COMPARE_NARROW)
+BASICS(f32, i32, COMPARE_32, SPLAT_WHOLE) BASICS(i32, i32, COMPARE_32, SPLAT_WHOLE)
+BASICS(f64, i64, COMPARE_64, SPLAT_PARTS) BASICS(i64, i64, COMPARE_64, SPLAT_PARTS)
+BASICS(i8, i8, COMPARE_NARROW, SPLAT_WHOLE) BASICS(u8, i8, COMPARE_NARROW, SPLAT_WHOLE)
+BASICS(i16, i16, COMPARE_NARROW, SPLAT_WHOLE)
 
 COMPARE_BOOL(, eq, ==) COMPARE_BOOL(, ne, !=) COMPARE_BOOL(, lt, <) COMPARE_BOOL(, le, <=)
 COMPARE_BOOL(, gt, >) COMPARE_BOOL(, ge, >=)
@@ -113,12 +120,12 @@ INLINE int all(vbool mask) { return !any(~mask); }
 /* ---- Float arithmetic ---- */
 
 #if defined(TC_AVX)
-#define ONE_INSTRUCTION(name, x86, arm)                                                                \
+#define ONE_INSTRUCTION(name, x86, arm)                                                               \
   INLINE vf32 name##_f32(vf32 x) { vf32 r; __asm__(x86("ps") " %1, %0" : "=v"(r) : "v"(x)); return r; } \
-  INLINE vf64 name##_f64(vf64 x) {                                                                     \
-    parts_f64 in = {x}, r;                                                                             \
-    FOR_PARTS(__asm__(x86("pd") " %1, %0" : "=v"(r.part[j]) : "v"(in.part[j])))                        \
-    return r.whole;                                                                                    \
+  INLINE vf64 name##_f64(vf64 x) {                                                                    \
+    parts_f64 in = {x}, r;                                                                            \
+    FOR_PARTS(__asm__(x86("pd") " %1, %0" : "=v"(r.part[j]) : "v"(in.part[j])))                       \
+    return r.whole;                                                                                   \
   }
 #elif defined(__aarch64__)
 #if LANES == 4
@@ -126,16 +133,16 @@ INLINE int all(vbool mask) { return !any(~mask); }
 #else
 #define ARM_F32 ".2s"
 #endif
-#define ONE_INSTRUCTION(name, x86, arm)                                                                \
-  INLINE vf32 name##_f32(vf32 x) { __asm__(arm " %0" ARM_F32 ", %0" ARM_F32 : "+w"(x)); return x; }    \
-  INLINE vf64 name##_f64(vf64 x) {                                                                     \
-    parts_f64 r = {x};                                                                                 \
-    FOR_PARTS(__asm__(arm " %0.2d, %0.2d" : "+w"(r.part[j])))                                          \
-    return r.whole;                                                                                    \
+#define ONE_INSTRUCTION(name, x86, arm)                                                               \
+  INLINE vf32 name##_f32(vf32 x) { __asm__(arm " %0" ARM_F32 ", %0" ARM_F32 : "+w"(x)); return x; }   \
+  INLINE vf64 name##_f64(vf64 x) {                                                                    \
+    parts_f64 r = {x};                                                                                \
+    FOR_PARTS(__asm__(arm " %0.2d, %0.2d" : "+w"(r.part[j])))                                         \
+    return r.whole;                                                                                   \
   }
 #else
-#define ONE_INSTRUCTION(name, x86, arm)                                                                \
-  INLINE vf32 name##_f32(vf32 x) { FOR_LANES(LANES) x[i] = __builtin_##name##f(x[i]); return x; }      \
+#define ONE_INSTRUCTION(name, x86, arm)                                                               \
+  INLINE vf32 name##_f32(vf32 x) { FOR_LANES(LANES) x[i] = __builtin_##name##f(x[i]); return x; }     \
   INLINE vf64 name##_f64(vf64 x) { FOR_LANES(LANES) x[i] = __builtin_##name(x[i]); return x; }
 #endif
 #ifdef TC_AVX512
@@ -187,37 +194,45 @@ INLINE vf64 fma_f64(vf64 a, vf64 b, vf64 c) {
   return r.whole;
 }
 
-#define FLOAT_BASICS(T, I, MAGNITUDE)                                                                  \
-  INLINE v##T abs_##T(v##T x) { return (v##T)((v##I)x & MAGNITUDE); }                                  \
+#define FLOAT_BASICS(T, I, MAGNITUDE)                                                                 \
+  INLINE v##T abs_##T(v##T x) { return (v##T)((v##I)x & MAGNITUDE); }                                 \
   INLINE v##T copysign_##T(v##T x, v##T s) { return (v##T)(((v##I)x & MAGNITUDE) | ((v##I)s & ~MAGNITUDE)); } \
-  INLINE vbool signbit_##T(v##T x) { return lt_##I((v##I)x, (v##I){0}); }                              \
-  INLINE vbool isnan_##T(v##T x) { return ne_##T(x, x); }                                              \
-  INLINE v##T round_##T(v##T x) { return rint_##T(x); }                                                \
-  INLINE v##T reciprocal_##T(v##T x) { return 1 / x; }                                                 \
+  INLINE vbool signbit_##T(v##T x) { return lt_##I((v##I)x, (v##I){0}); }                             \
+  INLINE vbool isnan_##T(v##T x) { return ne_##T(x, x); }                                             \
+  INLINE v##T round_##T(v##T x) { return rint_##T(x); }                                               \
+  INLINE v##T reciprocal_##T(v##T x) { return 1 / x; }                                                \
   INLINE v##T rsqrt_##T(v##T x) { return 1 / sqrt_##T(x); }
 FLOAT_BASICS(f32, i32, 0x7fffffff) FLOAT_BASICS(f64, i64, 0x7fffffffffffffffLL)
 
 /* at_least(bound, x) and at_most(bound, x) are x where either is NaN, as x86's own max and min are. */
 #if defined(TC_AVX)
-INLINE vf32 at_least_f32(vf32 bound, vf32 x) { vf32 r; __asm__("vmaxps %2, %1, %0" : "=v"(r) : "v"(bound), "v"(x)); return r; }
-INLINE vf32 at_most_f32(vf32 bound, vf32 x) { vf32 r; __asm__("vminps %2, %1, %0" : "=v"(r) : "v"(bound), "v"(x)); return r; }
-#else
-INLINE vf32 at_least_f32(vf32 bound, vf32 x) { return select_f32(bound > x, bound, x); }
-INLINE vf32 at_most_f32(vf32 bound, vf32 x) { return select_f32(bound < x, bound, x); }
-#endif
-INLINE vf64 at_least_f64(vf64 bound, vf64 x) { return select_f64(gt_f64(bound, x), bound, x); }
-INLINE vf64 at_most_f64(vf64 bound, vf64 x) { return select_f64(lt_f64(bound, x), bound, x); }
-
-#if defined(TC_AVX512)
-#define EXTREMUM_F32(name, instruction, bounded)                                            \
-  INLINE vf32 name##_f32(vf32 a, vf32 b) {                                                  \
-    u16 ordered;                                                                            \
-    __asm__("vcmpordps %1, %1, %0" : "=Yk"(ordered) : "v"(a));                              \
-    __asm__(instruction " %1, %0, %0%{%2%}" : "+v"(a) : "v"(b), "Yk"(ordered));             \
-    return a;                                                                               \
+#define BOUND(name, instruction, passes)                                                              \
+  INLINE vf32 name##_f32(vf32 bound, vf32 x) {                                                        \
+    __asm__(instruction "ps %2, %1, %0" : "=v"(x) : "v"(bound), "v"(x));                              \
+    return x;                                                                                         \
+  }                                                                                                   \
+  INLINE vf64 name##_f64(vf64 bound, vf64 x) {                                                        \
+    parts_f64 b = {bound}, r = {x};                                                                   \
+    FOR_PARTS(__asm__(instruction "pd %2, %1, %0" : "=v"(r.part[j]) : "v"(b.part[j]), "v"(r.part[j]))) \
+    return r.whole;                                                                                   \
   }
 #else
-#define EXTREMUM_F32(name, instruction, bounded) \
+#define BOUND(name, instruction, passes)                                                              \
+  INLINE vf32 name##_f32(vf32 bound, vf32 x) { return select_f32(passes##_f32(x, bound), bound, x); } \
+  INLINE vf64 name##_f64(vf64 bound, vf64 x) { return select_f64(passes##_f64(x, bound), bound, x); }
+#endif
+BOUND(at_least, "vmax", lt) BOUND(at_most, "vmin", gt)
+
+#if defined(TC_AVX512)
+#define EXTREMUM_F32(name, instruction, bounded)                                                      \
+  INLINE vf32 name##_f32(vf32 a, vf32 b) {                                                            \
+    u16 ordered;                                                                                      \
+    __asm__("vcmpordps %1, %1, %0" : "=Yk"(ordered) : "v"(a));                                        \
+    __asm__(instruction " %1, %0, %0%{%2%}" : "+v"(a) : "v"(b), "Yk"(ordered));                       \
+    return a;                                                                                         \
+  }
+#else
+#define EXTREMUM_F32(name, instruction, bounded)                                                      \
   INLINE vf32 name##_f32(vf32 a, vf32 b) { return (vf32)((vi32)bounded(a, b) | (a != a)); }
 #endif
 EXTREMUM_F32(maximum, "vmaxps", at_least_f32) EXTREMUM_F32(minimum, "vminps", at_most_f32)
@@ -230,11 +245,6 @@ INLINE vf64 minimum_f64(vf64 a, vf64 b) { return select_f64(lt_f64(a, b) | isnan
   INLINE v##T abs_##T(v##T x) { return select_##T(lt_##T(x, (v##T){0}), -x, x); }                     \
   INLINE v##T maximum_##T(v##T a, v##T b) { return select_##T(gt_##T(a, b), a, b); }                  \
   INLINE v##T minimum_##T(v##T a, v##T b) { return select_##T(lt_##T(a, b), a, b); }                  \
-  OUTLINE v##T div_##T(v##T a, v##T b) {                                                              \
-    FOR_LANES(LANES) a[i] = b[i] == 0 ? 0 : (i64)b[i] == -1 ? (T)(0 - (u64)a[i]) : a[i] / b[i];       \
-    return a;                                                                                         \
-  }                                                                                                   \
-  INLINE v##T fmod_##T(v##T a, v##T b) { return select_##T(bool_from_##T(b), a - div_##T(a, b) * b, b); } \
   OUTLINE v##T pow_##T(v##T a, v##T b) {                                                              \
     FOR_LANES(LANES) a[i] = (T)integer_power(a[i], b[i]);                                             \
     return a;                                                                                         \
@@ -272,7 +282,7 @@ DIRECT(f64, f32) DIRECT(f64, f64) DIRECT(f64, i32) DIRECT(f64, i64) DIRECT(i64, 
 TRUNCATE(i32, f32, 0x1p31f) TRUNCATE(i32, f64, 0x1p31) TRUNCATE(i64, f32, 0x1p63f) TRUNCATE(i64, f64, 0x1p63)
 INLINE vi32 i32_from_bool(vbool x) { return x & 1; }
 INLINE vf32 f32_from_bool(vbool x) { return (vf32)(x & (vi32)splat_f32(1)); }
-#define FROM_NARROW(S) \
+#define FROM_NARROW(S)                                                                                \
   THROUGH(f64, i32, S) THROUGH(i64, i32, S) THROUGH(i8, i32, S) THROUGH(u8, i32, S) THROUGH(i16, i32, S)
 FROM_NARROW(i8) FROM_NARROW(u8) FROM_NARROW(i16)
 THROUGH(f32, i32, i8) THROUGH(f32, i32, u8) THROUGH(f32, i32, i16)
@@ -281,13 +291,31 @@ THROUGH(i8, i32, i64) THROUGH(u8, i32, i64) THROUGH(i16, i32, i64)
 THROUGH(i8, i32, f32) THROUGH(u8, i64, f32) THROUGH(i16, i32, f32)
 THROUGH(i8, i32, f64) THROUGH(u8, i64, f64) THROUGH(i16, i32, f64)
 
+/* ---- Integer division. Below 2^52 the float64 quotient truncates to the exact one, and is far quicker. ---- */
+
+OUTLINE vi64 div_large(vi64 a, vi64 b) {
+  FOR_LANES(LANES) a[i] = b[i] == 0 ? 0 : b[i] == -1 ? -a[i] : a[i] / b[i];
+  return a;
+}
+INLINE vi64 div_i64(vi64 a, vi64 b) {
+  if (__builtin_expect(any(bool_from_i64((vi64)((vu64)(a + (1LL << 52)) >> 53))), 0)) return div_large(a, b);
+  vf64 quotient = f64_from_i64(a) / f64_from_i64(b);
+  return CONVERT(select_f64(bool_from_i64(b), quotient, (vf64){0}), i64);
+}
+#define NARROW_DIV(T)                                                                                 \
+  INLINE v##T div_##T(v##T a, v##T b) { return T##_from_i64(div_i64(i64_from_##T(a), i64_from_##T(b))); }
+#define FMOD(T)                                                                                       \
+  INLINE v##T fmod_##T(v##T a, v##T b) { return select_##T(bool_from_##T(b), a - div_##T(a, b) * b, b); }
+NARROW_DIV(i8) NARROW_DIV(u8) NARROW_DIV(i16) NARROW_DIV(i32)
+FMOD(i8) FMOD(u8) FMOD(i16) FMOD(i32) FMOD(i64)
+
 /* ---- Across lanes ---- */
 
 #define ADD(a, b) ((a) + (b))
 #define MULTIPLY(a, b) ((a) * (b))
 #define GREATER(a, b) ((a) > (b) || (a) != (a) ? (a) : (b))
 #define LESSER(a, b) ((a) < (b) || (a) != (a) ? (a) : (b))
-#define BUTTERFLY(x, combine, distance) \
+#define BUTTERFLY(x, combine, distance)                                                               \
   if (LANES > distance) x = combine(x, SHUFFLE(x, x, LANE_XOR, distance % LANES));
 #define REDUCE_F32(name, combine)                                                                     \
   INLINE f32 reduce_##name##_f32(vf32 x) {                                                            \
@@ -296,11 +324,11 @@ THROUGH(i8, i32, f64) THROUGH(u8, i64, f64) THROUGH(i16, i32, f64)
   }
 REDUCE_F32(sum, ADD) REDUCE_F32(prod, MULTIPLY) REDUCE_F32(max, maximum_f32) REDUCE_F32(min, minimum_f32)
 
-#define REDUCE(T, name, combine)                                \
-  INLINE T reduce_##name##_##T(v##T x) {                        \
-    T total = x[0];                                             \
-    for (int i = 1; i < LANES; i++) total = combine(total, x[i]); \
-    return total;                                               \
+#define REDUCE(T, name, combine)                                                                      \
+  INLINE T reduce_##name##_##T(v##T x) {                                                              \
+    T total = x[0];                                                                                   \
+    for (int i = 1; i < LANES; i++) total = combine(total, x[i]);                                     \
+    return total;                                                                                     \
   }
 #define REDUCTIONS(T) REDUCE(T, sum, ADD) REDUCE(T, prod, MULTIPLY) REDUCE(T, max, GREATER) REDUCE(T, min, LESSER)
 REDUCTIONS(f64) REDUCTIONS(i8) REDUCTIONS(u8) REDUCTIONS(i16) REDUCTIONS(i32) REDUCTIONS(i64)
@@ -310,11 +338,11 @@ INLINE int reduce_min_bool(vbool x) { return all(x); }
 /* Each stage swaps one bit of the row number with the same bit of the lane number. */
 #define UPPER_ROW(i, k) ((i) & (k) ? LANES + ((i) ^ (k)) : (i))
 #define LOWER_ROW(i, k) ((i) & (k) ? LANES + (i) : (i) ^ (k))
-#define TRANSPOSE_STAGE(k)                                           \
-  _Pragma("GCC unroll 16") FOR_LANES(LANES) if (k && !(i & k)) {     \
-    vf32 upper = rows[i], lower = rows[i | k];                       \
-    rows[i] = SHUFFLE(upper, lower, UPPER_ROW, k);                   \
-    rows[i | k] = SHUFFLE(upper, lower, LOWER_ROW, k);               \
+#define TRANSPOSE_STAGE(k)                                                                            \
+  _Pragma("GCC unroll 16") FOR_LANES(LANES) if (k && !(i & k)) {                                      \
+    vf32 upper = rows[i], lower = rows[i | k];                                                        \
+    rows[i] = SHUFFLE(upper, lower, UPPER_ROW, k);                                                    \
+    rows[i | k] = SHUFFLE(upper, lower, LOWER_ROW, k);                                                \
   }
 INLINE void transpose_f32(vf32 rows[LANES]) {
   TRANSPOSE_STAGE((8 % LANES)) TRANSPOSE_STAGE((4 % LANES)) TRANSPOSE_STAGE((2 % LANES)) TRANSPOSE_STAGE(1)

@@ -1,7 +1,7 @@
 /* Transcendental functions. Part of vector.h.
  *
  * Each reduces its argument to a short interval and evaluates a polynomial there. A lane's result never depends
- * on its neighbours. What has no vector form at the end of this file calls libm lane by lane. */
+ * on its neighbours. The functions at the end of this file call libm lane by lane. */
 
 #include "vector_coefficients.h"
 
@@ -14,7 +14,8 @@
  * rounding took from a constant. exp is 0 under exp_low and infinite over exp_high; sin and cos go to libm
  * from sin_high on. */
 CONSTANT f32 shifter_f32 = 0x1.8p23f, least_normal_f32 = 0x1p-126f, ln2_rest_f32 = -1.9046543e-9f,
-             log10_2_rest_f32 = 7.9034151e-7f, log10_2_f32 = 0.30102920532226562f, pi_rest_f32[] = {-8.7422777e-8f, -3.430249e-15f},
+             log10_2_rest_f32 = 7.9034151e-7f, log10_2_f32 = 0.30102920532226562f,
+             pi_rest_f32[] = {-8.7422777e-8f, -3.430249e-15f},
              exp_low_f32 = -104, exp_high_f32 = 90, exp2_low_f32 = -150, exp2_high_f32 = 129, sin_high_f32 = 0x1p18f;
 CONSTANT f64 shifter_f64 = 0x1.8p52, least_normal_f64 = 0x1p-1022, ln2_rest_f64 = 2.3190468138462996e-17,
              log10_2_rest_f64 = 3.694239077158931e-13, log10_2_f64 = 0.30102999566361177,
@@ -77,16 +78,20 @@ INLINE vf64 split_f64(vf64 x, vf64 *e) {
     v##T half = times_plus_##T(n, 0.5, splat_##T(shifter_##T)) - shifter_##T;                         \
     return p * power_of_two_##T(half) * power_of_two_##T(n - half);                                   \
   }                                                                                                   \
+  INLINE v##T split_normal_##T(v##T x, v##T *e) {                                                     \
+    v##U biased = ((v##U)x + ((v##U)splat_##T(1) - (v##U)splat_##T(0.75))) >> fraction_bits_##T;      \
+    *e = (v##T)(biased + (v##U)splat_##T(shifter_##T)) - (shifter_##T + bias_##T);                    \
+    return (v##T)((v##U)x - ((biased - bias_##T) << fraction_bits_##T));                              \
+  }                                                                                                   \
   INLINE v##T split_##T(v##T x, v##T *e) {                                                            \
-    vbool small = lt_##T(x, splat_##T(least_normal_##T));                                             \
-    v##U bits = (v##U)(x * select_##T(small, splat_##T(0x1p60), splat_##T(1)));                       \
-    v##U biased = (bits + ((v##U)splat_##T(1) - (v##U)splat_##T(0.75))) >> fraction_bits_##T;         \
-    v##T exponent = (v##T)(biased + (v##U)splat_##T(shifter_##T)) - (shifter_##T + bias_##T);         \
-    exponent -= select_##T(small, splat_##T(60), (v##T){0});                                          \
+    vbool small = lt_##T(x, splat_##T(least_normal_##T)), bounded = lt_##T(x, splat_##T(INFINITY));   \
+    if (__builtin_expect(all(bounded & ~small), 1)) return split_normal_##T(x, e);                    \
+    v##T m = split_normal_##T(x * select_##T(small, splat_##T(0x1p60), splat_##T(1)), e);             \
+    v##T exponent = *e - select_##T(small, splat_##T(60), (v##T){0});                                 \
     v##T unusual = select_##T(lt_##T(x, (v##T){0}), splat_##T(NAN), x);                               \
     unusual = select_##T(eq_##T(x, (v##T){0}), splat_##T(-INFINITY), unusual);                        \
-    *e = select_##T(gt_##T(x, (v##T){0}) & lt_##T(x, splat_##T(INFINITY)), exponent, unusual);        \
-    return (v##T)(bits - ((biased - bias_##T) << fraction_bits_##T));                                 \
+    *e = select_##T(gt_##T(x, (v##T){0}) & bounded, exponent, unusual);                               \
+    return m;                                                                                         \
   }
 FOR_FLOATS(SCALE_AND_SPLIT)
 #endif

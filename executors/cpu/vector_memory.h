@@ -6,8 +6,17 @@ INLINE vf32 decode_bf16(vu16 bits) { return (vf32)((vu32)i32_from_u16(bits) << 1
 
 /* The upper half of each lane is the nearest bfloat16, ties to even. The lower half is not cleared. */
 INLINE vu32 nearest_bf16(vf32 x) {
-  vu32 bits = (vu32)x;
-  return (bits + 0x7fff + ((bits >> 16) & 1)) | (vu32)isnan_f32(x); /* All ones is a NaN. */
+  vu32 bits = (vu32)x, rounded = bits + 0x7fff;
+#ifdef TC_AVX512
+  u16 odd;
+  __asm__("vptestmd %2, %1, %0" : "=Yk"(odd) : "v"(bits), "v"(splat_i32(0x10000)));
+  __asm__("vpaddd %2, %1, %0%{%3%}" : "+v"(rounded) : "v"(bits), "v"(splat_i32(0x8000)), "Yk"(odd));
+  /* 0x22 asks for a quiet copy of x where it is NaN, and for no change elsewhere. */
+  __asm__("vfixupimmps $0, %2, %1, %0" : "+v"(rounded) : "v"(x), "v"(splat_i32(0x22)));
+  return rounded;
+#else
+  return (rounded + ((bits >> 16) & 1)) | (vu32)isnan_f32(x); /* All ones is a NaN. */
+#endif
 }
 INLINE vu16 encode_bf16(vf32 x) { return (vu16)i16_from_i32((vi32)(nearest_bf16(x) >> 16)); }
 INLINE vf32 round_bf16(vf32 x) { return (vf32)(nearest_bf16(x) & 0xffff0000); }
@@ -56,9 +65,9 @@ INLINE vu8 encode_bool(vbool x) { return u8_from_bool(x); }
   INLINE v##R read_##R(const R *p, i64 n) { v##R r = {0}; FOR_LANES(n) r[i] = p[i]; return r; }       \
   INLINE void write_##R(R *p, v##R x, i64 n) { FOR_LANES(n) p[i] = x[i]; }
 #if defined(TC_AVX512) && !defined(TC_PLAIN_ACCESS)
-#define MASKED_READ(bits, r, p, mask) \
+#define MASKED_READ(bits, r, p, mask)                                                                 \
   __asm__("vmovdqu" #bits " %1, %0%{%2%}%{z%}" : "=v"(r) : "m"(MEMORY_AT(p)), "Yk"((u16)(mask)))
-#define MASKED_WRITE(bits, p, x, mask) \
+#define MASKED_WRITE(bits, p, x, mask)                                                                \
   __asm__("vmovdqu" #bits " %1, %0%{%2%}" : "+m"(MEMORY_AT(p)) : "v"(x), "Yk"((u16)(mask)))
 #define PREFIX_BITS(n) ((1u << (n)) - 1)
 #define MASKED_PREFIX(R, bits)                                                                        \
@@ -98,30 +107,36 @@ INLINE void write_u32(u32 *p, vu32 x, i64 n) {
 LOOP_PREFIX(u8) LOOP_PREFIX(u16) LOOP_PREFIX(u32) LOOP_PREFIX(u64)
 #endif
 
-#define LOOP_GATHER(R)                                                                                \
+/* Whole vectors are assembled in registers. x86's gather instruction is slower where microcode guards it. */
+#define STRIDED_LANE(i, p) (p)[(i) * stride]
+#define INDEXED_LANE(i, p) (p)[index[i]]
+#define SCATTERED(R, ASSEMBLE)                                                                        \
   INLINE v##R gather_##R(const R *p, vi64 index, vbool mask) {                                        \
+    if (ASSEMBLE && all(mask)) return (v##R){EACH_LANE(INDEXED_LANE, p)};                             \
     v##R r = {0};                                                                                     \
     FOR_LANES(LANES) if (mask[i]) r[i] = p[index[i]];                                                 \
     return r;                                                                                         \
-  }
-#define LOOP_STRIDED(R)                                                                               \
+  }                                                                                                   \
   INLINE v##R read_strided_##R(const R *p, i64 stride, i64 n) {                                       \
+    if (ASSEMBLE && n == LANES) return (v##R){EACH_LANE(STRIDED_LANE, p)};                            \
     v##R r = {0};                                                                                     \
     FOR_LANES(n) r[i] = p[i * stride];                                                                \
     return r;                                                                                         \
   }
-LOOP_GATHER(u8) LOOP_GATHER(u16) LOOP_GATHER(u32) LOOP_GATHER(u64)
-LOOP_STRIDED(u8) LOOP_STRIDED(u16) LOOP_STRIDED(u32) LOOP_STRIDED(u64)
+SCATTERED(u8, 0) SCATTERED(u16, 1) SCATTERED(u32, 1) SCATTERED(u64, PARTS == 1)
 
 /* ---- The accessors. S names the storage type, E its element, V the vector, and R the raw lane. ---- */
 
+#define SPLAT_RAW_u8 splat_u8
+#define SPLAT_RAW_u16 splat_i16
+#define SPLAT_RAW_u32 splat_i32
+#define SPLAT_RAW_u64 splat_i64
 #define ACCESSORS(S, E, V, R, decode, encode)                                                         \
   typedef v##R unaligned_##S __attribute__((aligned(1)));                                             \
   INLINE V load_##S(const E *p) { return decode(*(const unaligned_##S *)p); }                         \
   INLINE V load_##S##_n(const E *p, i64 n) { return decode(read_##R((const R *)p, n)); }              \
   INLINE V load_##S##_splat(const E *p) {                                                             \
-    R x = *(const R *)p;                                                                              \
-    return decode(((v##R){EACH_LANE(LANE_VALUE, x)}));                                                \
+    return decode((v##R)SPLAT_RAW_##R(*(const R *)p));                                                \
   }                                                                                                   \
   INLINE V load_##S##_strided_n(const E *p, i64 stride, i64 n) {                                      \
     return decode(read_strided_##R((const R *)p, stride, n));                                         \
@@ -131,7 +146,7 @@ LOOP_STRIDED(u8) LOOP_STRIDED(u16) LOOP_STRIDED(u32) LOOP_STRIDED(u64)
     return decode(gather_##R((const R *)p, index, mask));                                             \
   }                                                                                                   \
   INLINE V load_##S##_indexed_n(const E *p, vi64 index, i64 n) { return load_##S##_where(p, index, first_lanes(n)); } \
-  INLINE V load_##S##_indexed(const E *p, vi64 index) { return load_##S##_where(p, index, splat_bool(1)); } \
+  INLINE V load_##S##_indexed(const E *p, vi64 index) { return load_##S##_indexed_n(p, index, LANES); } \
   INLINE void store_##S(E *p, V x) { *(unaligned_##S *)p = encode(x); }                               \
   INLINE void store_##S##_n(E *p, V x, i64 n) { write_##R((R *)p, encode(x), n); }                    \
   INLINE void store_##S##_first(E *p, V x) { *(R *)p = (encode(x))[0]; }                              \
