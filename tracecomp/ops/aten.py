@@ -25,6 +25,10 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 ACTIVE: ContextVar[set[Proxy]] = ContextVar("tracecomp_active")
 
 
+# Every symbol that was given a composite, a shape rule or a gradient rule, in order of definition.
+REGISTRY: dict[Symbol, None] = {}
+
+
 class ShapeRuleMismatch(Exception):
     """A decomposition disagrees with what the operator really returned. This is a bug of ours."""
 
@@ -118,6 +122,7 @@ def composite(*overloads: Any) -> Callable[[Rule], Rule]:
     def register(decomposition: Rule) -> Rule:
         for overload in overloads:
             symbol_for(overload).decomposition = decomposition
+            REGISTRY[symbol_for(overload)] = None
         return decomposition
 
     return register
@@ -129,6 +134,7 @@ def library(overload: Any, fn: Any = None, exact_strides: bool = False) -> Calla
     def register(meta: Rule) -> AtenSymbol:
         sym = symbol_for(overload)
         sym.meta, sym.fn, sym.exact_strides = meta, fn or overload, exact_strides
+        REGISTRY[sym] = None
         return sym
 
     return register
@@ -152,6 +158,7 @@ def gradient(*targets: Any, auxiliary_outputs: int = 0) -> Callable[[Rule], Rule
         for target in targets:
             sym = target if isinstance(target, Symbol) else symbol_for(target)
             sym.vjp, sym.auxiliary_outputs = vjp, auxiliary_outputs
+            REGISTRY[sym] = None
         return vjp
 
     return register

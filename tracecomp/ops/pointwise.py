@@ -282,6 +282,8 @@ def power(a: Proxy, exponent: Number) -> Proxy:
 
 @composite(aten.pow.Tensor_Scalar)
 def _pow_of_number(a: Proxy, exponent: Number) -> Proxy:
+    if exponent in (3, -2) and a.dtype in HALVES and (a.dtype is torch.bfloat16 or not _is_cpu(a)):
+        return a * a * a if exponent == 3 else 1 / (a * a)  # These kernels round after each step.
     dtype, (a, held) = promoted(a, exponent)
     if dtype is torch.bool:
         return NotImplemented

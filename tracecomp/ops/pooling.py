@@ -5,7 +5,7 @@ A window is pooled one dimension at a time, as a few shifted reads. Wide windows
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ class _Windows:
     stride: int
     padding: int = 0
     dilation: int = 1
-    rounds_up: bool = False
+    rounds_up: bool = field(default=False, kw_only=True)
 
     @property
     def count(self) -> Size:
@@ -63,8 +63,10 @@ def _windows(
 ) -> dict[int, _Windows]:
     """By dimension, the last one first."""
     columns = [per_dimension(values, rank) for values in (width, stride or width, padding, dilation)]
-    rows = zip(range(a.ndim - rank, a.ndim), *columns)
-    return {row[0]: _Windows(a.shape[row[0]], *row[1:], rounds_up) for row in reversed(list(rows))}  # type: ignore[call-arg,misc]
+    return {
+        dim: _Windows(a.shape[dim], *[column[dim - a.ndim] for column in columns], rounds_up=rounds_up)
+        for dim in reversed(range(a.ndim - rank, a.ndim))
+    }
 
 
 def _adaptive_windows(a: Proxy, sizes: Sequence[Size]) -> dict[int, _Windows] | None:
@@ -166,8 +168,7 @@ def _register_max_pool(rank: int, forward: Any, backward_overload: Any) -> None:
 
     @gradient(forward, auxiliary_outputs=1)
     def vjp(g: Proxy, outs: Any, a: Proxy, *options: Any) -> Proxy:
-        defaults = (None, [], [0], [1], False)
-        return backward(g, a, *options, *defaults[len(options) :], outs[1])
+        return backward(g, a, *options, *(None, [], [0], [1], False)[len(options) :], outs[1])
 
 
 def _register_adaptive_max_pool(rank: int, forward: Any, backward_overload: Any) -> None:

@@ -199,7 +199,7 @@ lt, le, gt, ge = (_pointwise(name, _NUMBERS, result=torch.bool) for name in ("lt
 
 
 @_primitive(
-    Kind.POINTWISE, lambda mask, a, b: _with_tensor_operands(lambda *xs: torch.where(mask, *xs))(a, b)
+    Kind.POINTWISE, lambda mask, a, b: _with_tensor_operands(lambda x, y: torch.where(mask, x, y))(a, b)
 )
 def where(mask: Proxy, a: Operand, b: Operand) -> Proxy:
     """One of `a` and `b` may be a number."""
