@@ -1,0 +1,68 @@
+"""Prints a kernel of the loop IR as a C file."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tracecomp.executors.cpu.expressions import Code, element_type
+from tracecomp.executors.cpu.stages import StageWriter
+from tracecomp.executors.fusion.loop_ir import Buffer, Kernel
+
+_STACK_BYTES = 64 * 1024  # for all of a kernel's temporaries
+
+
+class Program(NamedTuple):
+    """`source` defines `int kernel(inputs..., outputs..., allocated..., sizes...)`.
+
+    That returns 0, or -1 if memory ran out, or 1 more than the number of the first error.
+    """
+
+    source: str
+    allocated: Sequence[Buffer]  # the temporaries that the caller provides
+    sizes: Sequence[int]
+
+
+def generate(kernel: Kernel) -> Program:
+    stages = [StageWriter(stage, number) for number, stage in enumerate(kernel.stages)]
+    on_stack: list[Buffer] = []
+    budget = _STACK_BYTES
+    for buffer in sorted(kernel.temporaries, key=lambda buffer: buffer.size):
+        budget -= buffer.size * buffer.dtype.itemsize
+        if budget >= 0:
+            on_stack.append(buffer)
+    allocated = [buffer for buffer in kernel.temporaries if buffer not in on_stack]
+    sizes = {stage.size_name: stage.sized.size for stage in stages if stage.sized}
+    passed = [*kernel.inputs, *kernel.outputs, *allocated]
+
+    def pointers(buffers: Sequence[Buffer]) -> list[str]:
+        return [f"{element_type(buffer.dtype)} *{buffer.name}" for buffer in buffers]
+
+    code = Code()
+    if _is_mostly_64_bit(kernel):
+        code.add("#define TC_WIDE")
+    code.add('#include "vector.h"', "")
+    counts = [f"i64 {name}" for name in sizes]
+    with code.block("struct arguments", "};"):
+        code.add(*[f"{field};" for field in (*pointers([*passed, *on_stack]), *counts, "void *scratch")])
+        if kernel.errors:
+            code.add(f"char failed[{len(kernel.errors)}];")
+    code.add("")
+    for stage in stages:
+        stage.define(code)
+    with code.block(f"int kernel({', '.join(pointers(passed) + counts) or 'void'})"):
+        code.add(*[f"_Alignas(64) {element_type(b.dtype)} {b.name}[{b.size}];" for b in on_stack])
+        fields = [buffer.name for buffer in (*passed, *on_stack)] + list(sizes)
+        code.add(f"struct arguments args = {{{', '.join(fields) or 0}}};")
+        for stage in stages:
+            stage.call(code)
+        code.add(*[f"if (args.failed[{error}]) return {error + 1};" for error in range(len(kernel.errors))])
+        code.add("return 0;")
+    return Program("\n".join(code.lines) + "\n", allocated, list(sizes.values()))
+
+
+def _is_mostly_64_bit(kernel: Kernel) -> bool:
+    values = [value for stage in kernel.stages for sweep in stage.passes for value in sweep.values]
+    floats = [value.dtype.itemsize == 8 for value in values if value.dtype.is_floating_point]
+    wide = floats or [value.dtype.itemsize == 8 for value in values]
+    return 2 * sum(wide) > len(wide)

@@ -1,0 +1,246 @@
+"""Prints one stage of the loop IR as a C function that runs a share of its rows."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+
+from tracecomp.executors.cpu.expressions import MAX_LANES, Code, Lanes, computed, element_type, is_register
+from tracecomp.executors.cpu.reductions import BLOCK, Array, Loops, Reduction
+from tracecomp.executors.fusion.loop_ir import (
+    Axis,
+    Buffer,
+    Check,
+    Index,
+    Pass,
+    Role,
+    Stage,
+    Store,
+    Value,
+    volume,
+)
+from tracecomp.executors.fusion.nests import cost_of
+
+_THREADED_WORK = (
+    100_000  # Points times their cost. Below this, waking the threads takes longer than it saves.
+)
+_TILE = 2048  # Long rows are cut into pieces of this many points, so that there are enough to share out.
+_ENOUGH_ROWS = 256
+_STACK_BYTES = 32 * 1024
+
+
+def stores_of(sweep: Pass) -> list[Store]:
+    return [statement for statement in sweep.statements if isinstance(statement, Store)]
+
+
+def accesses_of(sweep: Pass) -> list[tuple[Buffer, Index]]:
+    loads = [(value.buffer, value.index) for value in sweep.values if value.buffer is not None]
+    return loads + [(store.buffer, store.index) for store in stores_of(sweep)]
+
+
+def _cost(sweep: Pass) -> int:
+    return sum(cost_of(value.op) for value in sweep.values if value.op != "constant") + len(sweep.statements)
+
+
+class StageWriter:
+    def __init__(self, stage: Stage, number: int) -> None:
+        self.stage, self.name, self.scratch = stage, f"stage{number}", f"struct scratch{number}"
+        work = volume(stage.rows) * sum(volume(sweep.axes) * _cost(sweep) for sweep in stage.passes)
+        self.rows = list(stage.rows)
+        self.tiles: Axis | None = None
+        self.span = 0
+        if work >= _THREADED_WORK:
+            self._choose_tiles()
+        self.is_threaded = work >= _THREADED_WORK and volume(self.rows) > 1
+        self.names = {axis: f"r{place}" for place, axis in enumerate(self.rows)}
+        if self.tiles:
+            self.names[self.tiles] = "tile"
+        inner = dict.fromkeys(axis for sweep in stage.passes for axis in sweep.axes)
+        self.names |= {axis: "ijk"[place] if place < 2 else f"i{place}" for place, axis in enumerate(inner)}
+
+        numbers = itertools.count()
+        self.reductions = {
+            store: Reduction(store, next(numbers), self._loops(sweep), self._registers(sweep))
+            for sweep in stage.passes
+            for store in stores_of(sweep)
+            if store.reduction
+        }
+        self.columns = [reduction for reduction in self.reductions.values() if reduction.is_column]
+        self.arrays = [Array(b.name, b.dtype, b.size) for b in stage.locals if not is_register(b)]
+        self.arrays += [array for reduction in self.reductions.values() for array in reduction.arrays]
+
+        # The outermost size is an argument, so that one build serves every batch size.
+        self.sized: Axis | None = None
+        if self.is_threaded:
+            outermost = stage.passes[0].axes[-1] if self.rows[0] is self.tiles else self.rows[0]
+            if not any(outermost in reduction.kept for reduction in self.columns):
+                self.sized = outermost
+        self.size_name = f"size{number}"
+        self.value_names = (f"v{number}" for number in itertools.count())
+
+    def _choose_tiles(self) -> None:
+        sweep, *others = self.stage.passes
+        if others or not sweep.axes or sweep.axes[-1].size <= _TILE:
+            return
+        axis = sweep.axes[-1]
+        gathers_in_row = any(s.index.stride(axis) and s.reduced((), sweep.axes) for s in stores_of(sweep))
+        if volume(self.rows) < _ENOUGH_ROWS or gathers_in_row:
+            self.span, self.tiles = _TILE, Axis(-(-axis.size // _TILE))
+            self.rows.append(self.tiles)
+
+    def _loops(self, sweep: Pass) -> Loops:
+        if self.tiles:
+            return Loops(self.rows, sweep.axes, self.tiles, self.span, "start", "stop")
+        size = sweep.axes[-1].size if sweep.axes else 1
+        return Loops(self.rows, sweep.axes, None, size, "0", str(size))
+
+    def _registers(self, sweep: Pass) -> int:
+        """How many accumulators a reduction needs for a short loop body not to wait on them."""
+        return 1 if volume(sweep.axes) < 8 * MAX_LANES or _cost(sweep) > 16 else 2 if _cost(sweep) > 6 else 4
+
+    def _size(self, axis: Axis) -> str:
+        if axis is self.tiles and self.sized is self.stage.passes[0].axes[-1]:
+            return f"(({self.size_name} + {self.span - 1}) / {self.span})"
+        return self.size_name if axis is self.sized else str(axis.size)
+
+    # The function
+
+    def define(self, code: Code) -> None:
+        if self.arrays:
+            with code.block(self.scratch, "};"):
+                for name, dtype, size in self.arrays:
+                    padded = -(-size // MAX_LANES) * MAX_LANES
+                    code.add(f"_Alignas(64) {element_type(dtype)} {name}[{padded}];")
+            code.add("")
+        with code.block(f"static void {self.name}(void *shared, int task, int tasks)"):
+            self._unpack(code)
+            for reduction in self.columns:
+                reduction.clear_arrays(code)
+            with self._row_loop(code):
+                registers = [buffer for buffer in self.stage.locals if is_register(buffer)]
+                code.add(*[f"v{computed(buffer.dtype)} {buffer.name};" for buffer in registers])
+                for sweep in self.stage.passes:
+                    with code.block() if len(self.stage.passes) > 1 else contextlib.nullcontext():
+                        self._nest(sweep, 0, Lanes(self.names), code)
+        code.add("")
+
+    def _unpack(self, code: Code) -> None:
+        code.add("struct arguments *args = shared;")
+        buffers = dict.fromkeys(buffer for sweep in self.stage.passes for buffer, _ in accesses_of(sweep))
+        for buffer in buffers:
+            if buffer.role is not Role.LOCAL:
+                code.add(f"{element_type(buffer.dtype)} *{buffer.name} = args->{buffer.name};")
+        if self.sized:
+            code.add(f"i64 {self.size_name} = args->{self.size_name};")
+        if self.arrays:
+            code.add(f"{self.scratch} *own = ({self.scratch} *)args->scratch + task;")
+            code.add(*[f"{element_type(dtype)} *{name} = own->{name};" for name, dtype, _ in self.arrays])
+
+    @contextlib.contextmanager
+    def _row_loop(self, code: Code) -> Iterator[None]:
+        code.add(f"i64 rows = {' * '.join(map(self._size, self.rows)) or 1};")
+        row = self.names[self.rows[0]] if len(self.rows) == 1 else "row"
+        share = f"u64 {row} = rows * task / tasks, end = rows * (task + 1) / tasks"
+        with code.block(f"for ({share}; {row} < end; {row}++)"):
+            for place, (axis, step) in enumerate(Index.dense(self.rows).terms if row == "row" else ()):
+                position = f"row{f' / {step}' if step > 1 else ''}{f' % {axis.size}' if place else ''}"
+                code.add(f"i64 {self.names[axis]} = {position};")
+            if self.tiles:
+                size = self._size(self.stage.passes[0].axes[-1])
+                code.add(f"i64 start = tile * {self.span}, stop = LESSER(start + {self.span}, {size});")
+            yield
+
+    def _define(self, values: Sequence[Value], lanes: Lanes, code: Code) -> None:
+        for value in values:
+            lanes.define(value, next(self.value_names), code)
+
+    def _nest(self, sweep: Pass, depth: int, lanes: Lanes, code: Code) -> None:
+        """The loop over `sweep.axes[depth]`, after the values that are the same all through it."""
+        inner = set(sweep.axes[depth:])
+        self._define([v for v in sweep.values if v not in lanes.values and not v.axes & inner], lanes, code)
+        reductions = [self.reductions[store] for store in stores_of(sweep) if store.reduction]
+        for reduction in reductions:
+            reduction.enter(depth, code)
+        if not sweep.axes:
+            self._statements(sweep, lanes, code)
+        elif depth == len(sweep.axes) - 1:
+            self._vector_loop(sweep, reductions, lanes, code)
+        else:
+            name, size = self.names[sweep.axes[depth]], sweep.axes[depth].size
+            with code.block(f"for (i64 {name} = 0; {name} < {size}; {name}++)"):
+                self._nest(sweep, depth + 1, lanes, code)
+        for reduction in reductions:
+            reduction.leave(depth, lanes, code)
+
+    def _vector_loop(self, sweep: Pass, reductions: Sequence[Reduction], outer: Lanes, code: Code) -> None:
+        axis, loops = sweep.axes[-1], self._loops(sweep)
+        name, start, stop = self.names[axis], loops.start, loops.stop
+        varying = [value for value in sweep.values if value not in outer.values]
+
+        def body(head: str, count: str = "") -> None:
+            lanes = Lanes(self.names, axis, count, dict(outer.values))
+            with code.block(head):
+                if count:
+                    code.add(f"i64 {count} = LESSER({stop} - {name}, LANES);")
+                self._define(varying, lanes, code)
+                self._statements(sweep, lanes, code)
+
+        def spill() -> None:
+            for reduction in reductions:
+                reduction.spill_registers(code)
+
+        has_tail = axis.size % MAX_LANES != 0
+        if has_tail and axis.size < 2 * MAX_LANES:
+            body(f"for (i64 {name} = {start}; {name} < {stop}; {name} += LANES)", "n")
+            spill()
+            return
+        if loops.span > BLOCK and any(reduction.spills_registers for reduction in reductions):
+            with code.block(f"for (i64 block = {start}; block < {stop}; block += {BLOCK})"):
+                limit = f"limit = LESSER(block + {BLOCK}, {stop})"
+                body(f"for (i64 {name} = block, {limit}; {name} + LANES <= limit; {name} += LANES)")
+                spill()
+            if not has_tail:
+                return
+        else:
+            body(f"for (i64 {name} = {start}; {name} + LANES <= {stop}; {name} += LANES)")
+        if has_tail:
+            body(f"for (i64 {name} = {stop} / LANES * LANES; {name} < {stop}; {name} += LANES)", "n")
+        spill()
+
+    def _statements(self, sweep: Pass, lanes: Lanes, code: Code) -> None:
+        for statement in sweep.statements:
+            if isinstance(statement, Check):
+                passed = lanes.or_else(lanes.values[statement.value], statement.value.dtype, "splat_bool(1)")
+                code.add(f"if (!all({passed})) args->failed[{statement.error}] = 1;")
+            elif statement.reduction:
+                self.reductions[statement].accumulate(lanes, code)
+            else:
+                value = lanes.for_store(statement.value, statement.buffer)
+                code.add(lanes.assign(statement.buffer, statement.index, value))
+
+    # Its call
+
+    def call(self, code: Code) -> None:
+        run = f"parallel({self.name}, &args, tasks);" if self.is_threaded else f"{self.name}(&args, 0, 1);"
+        if not self.arrays:
+            code.add(run.replace("tasks", "max_threads()"))
+            return
+        on_stack = (
+            not self.is_threaded and sum(a.size * a.dtype.itemsize for a in self.arrays) <= _STACK_BYTES
+        )
+        with code.block():
+            code.add(f"int tasks = {'max_threads()' if self.is_threaded else 1};")
+            if on_stack:
+                code.add(f"{self.scratch} scratch[1];")
+            else:
+                code.add(f"void *memory = __builtin_malloc(tasks * sizeof({self.scratch}) + 63);")
+                code.add(
+                    "if (!memory) return -1;",
+                    f"{self.scratch} *scratch = (void *)(((u64)memory + 63) & -64);",
+                )
+            code.add("args.scratch = scratch;", run)
+            for reduction in self.columns:
+                reduction.write_result(Lanes(self.names), code)
+            if not on_stack:
+                code.add("__builtin_free(memory);")

@@ -1,0 +1,149 @@
+"""The base classes of executors that replace regions of primitives by generated code."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from tracecomp.executors.base import ClaimLog, Executor, logger
+from tracecomp.executors.fusion.loop_ir import Kernel, Limits
+from tracecomp.executors.fusion.lower import lower
+from tracecomp.executors.fusion.partition import partition
+from tracecomp.executors.fusion.region import Region
+from tracecomp.executors.torch_executor import restride, through_torch
+from tracecomp.ir import BoundSymbol, Kind, Proxy, Symbol, Trace, layout
+from tracecomp.ops import prims
+from tracecomp.ops.dtypes import STORED
+
+_MAX_CAT_INPUTS = 32
+
+
+class Fused(NamedTuple):
+    """A compiled region. `fn` takes a tensor for each input, and returns a sequence with one for each output."""
+
+    fn: Callable[..., Sequence[Tensor]]
+    source: str = ""
+    built: bool = False  # whether a compiler ran, rather than a cache answering
+    exact_strides: bool = (
+        False  # whether results always have their proxies' strides; if not, they are checked
+    )
+
+
+class FusionFailed(Exception):
+    """Raised by an executor that cannot compile a region. The region runs through torch, with a warning."""
+
+
+class FusionExecutor(Executor):
+    """A subclass says what it can fuse, in `declines`, and turns each region of that into a function."""
+
+    max_region_size: float = math.inf  # in operations, views aside
+
+    def declines(self, bsym: BoundSymbol) -> str | None:
+        """Why this executor cannot fuse the primitive `bsym`, or None if it can."""
+        return None
+
+    def compile(self, region: Region) -> Fused | Callable[..., Sequence[Tensor]]:
+        """Called once for regions that differ only in names."""
+        raise NotImplementedError(f"{type(self).__name__} must define compile(region)")
+
+    def start(self, region: Region) -> Callable[[], Fused | Callable[..., Sequence[Tensor]]]:
+        """Override this to compile in the background: all regions start before any result is asked for."""
+        return lambda: self.compile(region)
+
+    def claim(self, trace: Trace, log: ClaimLog) -> Trace:
+        def accepts(bsym: BoundSymbol) -> bool:
+            if bsym.sym.executor is not None or bsym.sym.kind is Kind.CALL:
+                return False
+            reason = self.declines(bsym)
+            if reason is not None:
+                log.refuse(self, bsym, reason)
+            return reason is None
+
+        steps = partition(trace, accepts, self.max_region_size)
+        keys = {step: step.key() for step in steps if isinstance(step, Region)}
+        distinct = {key: region for region, key in keys.items()}
+        started = {key: self.start(region) for key, region in distinct.items()}
+        symbols: dict[Hashable, Symbol] = {}
+        failures: list[str] = []
+        for key, region in distinct.items():
+            try:
+                result = started[key]()
+            except FusionFailed as failure:
+                failures.append(str(failure))
+                log.refuse(self, region.bound_symbols[-1], str(failure))
+                fn = through_torch(region.inputs, region.bound_symbols, tuple(region.outputs), trace)
+                symbols[key] = Symbol(
+                    region.name, fn, module="through_torch", executor=self, exact_strides=True
+                )
+                continue
+            fused = result if isinstance(result, Fused) else Fused(result)
+            log.kernels_built += fused.built
+            symbols[key] = self._symbol(region, fused)
+        if failures:
+            message = f"tracecomp: the {self.name} executor could not build its code, so torch runs that part"
+            warnings.warn(f"{message}, more slowly: {failures[0]}", stacklevel=1)
+        logger.debug("%s: %d regions, %d of them distinct", self.name, len(keys), len(distinct))
+        bsyms = [_bind(symbols[keys[step]], step) if isinstance(step, Region) else step for step in steps]
+        return trace.replace(name=f"{self.name} executor", bound_symbols=bsyms)
+
+    def _symbol(self, region: Region, fused: Fused) -> Symbol:
+        fn = fused.fn if fused.exact_strides else _with_strides(fused.fn, region.outputs)
+        details: dict[str, Any] = {"executor": self, "is_fusion": True, "source": fused.source}
+        return Symbol(region.name, fn, module=self.name, exact_strides=True, **details)
+
+
+def _bind(sym: Symbol, region: Region) -> BoundSymbol:
+    last = next(bsym for bsym in reversed(region.bound_symbols) if bsym.sym.kind is not Kind.VIEW)
+    outputs = tuple(region.outputs)
+    return BoundSymbol(sym, region.inputs, {}, outputs, region.bound_symbols, source=last.source)
+
+
+def _with_strides(fn: Callable[..., Any], outputs: Sequence[Proxy]) -> Callable[..., list[Tensor]]:
+    def run(*inputs: Tensor) -> list[Tensor]:
+        results = fn(*inputs)
+        results = [results] if isinstance(results, Tensor) else results or []
+        if len(results) != len(outputs):
+            raise ValueError(f"a region has {len(outputs)} outputs, but its function returned {len(results)}")
+        return [restride(tensor, proxy.strides) for tensor, proxy in zip(results, outputs)]
+
+    return run
+
+
+class LoopExecutor(FusionExecutor):
+    """An executor that prints the loop IR. A subclass defines `start_kernel`."""
+
+    max_region_size = 200
+    device_type = "cpu"
+    limits = Limits()
+
+    def declines(self, bsym: BoundSymbol) -> str | None:
+        for proxy in (*bsym.inputs, *bsym.outputs):
+            if proxy.device.type != self.device_type:
+                return f"a tensor is on {proxy.device.type}, not {self.device_type}"
+            if proxy.dtype not in STORED:
+                return f"{proxy.dtype} is not supported"
+            if 0 in proxy.shape:
+                return "a tensor is empty"
+        if prims.PRIMITIVES.get(bsym.sym.name) is not bsym.sym or bsym.kwargs:
+            return "it is not a primitive with positional arguments"
+        if bsym.sym is prims.cat and len(bsym.inputs) > _MAX_CAT_INPUTS:
+            return f"it joins more than {_MAX_CAT_INPUTS} tensors"
+        target = bsym.args[0] if bsym.sym is prims.copy_ else bsym.output
+        if bsym.sym in (prims.copy, prims.copy_) and layout.overlaps_itself(target.shape, target.strides):
+            return "it writes to overlapping memory"
+        return None
+
+    def start(self, region: Region) -> Callable[[], Fused]:
+        return self.start_kernel(lower(region, self.limits), region)
+
+    def start_kernel(self, kernel: Kernel, region: Region) -> Callable[[], Fused]:
+        """Begins to build `kernel`. The function returned waits for the result, or raises FusionFailed.
+
+        The launcher allocates outputs with the shapes and strides of `region.outputs`, and the temporaries.
+        It raises `kernel.errors`, and bumps the version of each input in `kernel.written`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define start_kernel(kernel, region)")

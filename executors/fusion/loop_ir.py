@@ -1,0 +1,216 @@
+"""The loop IR: what a code generator prints. It names no target.
+
+    for stage in kernel.stages:             one after another
+        for each point of stage.rows:       in any order, or at once
+            for sweep in stage.passes:      one after another
+                for each point of sweep.axes:       in any order, or at once
+                    sweep.statements, in order
+
+Each element of a buffer is written by one statement. A pass reads only what earlier stages wrote, or earlier
+passes of the same row. In a stage with one pass, the division into rows and pass axes is only advice.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+
+@dataclass(eq=False)
+class Axis:
+    """A loop variable, from 0 to `size` - 1. With a `value` it is no loop, but a position read from data."""
+
+    size: int
+    value: Value | None = None  # int64, and already clamped to that range
+
+
+def volume(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+class Index(NamedTuple):
+    """`offset + sum(axis * stride for axis, stride in terms)`. Strides are positive, and the largest is first."""
+
+    offset: int = 0
+    terms: tuple[tuple[Axis, int], ...] = ()
+
+    @staticmethod
+    def of(axis: Axis) -> Index:
+        return Index(0, ((axis, 1),) if axis.size > 1 else ())
+
+    @staticmethod
+    def combine(offset: int, scaled: Iterable[tuple[Index, int]]) -> Index:
+        """`offset + sum(index * factor for index, factor in scaled)`."""
+        strides: dict[Axis, int] = {}
+        for index, factor in scaled:
+            if factor:
+                offset += index.offset * factor
+                for axis, stride in index.terms:
+                    strides[axis] = strides.get(axis, 0) + stride * factor
+        return Index(offset, tuple(sorted(strides.items(), key=lambda term: -term[1])))
+
+    @staticmethod
+    def dense(axes: Sequence[Axis]) -> Index:
+        """Counts the points of `axes`, the last one fastest."""
+        return Index(0, tuple((axis, volume(axes[place + 1 :])) for place, axis in enumerate(axes)))
+
+    @property
+    def axes(self) -> list[Axis]:
+        return [axis for axis, _ in self.terms]
+
+    @property
+    def last(self) -> int:
+        """The greatest value."""
+        return self.offset + sum((axis.size - 1) * stride for axis, stride in self.terms)
+
+    def stride(self, axis: Axis) -> int:
+        for other, stride in self.terms:
+            if other is axis:
+                return stride
+        return 0
+
+    def substitute(self, replacements: Mapping[Axis, Index]) -> Index:
+        if not any(axis in replacements for axis, _ in self.terms):
+            return self
+        scaled = [(replacements.get(axis) or Index.of(axis), stride) for axis, stride in self.terms]
+        return Index.combine(self.offset, scaled)
+
+
+class Role(enum.Enum):
+    INPUT = "in"  # also written, if it is the destination of a `copy_`
+    OUTPUT = "out"
+    TEMPORARY = "tmp"  # carries values from one stage to another
+    LOCAL = "row"  # carries values between the passes of one row; its indices hold no row axis
+
+
+@dataclass(eq=False)
+class Buffer:
+    role: Role
+    dtype: torch.dtype
+    size: int  # in elements, from the first one to the last
+    name: str = ""
+
+
+@dataclass(eq=False)
+class Value:
+    """One element for each point of `axes`. Equal expressions in a pass are one object.
+
+    `op` is the name of a pointwise primitive, applied to `operands`, or else:
+        "constant"   `number`, which `dtype` holds exactly
+        "index"      the value of `index`, as int64
+        "load"       `buffer[index]`
+    The operands of the last two are the values of the axes in `index` that are read from data.
+    A half-precision value is only loaded, selected, converted and stored.
+    """
+
+    op: str
+    dtype: torch.dtype
+    operands: tuple[Value, ...] = ()
+    number: Any = None
+    buffer: Buffer | None = None
+    index: Index = Index()  # noqa: RUF009
+    axes: frozenset[Axis] = frozenset()  # the loops that it varies with
+
+
+class Values:
+    """Makes values, each once. `ordered` lists operands before their users."""
+
+    def __init__(self) -> None:
+        self._known: dict[Any, Value] = {}
+
+    @property
+    def ordered(self) -> list[Value]:
+        return list(self._known.values())
+
+    def constant(self, number: Any, dtype: torch.dtype) -> Value:
+        return self._known.setdefault((repr(number), dtype), Value("constant", dtype, number=number))
+
+    def apply(self, op: str, dtype: torch.dtype, *operands: Value) -> Value:
+        key = (op, dtype, operands)
+        if key not in self._known:
+            axes = frozenset[Axis]().union(*[operand.axes for operand in operands])
+            self._known[key] = Value(op, dtype, operands, axes=axes)
+        return self._known[key]
+
+    def at(self, buffer: Buffer | None, index: Index) -> Value:
+        """A load from `buffer`, or with None the index itself."""
+        key = (buffer, index)
+        if key not in self._known:
+            operands = tuple(axis.value for axis in index.axes if axis.value is not None)
+            loops = frozenset(axis for axis in index.axes if axis.value is None)
+            axes = loops.union(*[operand.axes for operand in operands])
+            op, dtype = ("index", torch.int64) if buffer is None else ("load", buffer.dtype)
+            self._known[key] = Value(op, dtype, operands, buffer=buffer, index=index, axes=axes)
+        return self._known[key]
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """`buffer[index] = value`.
+
+    With a `reduction` ("sum", "prod", "amax" or "amin"), the element gets that of `value` over every axis of
+    the rows and the pass that `index` lacks; a LOCAL buffer never reduces row axes. The result is complete
+    after the pass, or after the stage if a row axis is reduced: a column reduction.
+    """
+
+    buffer: Buffer
+    index: Index
+    value: Value
+    reduction: str | None = None
+
+    def reduced(self, rows: Sequence[Axis], axes: Sequence[Axis]) -> list[Axis]:
+        """Which of the stage's `rows` and the pass's `axes` are reduced."""
+        loops = axes if self.buffer.role is Role.LOCAL else (*rows, *axes)
+        return [axis for axis in loops if not self.index.stride(axis)] if self.reduction else []
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    """If `value` is false anywhere, the kernel runs to its end and then raises `Kernel.errors[error]`."""
+
+    value: Value
+    error: int
+
+
+Statement = Store | Check
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    axes: Sequence[Axis]  # the last is the one to vectorise; with none, the pass runs once for each row
+    values: Sequence[Value]  # all that the statements need, operands first
+    statements: Sequence[Statement]
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    rows: Sequence[Axis]  # outermost in memory first
+    passes: Sequence[Pass]
+    locals: Sequence[Buffer] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    inputs: Sequence[Buffer]  # one for each input of the region; offset 0 is the tensor's first element
+    outputs: Sequence[Buffer]  # one for each output of the region
+    temporaries: Sequence[Buffer]
+    stages: Sequence[Stage]
+    written: Sequence[int] = ()  # the positions of the inputs that are overwritten
+    errors: Sequence[tuple[type[Exception], str]] = field(default=())  # the first that applies is raised
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a target wants of a stage with several passes. Work that does not fit goes to another stage."""
+
+    min_rows: int = 16  # A stage has at least this many rows,
+    max_serial: int = 1 << 16  # or else rows of at most this many points.
+    max_column: int = 1 << 16  # The most results of a column reduction, since each worker has a copy.
+    # Whether every pass must have the same axes or none, and read a value of an earlier pass only at the point
+    # that wrote it. A LOCAL buffer is then one scalar, or one value for each point of those axes.
+    uniform_passes: bool = False
