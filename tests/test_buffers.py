@@ -178,8 +178,12 @@ def test_threads_and_a_forked_child_never_share_a_block():
     assert allocate()[0].abs() != 9
 
 
-def test_without_the_pool_allocation_still_works(monkeypatch):
-    monkeypatch.setattr(buffers, "_pool", lambda: None)
-    assert warmed(LARGE)().shape == (LARGE,)
-    monkeypatch.undo()
-    assert buffers.idle_bytes() == 0
+def test_allocation_works_without_a_compiler_and_the_pool_returns_with_one(monkeypatch):
+    buffers._start_pool_build.cache_clear()
+    buffers._pool.cache_clear()
+    with monkeypatch.context() as patch:
+        patch.setenv("CC", "no-such-compiler")
+        assert warmed(LARGE)().shape == (LARGE,)
+        assert buffers.idle_bytes() == 0
+    warmed(LARGE)
+    assert buffers.idle_bytes() == buffers.POOLED_BYTES

@@ -39,7 +39,10 @@ def allocator(
     size_bytes = span * dtype.itemsize
     if size_bytes < POOLED_BYTES or sys.platform != "linux":
         return plain
-    _start_pool_build()  # now, so that it can share a compiler run with the kernels
+    pool_build = _start_pool_build()  # now, so that it can share a compiler run with the kernels
+    if pool_build.done() and isinstance(pool_build.result(), build.BuildError):
+        _start_pool_build.cache_clear()  # The compiler may work by now.
+        _pool.cache_clear()
 
     def pooled() -> torch.Tensor:
         if (pool := _pool()) is None:
