@@ -47,7 +47,7 @@ def compare(claimed, trace, tensors, **tolerances):
 
 
 def random_program(seed, shapes=SMALL_SHAPES, steps=14, dtype=torch.float64):
-    """A trace and its inputs. Values stay near 1, so that only a wrong element can make a large difference."""
+    """A trace and its inputs. Values stay near 1, so that rounding errors stay small."""
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     shape = rng.choice(shapes)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tracecomp.executors.cpu.expressions import Code, element_type
+from tracecomp.executors.cpu.packing import pack_strided_loads
 from tracecomp.executors.cpu.stages import StageWriter
 from tracecomp.executors.fusion.loop_ir import Buffer, Kernel
 
@@ -24,6 +25,7 @@ class Program(NamedTuple):
 
 
 def generate(kernel: Kernel) -> Program:
+    kernel = pack_strided_loads(kernel)
     stages = [StageWriter(stage, number) for number, stage in enumerate(kernel.stages)]
     on_stack: list[Buffer] = []
     budget = _STACK_BYTES

@@ -15,7 +15,15 @@ from typing import NamedTuple
 
 import torch
 
-from tracecomp.executors.cpu.expressions import Code, Lanes, computed, constant, conversion, operation
+from tracecomp.executors.cpu.expressions import (
+    MAX_LANES,
+    Code,
+    Lanes,
+    computed,
+    constant,
+    conversion,
+    operation,
+)
 from tracecomp.executors.fusion.loop_ir import Axis, Index, Role, Store, volume
 from tracecomp.executors.fusion.nests import COMBINERS
 
@@ -157,14 +165,12 @@ class Reduction:
 
     def _spill_partial(self, lanes: Lanes, code: Code) -> None:
         partial, wide = self.arrays
-        with code.block(f"if (({lanes.offset(Index.dense(self.outer))} + 1) % {_ROWS_BETWEEN_SPILLS} == 0)"):
-            with contextlib.ExitStack() as stack:
-                lanes = self._sweep(
-                    self.kept[-1:] if self.vector_axis else [], lanes, code, stack, in_row=True
-                )
-                value = lanes.load(self._pointer(partial), self.dtype, self.index)
-                code.add(self._add_to(wide, lanes, conversion(value, self.dtype, wide.dtype)))
-                code.add(lanes.store(self._pointer(partial), self.dtype, self.index, constant(0, self.dtype)))
+        is_due = f"({lanes.offset(Index.dense(self.outer))} + 1) % {_ROWS_BETWEEN_SPILLS} == 0"
+        with code.block(f"if ({is_due})"), contextlib.ExitStack() as stack:
+            lanes = self._sweep(self.loops.axes[-1:], lanes, code, stack, in_row=True)
+            value = lanes.load(self._pointer(partial), self.dtype, self.index)
+            code.add(self._add_to(wide, lanes, conversion(value, self.dtype, wide.dtype)))
+            code.add(lanes.store(self._pointer(partial), self.dtype, self.index, constant(0, self.dtype)))
 
     def _sweep(
         self, axes: Sequence[Axis], lanes: Lanes, code: Code, stack: contextlib.ExitStack, in_row: bool
@@ -179,13 +185,13 @@ class Reduction:
         in_row &= axes[-1] is self.vector_axis
         start, stop = (self.loops.start, self.loops.stop) if in_row else ("0", str(axes[-1].size))
         stack.enter_context(code.block(f"for (i64 {name} = {start}; {name} < {stop}; {name} += LANES)"))
-        if axes[-1].size % 16 == 0:
+        if axes[-1].size % MAX_LANES == 0:
             return Lanes(lanes.names, axes[-1])
         code.add(f"i64 n = LESSER({stop} - {name}, LANES);")
         return Lanes(lanes.names, axes[-1], "n")
 
     def write_result(self, lanes: Lanes, code: Code) -> None:
-        """From the arrays to the buffer. A column reduction reads those of `scratch[0]` to `scratch[tasks - 1]`."""
+        """From the arrays to the buffer. A column reduction reads those of every task, in `scratch`."""
         assert not (self.is_column and self.store.buffer.role is Role.LOCAL)
         dtype = self.arrays[-1].dtype
         with contextlib.ExitStack() as stack:

@@ -7,16 +7,15 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from tracecomp.executors.cpu.expressions import MAX_LANES, Code, Lanes, computed, element_type, is_register
+from tracecomp.executors.cpu.prefetch import prefetches
 from tracecomp.executors.cpu.reductions import BLOCK, Array, Loops, Reduction
 from tracecomp.executors.fusion.loop_ir import (
     Axis,
-    Buffer,
     Check,
     Index,
     Pass,
     Role,
     Stage,
-    Store,
     Value,
     volume,
 )
@@ -26,17 +25,9 @@ _THREADED_WORK = (
     100_000  # Points times their cost. Below this, waking the threads takes longer than it saves.
 )
 _TILE = 2048  # Long rows are cut into pieces of this many points, so that there are enough to share out.
+_TRANSPOSED_TILE = 64
 _ENOUGH_ROWS = 256
 _STACK_BYTES = 32 * 1024
-
-
-def stores_of(sweep: Pass) -> list[Store]:
-    return [statement for statement in sweep.statements if isinstance(statement, Store)]
-
-
-def accesses_of(sweep: Pass) -> list[tuple[Buffer, Index]]:
-    loads = [(value.buffer, value.index) for value in sweep.values if value.buffer is not None]
-    return loads + [(store.buffer, store.index) for store in stores_of(sweep)]
 
 
 def _cost(sweep: Pass) -> int:
@@ -63,7 +54,7 @@ class StageWriter:
         self.reductions = {
             store: Reduction(store, next(numbers), self._loops(sweep), self._registers(sweep))
             for sweep in stage.passes
-            for store in stores_of(sweep)
+            for store in sweep.stores
             if store.reduction
         }
         self.columns = [reduction for reduction in self.reductions.values() if reduction.is_column]
@@ -76,18 +67,34 @@ class StageWriter:
             outermost = stage.passes[0].axes[-1] if self.rows[0] is self.tiles else self.rows[0]
             if not any(outermost in reduction.kept for reduction in self.columns):
                 self.sized = outermost
+        self.prefetches = prefetches(stage, {sweep: _cost(sweep) for sweep in stage.passes})
         self.size_name = f"size{number}"
         self.value_names = (f"v{number}" for number in itertools.count())
 
     def _choose_tiles(self) -> None:
         sweep, *others = self.stage.passes
-        if others or not sweep.axes or sweep.axes[-1].size <= _TILE:
+        if others or not sweep.axes:
             return
         axis = sweep.axes[-1]
-        gathers_in_row = any(s.index.stride(axis) and s.reduced((), sweep.axes) for s in stores_of(sweep))
+        across = self._transposed_axis(sweep)
+        if across and axis.size > _TRANSPOSED_TILE and not any(store.reduction for store in sweep.stores):
+            # The cache lines that one row touches serve the next rows, if there are few enough to stay.
+            self.span, self.tiles = _TRANSPOSED_TILE, Axis(-(-axis.size // _TRANSPOSED_TILE))
+            self.rows = [*[other for other in self.rows if other is not across], self.tiles, across]
+            return
+        if axis.size <= _TILE:
+            return
+        gathers_in_row = any(s.index.stride(axis) and s.reduced((), sweep.axes) for s in sweep.stores)
         if volume(self.rows) < _ENOUGH_ROWS or gathers_in_row:
             self.span, self.tiles = _TILE, Axis(-(-axis.size // _TILE))
             self.rows.append(self.tiles)
+
+    def _transposed_axis(self, sweep: Pass) -> Axis | None:
+        """A row axis along which lies memory that the vector axis jumps through."""
+        for _, index in sweep.accesses:
+            if index.stride(sweep.axes[-1]) >= MAX_LANES and index.axes[-1] in self.rows:
+                return index.axes[-1] if index.terms[-1][1] < MAX_LANES else None
+        return None
 
     def _loops(self, sweep: Pass) -> Loops:
         if self.tiles:
@@ -127,7 +134,7 @@ class StageWriter:
 
     def _unpack(self, code: Code) -> None:
         code.add("struct arguments *args = shared;")
-        buffers = dict.fromkeys(buffer for sweep in self.stage.passes for buffer, _ in accesses_of(sweep))
+        buffers = dict.fromkeys(buffer for sweep in self.stage.passes for buffer, _ in sweep.accesses)
         for buffer in buffers:
             if buffer.role is not Role.LOCAL:
                 code.add(f"{element_type(buffer.dtype)} *{buffer.name} = args->{buffer.name};")
@@ -159,7 +166,7 @@ class StageWriter:
         """The loop over `sweep.axes[depth]`, after the values that are the same all through it."""
         inner = set(sweep.axes[depth:])
         self._define([v for v in sweep.values if v not in lanes.values and not v.axes & inner], lanes, code)
-        reductions = [self.reductions[store] for store in stores_of(sweep) if store.reduction]
+        reductions = [self.reductions[store] for store in sweep.stores if store.reduction]
         for reduction in reductions:
             reduction.enter(depth, code)
         if not sweep.axes:
@@ -183,6 +190,8 @@ class StageWriter:
             with code.block(head):
                 if count:
                     code.add(f"i64 {count} = LESSER({stop} - {name}, LANES);")
+                for buffer, index, locality in () if count else self.prefetches[sweep]:
+                    code.add(f"__builtin_prefetch({lanes.address(buffer.name, index)}, 0, {locality});")
                 self._define(varying, lanes, code)
                 self._statements(sweep, lanes, code)
 

@@ -23,7 +23,7 @@ _MAX_CAT_INPUTS = 32
 
 
 class Fused(NamedTuple):
-    """A compiled region. `fn` takes a tensor for each input, and returns a sequence with one for each output."""
+    """A compiled region. `fn` takes a tensor for each input, and returns a sequence of the outputs."""
 
     fn: Callable[..., Sequence[Tensor]]
     source: str = ""

@@ -34,7 +34,7 @@ def volume(axes: Iterable[Axis]) -> int:
 
 
 class Index(NamedTuple):
-    """`offset + sum(axis * stride for axis, stride in terms)`. Strides are positive, and the largest is first."""
+    """`offset + sum(axis * stride for axis, stride in terms)`. Strides are positive, largest first."""
 
     offset: int = 0
     terms: tuple[tuple[Axis, int], ...] = ()
@@ -186,6 +186,15 @@ class Pass:
     values: Sequence[Value]  # all that the statements need, operands first
     statements: Sequence[Statement]
 
+    @property
+    def stores(self) -> list[Store]:
+        return [statement for statement in self.statements if isinstance(statement, Store)]
+
+    @property
+    def accesses(self) -> list[tuple[Buffer, Index]]:
+        loads = [(value.buffer, value.index) for value in self.values if value.buffer is not None]
+        return loads + [(store.buffer, store.index) for store in self.stores]
+
 
 @dataclass(frozen=True, eq=False)
 class Stage:
@@ -211,6 +220,6 @@ class Limits:
     min_rows: int = 16  # A stage has at least this many rows,
     max_serial: int = 1 << 16  # or else rows of at most this many points.
     max_column: int = 1 << 16  # The most results of a column reduction, since each worker has a copy.
-    # Whether every pass must have the same axes or none, and read a value of an earlier pass only at the point
-    # that wrote it. A LOCAL buffer is then one scalar, or one value for each point of those axes.
+    # Whether every pass must have the same axes or none, and read a value of an earlier pass only at the
+    # point that wrote it. A LOCAL buffer is then one scalar, or one value for each point of those axes.
     uniform_passes: bool = False

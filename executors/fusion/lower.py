@@ -38,8 +38,7 @@ def lower(region: Region, limits: Limits) -> Kernel:
     inside = {b for b, found in users.items() if b and b.role is Role.TEMPORARY and len(found) == 1}
     stages = [_StageBuilder(group, inside, limits).build() for group in groups]
 
-    stores = [s for stage in stages for each in stage.passes for s in each.statements if isinstance(s, Store)]
-    stored = dict.fromkeys(store.buffer for store in stores)
+    stored = dict.fromkeys(store.buffer for stage in stages for each in stage.passes for store in each.stores)
     temporaries = [buffer for buffer in stored if buffer.role is Role.TEMPORARY]
     for buffers in (nests.inputs, nests.outputs, temporaries, *[stage.locals for stage in stages]):
         for number, buffer in enumerate(buffers):

@@ -145,7 +145,7 @@ class Nests:
                 self.buffers[needed.proxy] = _buffer(needed.proxy, Role.TEMPORARY)
 
     def _stage_write(self, destination: Proxy) -> tuple[Buffer, Sequence[int]]:
-        """A buffer for the new contents of `destination`, which are copied there once all else has read it."""
+        """A buffer for the new contents of `destination`, to be copied there once all else has read it."""
         strides = layout.dense_strides(destination.shape, destination.strides)
         staged = Buffer(Role.TEMPORARY, destination.dtype, destination.numel())
         coordinates = _whole(destination)
@@ -261,7 +261,7 @@ class _Evaluator:
         if sym is prims.cat:
             return self._cat(bsym, coordinates)
         if sym is prims.gather:
-            return self._gather(*args, coordinates=coordinates)
+            return self._gather(args[0], args[1], args[2], coordinates)
         if sym.kind is Kind.REDUCTION:
             return self._unrolled(bsym, coordinates)
         operand_dtype = dtype if sym is prims.where else bsym.inputs[0].dtype

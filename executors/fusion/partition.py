@@ -1,8 +1,8 @@
 """Groups the fusible bound symbols of a trace into regions, in time linear in its length.
 
-A group grows while it is *open*, and closes when something outside it needs one of its values, so no cycle can
-form. It runs where its last member stood. Views and other *free* operations belong to no group: each region
-gets its own copy of those that it reads.
+A group grows while it is *open*, and closes when something outside it needs one of its values, so no cycle
+can form. It runs where its last member stood. Views and other *free* operations belong to no group: each
+region gets its own copy of those that it reads.
 """
 
 from __future__ import annotations
@@ -228,7 +228,7 @@ class _Partitioner:
         return found
 
     def _exports(self, groups: Sequence[_Group], calls: Collection[int]) -> dict[Proxy, Proxy]:
-        """Each value that must leave its group, with the proxy that it leaves as: itself, or its only view."""
+        """Each value that must leave its group, with what it leaves as: itself, or its only view."""
         wanted = [proxy for place in calls for proxy in self.bsyms[place].inputs] + self.trace.outputs
         wanted += [proxy for group in groups for proxy in self._inputs(group)]
         exports: dict[Proxy, Proxy] = {}

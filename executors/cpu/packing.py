@@ -1,0 +1,48 @@
+"""Copies what every row would gather with a stride into a temporary, once, in the order that it is read."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from tracecomp.executors.fusion.loop_ir import (
+    Buffer,
+    Index,
+    Kernel,
+    Pass,
+    Role,
+    Stage,
+    Store,
+    Value,
+    Values,
+    volume,
+)
+
+_MIN_READS = 16  # of each element, for the copy to pay
+
+
+def pack_strided_loads(kernel: Kernel) -> Kernel:
+    """The values of `kernel` are changed in place."""
+    temporaries, stages = list(kernel.temporaries), []
+    for stage in kernel.stages:
+        packed: dict[tuple[Buffer | None, Index], Store] = {}
+        for sweep in stage.passes:
+            for value in [value for value in sweep.values if _is_worth_packing(value, stage, sweep)]:
+                if (value.buffer, value.index) not in packed:
+                    axes = [axis for axis in (*stage.rows, *sweep.axes) if axis in value.axes]
+                    buffer = Buffer(Role.TEMPORARY, value.dtype, volume(axes), f"tmp{len(temporaries)}")
+                    load = Values().at(value.buffer, value.index)
+                    store = packed[value.buffer, value.index] = Store(buffer, Index.dense(axes), load)
+                    temporaries.append(buffer)
+                    stages.append(Stage(axes[:-1], [Pass(axes[-1:], [load], [store])]))
+                store = packed[value.buffer, value.index]
+                value.buffer, value.index = store.buffer, store.index
+        stages.append(stage)
+    return dataclasses.replace(kernel, temporaries=temporaries, stages=stages)
+
+
+def _is_worth_packing(value: Value, stage: Stage, sweep: Pass) -> bool:
+    if value.buffer is None or value.operands or not sweep.axes or value.index.stride(sweep.axes[-1]) <= 1:
+        return False
+    if volume(stage.rows) * volume(sweep.axes) < _MIN_READS * volume(value.axes):
+        return False
+    return not any(store.buffer is value.buffer for each in stage.passes for store in each.stores)
