@@ -4,6 +4,7 @@ Every operator overload has a symbol. With a `composite` it fuses. Without one i
 and its backward comes from a `gradient` rule or else from torch's own formula.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -13,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 
 from tracecomp import torch_internals
-from tracecomp.ir import Effect, Proxy, Symbol, current_builder, map_proxies, proxies_in
+from tracecomp.ir import BoundSymbol, Effect, Proxy, Symbol, current_builder, map_proxies, proxies_in
 from tracecomp.ir.proxy import map_leaves
 from tracecomp.ops import lang, prims
 from tracecomp.ops.dtypes import STORED
@@ -43,6 +44,25 @@ class AtenSymbol(Symbol):
             meta = self.meta or functools.partial(_meta_from_torch, self.overload)
             output = self.emit(args, kwargs, meta(*args, **kwargs))
         return output
+
+    def emit(
+        self,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        output: Any,
+        subsymbols: Sequence[BoundSymbol] = (),
+        effects: Effect = Effect.NONE,
+    ) -> Any:
+        """Leaves the backward to torch for complex operands, and where a composite did not apply."""
+        uncovered = not subsymbols and (
+            self.decomposition is not None or any(p.dtype.is_complex for p in proxies_in((args, output)))
+        )
+        sym = self._without_rule if uncovered and self.has_gradient_rule else self
+        return Symbol.emit(sym, args, kwargs, output, subsymbols, effects)
+
+    @functools.cached_property
+    def _without_rule(self) -> "AtenSymbol":
+        return dataclasses.replace(self, vjp=None, augmented_forward=None, backward=None)
 
     def decompose(self, args: Sequence[Any], kwargs: dict[str, Any], observed: Any = None) -> Any:
         """Emits this operator with its subsymbols, or returns NotImplemented if it has to stay opaque.
