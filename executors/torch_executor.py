@@ -54,3 +54,15 @@ def through_torch(
         return torch_executor.claim(part, ClaimLog()).python_callable()
 
     return lambda *tensors: compiled()(*tensors)
+
+
+_ANY_LAYOUT = {
+    prims.reshape: Symbol("reshape", Tensor.reshape),
+    prims.copy: Symbol("copy", lambda tensor, _strides: tensor.clone()),
+}
+
+
+def any_layout(trace: Trace) -> Callable[..., Any]:
+    """Runs a trace of primitives on tensors whose memory cannot be relied on, such as vmap's."""
+    bsyms = [bsym.replace(sym=_ANY_LAYOUT.get(bsym.sym, bsym.sym)) for bsym in trace.bound_symbols]
+    return trace.replace(bound_symbols=bsyms).python_callable()

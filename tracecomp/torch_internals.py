@@ -1,11 +1,13 @@
 """The only module that touches torch's private APIs."""
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -31,6 +33,18 @@ dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 function_modes_enabled: Callable[[], bool] = _C._is_torch_function_mode_enabled
 functorch_active: Callable[[], bool] = _C._are_functorch_transforms_active
 jit_tracing: Callable[[], Any] = _C._get_tracing_state
+
+
+_ATTENTION_BACKENDS = ("flash", "mem_efficient", "math", "cudnn")
+
+
+def attention_backends() -> tuple[bool, ...]:
+    return tuple(getattr(_C, f"_get_{name}_sdp_enabled")() for name in _ATTENTION_BACKENDS)
+
+
+def set_attention_backends(enabled: tuple[bool, ...]) -> None:
+    for name, value in zip(_ATTENTION_BACKENDS, enabled):
+        getattr(_C, f"_set_sdp_use_{name}")(value)
 
 
 def forward_ad_active() -> bool:
@@ -69,6 +83,10 @@ def saved_tensor_hooks_hidden() -> Iterator[None]:
             _C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
+def checkpoint_generator_code() -> Any:
+    return torch.utils.checkpoint._checkpoint_without_reentrant_generator.__code__
+
+
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python wrapper, which only serves torch.func."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
@@ -81,8 +99,10 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._is_view()
+def has_plain_memory(tensor: torch.Tensor) -> bool:
+    """Its values are simply what lies at its data pointer."""
+    plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
+    return plain and _C._has_storage(tensor) and not tensor.is_neg() and not tensor._is_zerotensor()
 
 
 def has_backward_hooks(tensor: torch.Tensor) -> bool:
@@ -90,6 +110,10 @@ def has_backward_hooks(tensor: torch.Tensor) -> bool:
 
 
 # Operators
+
+
+def is_overload(value: Any) -> bool:
+    return isinstance(value, torch._ops.OpOverload)
 
 
 def operator_name(overload: Any) -> tuple[str, str, str]:
@@ -134,3 +158,36 @@ def composite_kernel(overload: Any) -> Callable[..., Any] | None:
     ):
         return functools.partial(overload._op_dk, key)
     return None
+
+
+# Allocation
+
+
+def _public_empty_strided_cpu(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+# A plain C function that skips the dispatcher and does not import Dynamo. It takes tuples.
+empty_strided_cpu: Callable[[Any, Any, torch.dtype], torch.Tensor] = getattr(
+    _C._dynamo.guards, "_empty_strided_cpu", _public_empty_strided_cpu
+)
+
+
+def cpu_allocator_address() -> int | None:
+    """The address of torch's default `c10::Allocator` for the CPU."""
+    try:
+        get = ctypes.CDLL(_C.__file__)["_ZN3c1022GetDefaultCPUAllocatorEv"]
+    except (OSError, AttributeError):
+        return None
+    get.restype = ctypes.c_void_p
+    return get()
+
+
+def empty_with_allocator(
+    allocator: int, size: int, shape: Any, strides: Any, dtype: torch.dtype
+) -> torch.Tensor:
+    """A CPU tensor on `size` new bytes from the `c10::Allocator` at that address, made unseen by modes."""
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
+        storage = torch.UntypedStorage(size, allocator=allocator)
+        # `data` drops the version count that `set_` leaves.
+        return empty_strided_cpu((0,), (1,), dtype).set_(storage, 0, shape, strides).data

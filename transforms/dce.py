@@ -13,7 +13,7 @@ def live_part(bsyms: Sequence[BoundSymbol], needed: Iterable[Proxy]) -> list[Bou
             continue
         if len(used) < len(bsym.outputs):
             output = map_proxies(lambda proxy: proxy if proxy in live else None, bsym.output)
-            bsym = bsym.replace(output=output)
+            bsym = bsym.replace(output=output, all_output=bsym.all_output or bsym.output)
         live.update(bsym.inputs)
         kept.append(bsym)
     return kept[::-1]

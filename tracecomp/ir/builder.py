@@ -50,3 +50,13 @@ def current_builder() -> Builder:
     if builder is None:
         raise RuntimeError("proxies can only be used while a trace is built: in a rule or in trace.rewrite")
     return builder
+
+
+@contextlib.contextmanager
+def no_builder() -> Iterator[None]:
+    """Inside, symbols run on tensors again."""
+    token = ACTIVE_BUILDER.set(None)
+    try:
+        yield
+    finally:
+        ACTIVE_BUILDER.reset(token)

@@ -32,6 +32,7 @@ class Effect(enum.Flag):
     NONE = 0
     RAISES = enum.auto()  # may raise on data; a failed guard is one way
     RANDOM = enum.auto()  # draws from a generator; these keep their order
+    GUARDS = enum.auto()  # what it raises means that the trace does not fit; comes with RAISES
     WRITES = enum.auto()  # changes what the caller can see; these come after all that raises
 
 
@@ -74,6 +75,7 @@ class Symbol:
     auxiliary_outputs: int = 0  # trailing outputs, such as a norm's statistics, that `vjp` does not cover
 
     executor: Any = None
+    reference: Callable[..., Any] | None = None  # for a claimed symbol: torch code that should give the same
     is_fusion: bool = False
     source: str = ""  # a fusion's generated code
     statement: Callable[[BoundSymbol], str] | None = None  # prints it, if not as a call
@@ -122,7 +124,7 @@ class BoundSymbol:
 
     __slots__ = (
         *("args", "effects", "inputs", "kwargs", "output"),
-        *("outputs", "scope", "source", "subsymbols", "sym"),
+        *("all_output", "outputs", "scope", "source", "subsymbols", "sym"),
     )
 
     def __init__(
@@ -135,8 +137,10 @@ class BoundSymbol:
         effects: Effect = Effect.NONE,
         source: SourceLine | None = None,
         scope: Scope | None = None,
+        all_output: Any = None,
     ) -> None:
         self.sym, self.args, self.kwargs, self.output = sym, tuple(args), kwargs, output
+        self.all_output = all_output  # `output` as it was, if DCE has put None in it
         self.subsymbols, self.source, self.scope = tuple(subsymbols), source, scope
         self.inputs = proxies_in((args, kwargs)) if kwargs else proxies_in(args)
         self.outputs = proxies_in(output)
@@ -146,7 +150,7 @@ class BoundSymbol:
         self.effects = effects
 
     def replace(self, **changes: Any) -> BoundSymbol:
-        fields = ("sym", "args", "kwargs", "output", "subsymbols", "effects", "source", "scope")
+        fields = ("sym", "args", "kwargs", "output", "subsymbols", "effects", "source", "scope", "all_output")
         return BoundSymbol(
             *[changes[field] if field in changes else getattr(self, field) for field in fields]
         )

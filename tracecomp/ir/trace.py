@@ -25,7 +25,9 @@ class Trace:
     names: Iterator[int] = field(default_factory=itertools.count)  # shared by all traces of a compilation
     labels: Mapping[Proxy, str] = field(default_factory=dict)  # where an argument came from
     boxed: bool = False  # takes one list and empties it, so that arguments can be freed early
-    constants: Mapping[str, Any] = field(default_factory=dict)  # what custom statements refer to
+    # A prologue or epilogue works on Python objects: its statements are text that refers to these.
+    parameters: str = ""
+    constants: Mapping[str, Any] = field(default_factory=dict)
 
     render_html: ClassVar[Callable[[Trace], str]]  # set by tracecomp.report
 
@@ -53,10 +55,12 @@ class Trace:
 
     def _print(self, printer: Printer, depth: int) -> str:
         body = [comment(f"{arg!r}  {self.labels.get(arg, '')}".rstrip()) for arg in self.args]
-        parameters = ", ".join(arg.name for arg in self.args)
+        parameters = self.parameters or ", ".join(arg.name for arg in self.args)
         if self.boxed:
             body += [f"[{parameters}] = args", "args.clear()"]
-        body += [*printer.lines(self.bound_symbols, depth), f"return {printer.value(self.output)}"]
+        body += printer.lines(self.bound_symbols, depth)
+        if not self.parameters:
+            body.append(f"return {printer.value(self.output)}")
         header = f"def {identifier(self.function)}({'args' if self.boxed else parameters}):"
         return "\n".join([comment(f"Made by: {self.name}"), header, *(f"    {line}" for line in body), ""])
 
@@ -77,12 +81,12 @@ class Trace:
                 with builder.nested() as emitted:
                     output = replace(bsym)
                     if output is not None:
-                        _rebind(bsym, output)
+                        rebind(bsym, output)
                 builder.bound_symbols += [bsym] if output is None else emitted
         return self.replace(bound_symbols=builder.bound_symbols)
 
 
-def _rebind(bsym: BoundSymbol, output: Any) -> None:
+def rebind(bsym: BoundSymbol, output: Any) -> None:
     where = f"{bsym.sym.name} at {bsym.source}" if bsym.source else bsym.sym.name
     pairs = [(bsym.output, output)]
     for old, new in pairs:

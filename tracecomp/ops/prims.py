@@ -301,19 +301,9 @@ def _run_guard(a: Tensor, expected: str, where: str) -> None:
         raise GuardFailed(f"a tensor's value, read at {where}, is no longer {expected:.40}")
 
 
-@_primitive(Kind.CALL, _run_guard, effects=Effect.RAISES)
+@_primitive(Kind.CALL, _run_guard, effects=Effect.RAISES | Effect.GUARDS)
 def guard(a: Proxy, expected: str, where: str) -> None:
     """Python read the value of `a`, and what follows holds only if `repr(a.tolist())` is `expected`."""
-
-
-def _run_guard_shape(a: Tensor, expected: Shape, where: str) -> None:
-    if a.shape != expected:
-        raise GuardFailed(f"a shape that depends on data, at {where}, is no longer {list(expected)}")
-
-
-@_primitive(Kind.CALL, _run_guard_shape, effects=Effect.RAISES)
-def guard_shape(a: Proxy, expected: Shape, where: str) -> None:
-    """Comes straight after an operator whose shape depends on data, before anything else reads `a`."""
 
 
 @_primitive(Kind.STORE, Tensor.copy_, effects=Effect.WRITES, aliases=True, exact_strides=True)

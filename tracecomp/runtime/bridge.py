@@ -1,0 +1,95 @@
+"""Makes a compiled node one node of torch's autograd graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracecomp import torch_internals
+from tracecomp.executors.torch_executor import any_layout, restride
+from tracecomp.ir import Proxy, Trace, layout
+from tracecomp.runtime.node import Backward, Node, Pattern
+
+MAX_PATTERNS = 16  # Past this, cotangents are copied to a layout that is already compiled.
+
+# Compiles a backward as a forward in its own right, given which of its arguments require grad.
+CompileAgain = Callable[[Trace, Sequence[Proxy]], Callable[..., Any]]
+
+
+class Bridge:
+    def __init__(self, node: Node, compile_again: CompileAgain) -> None:
+        self.node, self.compile_again = node, compile_again
+        self.forward = node.passes.lower(node.history).python_callable()
+        self.saved_types = [(proxy.shape, proxy.strides, proxy.dtype) for proxy in node.saved]
+        self._derived: dict[tuple[Pattern, Any], Callable[..., Any]] = {}
+
+    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        # Inputs that get no gradient travel in a tuple, so that the graph has no edge to them.
+        count = len(self.node.wrt)
+        return _apply(self, tensors[count:], *tensors[:count])
+
+    def run_backward(self, values: list[Any], cotangents: list[Any]) -> Sequence[Tensor | None]:
+        """Empties both lists, so that each tensor is freed at its last use."""
+        node = self.node
+        if [(t.shape, t.stride(), t.dtype) for t in values] != self.saved_types:
+            values[:] = map(_as_saved, values, node.saved)
+        plain = all(torch_internals.has_plain_memory(t) for t in cotangents if t is not None)
+        if not plain or len(node.backwards) >= MAX_PATTERNS:
+            layouts = [layout.dense_strides(proxy.shape, proxy.strides) for proxy in node.outputs]
+            pattern = tuple(None if t is None else strides for t, strides in zip(cotangents, layouts))
+            if plain:
+                cotangents[:] = [t if t is None else restride(t, s) for t, s in zip(cotangents, layouts)]
+        else:
+            pattern = tuple([None if t is None else t.stride() for t in cotangents])
+        backward = node.last_backward = node.backwards.get(pattern) or node.backward_for(pattern)
+        values += [t for t in cotangents if t is not None]
+        cotangents.clear()
+        if not plain or torch.is_grad_enabled():
+            return self._run_unusual(backward, pattern, values, plain)
+        return (backward.run or node.lowered(backward))(values)
+
+    def _run_unusual(self, backward: Backward, pattern: Pattern, values: list[Tensor], plain: bool) -> Any:
+        """Under create_graph, or with cotangents that are batched, sparse or of a subclass."""
+        trace = backward.differentiable
+        key = pattern, plain and tuple(tensor.requires_grad for tensor in values)
+        if key not in self._derived:
+            wrt = [proxy for proxy, tensor in zip(trace.args, values) if tensor.requires_grad]
+            self._derived[key] = self.compile_again(trace, wrt) if plain else any_layout(trace)
+        return self._derived[key](*[t.to_dense() if t.is_sparse else t for t in values])
+
+
+def _as_saved(tensor: Tensor, proxy: Proxy) -> Tensor:
+    """An unpack hook may hand back another layout, or another precision."""
+    if tensor.shape != proxy.shape or tensor.device != proxy.device:
+        raise RuntimeError(
+            f"a tensor saved as {proxy.type_text()} came back as {list(tensor.shape)} on {tensor.device}"
+        )
+    return restride(tensor.to(proxy.dtype), proxy.strides)
+
+
+class Compiled(torch.autograd.Function):
+    boxed_grads_call = True  # Where torch knows it, cotangents come in a list that can be emptied.
+
+    @staticmethod
+    def forward(ctx: Any, bridge: Bridge, others: tuple[Tensor, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs, saved = bridge.forward(*tensors, *others)
+        ctx.bridge = bridge
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*saved)
+        if constant := bridge.node.constant_outputs:
+            ctx.mark_non_differentiable(*[outputs[place] for place in constant])
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *given: Any) -> tuple[Tensor | None, ...]:
+        cotangents = given[0] if type(given[0]) is list else list(given)
+        saved = list(ctx.saved_tensors)
+        ctx.maybe_clear_saved_tensors()  # Unless the graph is retained.
+        if torch_internals.any_autocast_enabled():
+            with torch_internals.autocast_disabled():
+                return None, None, *ctx.bridge.run_backward(saved, cotangents)
+        return None, None, *ctx.bridge.run_backward(saved, cotangents)
+
+
+_apply = torch_internals.bare_apply(Compiled)

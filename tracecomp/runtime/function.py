@@ -1,0 +1,260 @@
+"""A jitted function: finds the trace that fits a call, makes one, or runs the call eagerly."""
+
+import functools
+import threading
+import time
+import types
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tracecomp.executors.base import ClaimLog, logger
+from tracecomp.ir import InvalidTrace, SourceLine
+from tracecomp.ops.prims import GuardFailed
+from tracecomp.runtime.budget import BudgetError
+from tracecomp.runtime.call_mode import CallMode, current_mode
+from tracecomp.runtime.options import Options
+from tracecomp.runtime.pipeline import Entry, compile_recording
+from tracecomp.tracer import Raised, Untraceable, is_recording, record
+from tracecomp.tracer.modes import RandomState
+
+MAX_TRACES = 64
+MAX_TRACES_FOR_VALUES = 12  # with equal guards on everything but the values in tensors
+MAX_FAILED_REHEARSALS = 16
+
+_MISS: Any = object()
+
+
+class CompileError(RuntimeError):
+    """A call would have run eagerly, and `fallback="error"` forbids that."""
+
+
+class Fallback(NamedTuple):
+    """Why a call ran eagerly."""
+
+    reason: str
+    remedy: str
+    source: SourceLine | None = None
+    tentative: bool = False  # If eager mode raises as well, that is simply the call's outcome.
+
+
+@dataclass
+class Stats:
+    calls: int = 0
+    cache_hits: int = 0
+    cache_misses: int = 0  # calls that were recorded
+    eager_calls: int = 0
+    kernels_built: int = 0
+
+
+@dataclass
+class Variants:
+    """All that is known about calls in one mode. Lists are replaced, never changed, as threads share them."""
+
+    entries: list[Entry] = field(default_factory=list)  # most recently used first
+    dead_ends: list[tuple[Callable[..., Any], Fallback]] = field(default_factory=list)  # with their prologues
+
+
+class JittedFunction:
+    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self.__wrapped__, self.options = fn, options
+        self.counts, self.log = Stats(), ClaimLog()
+        self.variants: dict[Any, Variants] = {}
+        self.last_entry: Entry | None = None
+        self.retraces: list[str] = []  # what had changed, for each trace after the first
+        self.fallbacks: dict[Fallback, int] = {}  # with the number of calls
+        self._traces = self._failures = 0
+        self._may_log = True
+        self._lock = threading.RLock()
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        is_function = isinstance(self.__wrapped__, types.FunctionType)
+        return types.MethodType(self, instance) if instance is not None and is_function else self
+
+    def __reduce__(self) -> Any:
+        """Traces are not kept. A decorated function goes by its name, as functions do."""
+        fn = self.__wrapped__
+        if isinstance(fn, types.FunctionType):
+            holder = functools.reduce(
+                lambda o, n: getattr(o, n, None),
+                fn.__qualname__.split(".")[1:],
+                fn.__globals__.get(fn.__qualname__.split(".")[0]),
+            )
+            if holder is self:
+                return fn.__qualname__
+        return JittedFunction, (fn, self.options)
+
+    def __repr__(self) -> str:
+        return f"<jitted {self.__wrapped__!r}>"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        mode = current_mode()
+        if type(mode) is str:
+            if is_recording():  # Called by other jitted code, of whose trace it becomes a part.
+                return self.__wrapped__(*args, **kwargs)
+            self.counts.calls += 1
+            return self._run_eagerly(Fallback(f"it is called under {mode}", "Call it outside"), args, kwargs)
+        self.counts.calls += 1
+        variants = self.variants.get(mode) or self.variants.setdefault(mode, Variants())
+        entries, misses = variants.entries, []
+        for entry in entries:
+            try:
+                found = entry.prologue(args, kwargs)
+            except Exception:
+                found = "the structure of its inputs"
+            if type(found) is str:
+                misses.append(found)
+                continue
+            result = self._run(entry, found, mode, misses)
+            if type(result) is Fallback:
+                return self._run_eagerly(result, args, kwargs)
+            if result is not _MISS:
+                self.counts.cache_hits += 1
+                if misses:
+                    variants.entries = [entry, *(other for other in variants.entries if other is not entry)]
+                return result
+        outcome = self._on_miss(variants, entries, CallMode(*mode), misses, args, kwargs)
+        return self._run_eagerly(outcome, args, kwargs) if type(outcome) is Fallback else outcome
+
+    def _run(self, entry: Entry, found: Any, mode: Any, misses: list[Any]) -> Any:
+        """Nothing that the caller can see has happened when a guard fails or data turns out to be bad."""
+        random_state = None if entry.rewinds is None else RandomState(entry.rewinds)
+        try:
+            tensors = entry.run(*found[0])
+        except GuardFailed as failure:
+            misses.append((entry, str(failure)))
+            outcome = _MISS
+        except Exception as error:
+            if CallMode(*mode).saved_tensor_hooks:  # It may come from a hook, which must not run twice.
+                raise
+            logger.debug("a compiled call raised", exc_info=True)
+            outcome = Fallback(
+                f"its trace raised {type(error).__name__}: {error}", "Check the inputs", None, True
+            )
+        else:
+            self.last_entry = entry
+            return entry.epilogue(tensors, found[1])
+        if random_state is not None:
+            random_state.restore()
+        return outcome
+
+    def _on_miss(
+        self,
+        variants: Variants,
+        tried: list[Entry],
+        mode: CallMode,
+        misses: list[Any],
+        args: Any,
+        kwargs: Any,
+    ) -> Any:
+        for prologue, fallback in variants.dead_ends:
+            if _passes(prologue, args, kwargs):
+                return fallback
+        with self._lock:
+            known = set(map(id, tried))
+            made_meanwhile = [entry for entry in variants.entries if id(entry) not in known]
+            fitting = next((entry for entry in made_meanwhile if _passes(entry.prologue, args, kwargs)), None)
+            entry = fitting or self._compile(variants, mode, misses, args, kwargs)
+        if isinstance(entry, Fallback):
+            return entry
+        self.counts.cache_hits += fitting is not None
+        found = entry.prologue(args, kwargs)
+        result = _MISS if type(found) is str else self._run(entry, found, mode, misses)
+        if result is _MISS:
+            changed = found if type(found) is str else misses[-1][1]
+            return Fallback(
+                f"its new trace did not fit the very call that made it ({changed})", "Avoid that dependence"
+            )
+        return result
+
+    def _compile(
+        self, variants: Variants, mode: CallMode, misses: list[Any], args: Any, kwargs: Any
+    ) -> Entry | Fallback:
+        by_value = [miss[0] for miss in misses if type(miss) is tuple]
+        cause = next((miss[1] for miss in misses if type(miss) is tuple), None)
+        cause = cause or (f"{misses[0]} changed" if misses else "torch's modes changed")
+        if len(by_value) >= MAX_TRACES_FOR_VALUES:
+            fallback = Fallback(
+                f"it keeps reading new values out of tensors: {cause}", "Keep them in tensors"
+            )
+            variants.entries = [entry for entry in variants.entries if all(entry is not e for e in by_value)]
+            variants.dead_ends = [*variants.dead_ends, (by_value[0].prologue, fallback)]
+            return fallback
+        if self._traces >= MAX_TRACES:
+            return Fallback(
+                f"it has {MAX_TRACES} traces already, and none fits", "See explain() for what keeps changing"
+            )
+        if self._failures >= MAX_FAILED_REHEARSALS:
+            return next(reversed(self.fallbacks), Fallback("recording it keeps failing", "See explain()"))
+        self.counts.cache_misses += 1
+        try:
+            entry = self._record_and_compile(mode, args, kwargs)
+        except Untraceable as failure:
+            fallback = Fallback(failure.reason, failure.remedy, failure.source, isinstance(failure, Raised))
+            if failure.prologue is not None:
+                variants.dead_ends = [*variants.dead_ends, (failure.prologue.python_callable(), fallback)]
+            self._failures += not fallback.tentative
+            _forget_frames(failure)
+            return fallback
+        self.retraces += [cause] if self._traces else []
+        self._traces += 1
+        if entry.recording.logged:
+            self._may_log = False
+        else:
+            variants.entries = [entry, *variants.entries]
+        return entry
+
+    def _record_and_compile(self, mode: CallMode, args: Any, kwargs: Any) -> Entry:
+        try:
+            start = time.perf_counter()
+            recording = record(self.__wrapped__, args, kwargs, self._may_log)
+            seconds = time.perf_counter() - start
+            entry = compile_recording(recording, mode, self.options, self.log)
+        except (InvalidTrace, BudgetError):
+            raise
+        except Exception as error:
+            logger.debug("compiling failed", exc_info=True)
+            raise Untraceable(
+                f"compiling it raised {type(error).__name__}: {error}", "Please report this"
+            ) from error
+        entry.program.passes.seconds["record"] = seconds
+        return entry
+
+    def _run_eagerly(self, fallback: Fallback, args: Any, kwargs: Any) -> Any:
+        if not fallback.tentative:
+            self._report(fallback)
+            return self.__wrapped__(*args, **kwargs)
+        result = self.__wrapped__(*args, **kwargs)
+        self._failures += 1
+        self._report(fallback)
+        return result
+
+    def _report(self, fallback: Fallback) -> None:
+        code = getattr(self.__wrapped__, "__code__", None)
+        source = fallback.source or (code and SourceLine(code.co_filename, code.co_firstlineno))
+        name = getattr(self.__wrapped__, "__qualname__", type(self.__wrapped__).__name__)
+        where = f" ({source})" if source else ""
+        if self.options.fallback == "error":
+            raise CompileError(f"{name} cannot be compiled: {fallback.reason}{where}. {fallback.remedy}.")
+        fallback = fallback._replace(source=source, tentative=False)
+        self.counts.eager_calls += 1
+        self.fallbacks[fallback] = calls = self.fallbacks.get(fallback, 0) + 1
+        if calls == 1:
+            warnings.warn(f"{name} runs eagerly: {fallback.reason}{where}. {fallback.remedy}.", stacklevel=4)
+
+
+def _passes(prologue: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    try:
+        return type(prologue(args, kwargs)) is not str
+    except Exception:
+        return False
+
+
+def _forget_frames(failure: BaseException) -> None:
+    """A traceback would keep the rehearsal's frames, and so the caller's tensors, for the cycle collector."""
+    logger.debug("the rehearsal gave up", exc_info=failure)
+    link: BaseException | None = failure
+    while link is not None:
+        link.__traceback__, link = None, link.__cause__ or link.__context__

@@ -1,0 +1,125 @@
+"""Gradients as functions. They compose with each other and with `jit`."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracecomp import torch_internals
+from tracecomp.ir.proxy import map_leaves
+from tracecomp.runtime.api import jit
+from tracecomp.runtime.function import JittedFunction
+from tracecomp.runtime.module import JittedModule
+from tracecomp.tracer.operators import tensors_in
+
+
+def _compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
+    return fn if isinstance(fn, (JittedFunction, JittedModule)) else jit(fn)
+
+
+def _variable(tensor: Tensor) -> Tensor:
+    """A tensor of its own to differentiate by, which keeps any history that `tensor` has."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        raise TypeError(f"cannot differentiate with respect to a tensor of {tensor.dtype}")
+    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
+
+
+def _has_other_leaves(outputs: list[Tensor], variables: list[Tensor]) -> bool:
+    """Whether anyone else could want to differentiate `outputs`."""
+    with torch_internals.function_modes_disabled():
+        pending: list[Any] = [output.grad_fn for output in outputs if output.grad_fn is not None]
+    ours, seen = set(map(id, variables)), set(pending)
+    for node in pending:
+        if hasattr(node, "variable") and id(node.variable) not in ours:
+            return True
+        following = {parent for parent, _ in node.next_functions if parent is not None} - seen
+        seen |= following
+        pending += following
+    return False
+
+
+def _linearize(call: Callable[[Any], Any], primals: Any) -> tuple[Any, Callable[[Any, bool], Any]]:
+    outer_grad = torch.is_grad_enabled()
+    with torch.enable_grad():
+        variables = map_leaves(Tensor, _variable, primals)
+        result = call(variables)
+    inputs, outputs = tensors_in(variables), tensors_in(result)
+    nested = outer_grad and _has_other_leaves(outputs, inputs)
+
+    def pull_back(cotangent: Any, retain_graph: bool) -> Any:
+        given = tensors_in(cotangent)
+        if len(given) != len(outputs):
+            raise ValueError(
+                f"the function returned {len(outputs)} tensors, but {len(given)} cotangents came"
+            )
+        places = [place for place, output in enumerate(outputs) if output.requires_grad]
+        create_graph = torch.is_grad_enabled() and (nested or any(c.requires_grad for c in given))
+        found: list[Any] = [None] * len(inputs)
+        if places:
+            ends, seeds = [outputs[place] for place in places], [given[place] for place in places]
+            keep = retain_graph or create_graph
+            found = list(torch.autograd.grad(ends, inputs, seeds, keep, create_graph, allow_unused=True))
+        return map_leaves(
+            Tensor, lambda t: torch.zeros_like(t) if (g := found.pop(0)) is None else g, variables
+        )
+
+    return (result if nested else map_leaves(Tensor, Tensor.detach, result)), pull_back
+
+
+_compiled_for_vjp: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def _call(fn: Callable[..., Any], *args: Any) -> Any:
+    return fn(*args)
+
+
+def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+    """Returns `fn(*args)`, and a function from its cotangent to a tuple with a gradient for each argument."""
+    if isinstance(fn, (JittedFunction, JittedModule)):
+        compiled = fn
+    else:  # Traces are kept with the function's code, so that a lambda made on each step finds them again.
+        owner = getattr(fn, "__code__", None) or (fn if isinstance(fn, torch.nn.Module) else type(fn))
+        compiled = functools.partial(_compiled_for_vjp.setdefault(owner, jit(_call)), fn)
+    result, pull_back = _linearize(lambda variables: compiled(*variables), args)
+    return result, lambda cotangent: pull_back(cotangent, True)
+
+
+def value_and_grad(fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -> Callable[..., Any]:
+    """Makes a function that gives the scalar `fn(*args)` and its gradient for the arguments at `argnums`.
+
+    Those arguments may be tensors, or nested lists, tuples and dicts of them. An unused one gets zeros.
+    """
+    compiled, places = _compiled(fn), (argnums,) if isinstance(argnums, int) else tuple(argnums)
+
+    def evaluate(*args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
+        if not all(-len(args) <= place < len(args) and tensors_in(args[place]) for place in places):
+            raise TypeError(
+                f"argnums={argnums} must point at tensors among the {len(args)} positional arguments"
+            )
+
+        def call(variables: Any) -> Tensor:
+            chosen = {place % len(args): variable for place, variable in zip(places, variables)}
+            value = compiled(*[chosen.get(place, arg) for place, arg in enumerate(args)], **kwargs)
+            if not isinstance(value, Tensor) or value.ndim:
+                got = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+                raise TypeError(f"grad needs a function that returns a 0-dim tensor, not {got}; see vjp")
+            return value
+
+        value, pull_back = _linearize(call, tuple(args[place] for place in places))
+        gradients = pull_back(torch.ones_like(value), False)
+        return value, gradients[0] if isinstance(argnums, int) else gradients
+
+    return evaluate
+
+
+def grad(fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -> Callable[..., Any]:
+    """As `value_and_grad`, without the value."""
+    both = value_and_grad(fn, argnums)
+
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        return both(*args, **kwargs)[1]
+
+    return gradient

@@ -1,0 +1,40 @@
+"""The options of `jit`, checked when they are given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tracecomp.executors.base import Executor
+from tracecomp.executors.registry import resolve_executors
+from tracecomp.transforms.base import Transform
+
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "fallback": ("warn", "error"),
+    "dynamic": (None, True, False),
+    "rng": ("eager", "fused"),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    executors: Sequence[Executor | str] | None = None
+    transforms: Sequence[Transform] = ()
+    fallback: str = "warn"
+    memory_budget: int | None = None
+    dynamic: bool | None = None
+    rng: str = "eager"
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            value = getattr(self, name)
+            if not any(type(value) is type(choice) and value == choice for choice in choices):
+                raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+        budget = self.memory_budget
+        if budget is not None and (type(budget) not in (int, float) or not budget >= 0):
+            raise ValueError(f"memory_budget must be None or a number of bytes, not {budget!r}")
+        if not isinstance(self.transforms, (list, tuple)) or not all(
+            isinstance(t, Transform) for t in self.transforms
+        ):
+            raise TypeError(f"transforms must be a list of Transform instances, not {self.transforms!r}")
+        if self.executors is not None:
+            resolve_executors(self.executors, ())

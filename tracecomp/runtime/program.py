@@ -1,0 +1,150 @@
+"""Joins a call's compiled nodes, and the operators that torch runs between them, into one function."""
+
+import functools
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tracecomp.executors.torch_executor import torch_executor
+from tracecomp.ir import BoundSymbol, Effect, Proxy, Scope, Symbol, Trace
+from tracecomp.ops import prims
+from tracecomp.runtime.bridge import Bridge
+from tracecomp.runtime.node import Memory, Node
+from tracecomp.runtime.passes import Passes
+from tracecomp.transforms.cleanup import free_after_last_use
+from tracecomp.transforms.ownership import Bases, detach_aliases
+from tracecomp.transforms.segments import Dataflow, Segment, boundaries, split
+from tracecomp.transforms.simplify import simplify
+
+
+@dataclass
+class Part:
+    segment: Segment
+    inputs: list[Proxy]
+    outputs: list[Proxy]
+    history: list[Trace]  # empty if torch runs it
+    node: Node | None = None
+
+
+class Program:
+    """Plans at once, and builds kernels only in `link`."""
+
+    def __init__(
+        self,
+        flow: Dataflow,
+        cuts: Collection[int],
+        unsaved: Collection[Proxy],
+        passes: Passes,
+        no_grad: bool = True,
+    ) -> None:
+        self.flow, self.passes = flow, passes
+        self.needs_no_grad = not no_grad  # Some argument requires grad, and grad mode will be on.
+        trace, segments = flow.trace, split(flow, cuts)
+        self._places = {proxy: place for place, proxy in enumerate((*trace.args, *trace.outputs))}
+        base = Bases(trace.bound_symbols)
+        overwritten = {base(bsym.args[0]) for bsym in trace.bound_symbols if bsym.sym is prims.copy_}
+        owners = {proxy for proxy in trace.outputs if proxy not in flow.views}
+        memory = Memory(owners, overwritten, set(unsaved), set(trace.args).difference(unsaved))
+        ends = boundaries([segment.bound_symbols for segment in segments], trace.outputs)
+        self.parts = [self._plan(segment, *end, memory) for segment, end in zip(segments, ends)]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [part.node for part in self.parts if part.node is not None]
+
+    @property
+    def guards_after_saving(self) -> bool:
+        """Whether a guard can fail when a pack hook has already been called."""
+        later = itertools.dropwhile(lambda part: not (part.node or part.segment.by_torch), self.parts)
+        bsyms = (bsym for part in itertools.islice(later, 1, None) for bsym in part.segment.bound_symbols)
+        return bool(self.flow.reaches) and any(Effect.GUARDS in bsym.effects for bsym in bsyms)
+
+    def _plan(self, segment: Segment, inputs: list[Proxy], outputs: list[Proxy], memory: Memory) -> Part:
+        if segment.by_torch:
+            memory.follow_views(segment.bound_symbols, ())
+            return Part(segment, inputs, outputs, [])
+        inputs.sort(key=lambda proxy: (proxy not in segment.wrt, self._places.get(proxy, len(self._places))))
+        outputs.sort(key=lambda proxy: self._places.get(proxy, len(self._places)))
+        trace = self.flow.trace.replace(
+            args=inputs, bound_symbols=segment.bound_symbols, output=tuple(outputs)
+        )
+        if segment.reaches:
+            node = Node(
+                trace.replace(function="forward"),
+                inputs[: len(segment.wrt)],
+                self.flow.reaches,
+                memory,
+                self.passes,
+            )
+            return Part(segment, inputs, outputs, node.history, node)
+        history = [trace.replace(function="forward")]
+        self.passes.run(history, "simplify", lambda t: memory.isolate(simplify(t)))
+        if self.needs_no_grad:  # Views made under no_grad would still claim to require grad.
+            history[-1] = detach_aliases(history[-1], outputs)
+        return Part(segment, inputs, outputs, history[1:])
+
+    def link(self, recomputed: dict[int, Scope] | None = None) -> Callable[..., Any]:
+        """`recomputed` gives a scope to whole stages."""
+        scopes, trace = recomputed or {}, self.flow.trace
+        calls = [self._call(part, place) for place, part in enumerate(self.parts)]
+        if len(calls) == 1 and self.parts[0].history and _is_whole(calls[0], trace):
+            return calls[0].sym.fn
+
+        def scope_of(pair: tuple[Part, BoundSymbol]) -> Scope | None:
+            return scopes.get(pair[0].segment.stage) or pair[0].segment.scope
+
+        groups = [
+            (scope, [c for _, c in run]) for scope, run in itertools.groupby(zip(self.parts, calls), scope_of)
+        ]
+        bsyms = []
+        for (scope, group), (inputs, outputs) in zip(
+            groups, boundaries([g for _, g in groups], trace.outputs)
+        ):
+            if scope is None:
+                bsyms += group
+                continue
+            block = self._callable(Trace(inputs, group, tuple(outputs), function="block", names=trace.names))
+            sym = Symbol(scope.name, functools.partial(scope.run, block), exact_strides=True)
+            bsyms.append(BoundSymbol(sym, inputs, {}, tuple(outputs)))
+        return self._callable(trace.replace(bound_symbols=bsyms, name="link"))
+
+    def _callable(self, trace: Trace) -> Callable[..., Any]:
+        with self.passes.timed("print"):
+            return free_after_last_use(torch_executor.claim(trace, self.passes.log)).python_callable()
+
+    def _call(self, part: Part, place: int) -> BoundSymbol:
+        if part.segment.by_torch:
+            return part.segment.bound_symbols[0]
+        fn: Callable[..., Any]
+        if part.node is not None:
+            fn = Bridge(part.node, functools.partial(_compile_again, self.passes))
+            hidden = [None] * (len(part.node.outputs) - len(part.outputs))
+            return BoundSymbol(
+                Symbol(f"node{place}", fn, exact_strides=True), part.inputs, {}, (*part.outputs, *hidden)
+            )
+        fn = self.passes.lower(part.history).python_callable()
+        fn = functools.partial(_without_grad, fn) if self.needs_no_grad else fn
+        return BoundSymbol(
+            Symbol(f"part{place}", fn, exact_strides=True), part.inputs, {}, tuple(part.outputs)
+        )
+
+
+def _is_whole(call: BoundSymbol, trace: Trace) -> bool:
+    """The one part takes the trace's arguments and returns its results, in the same order."""
+    pairs = ((call.args, trace.args), (call.output[: len(trace.output)], trace.output))
+    return all(list(map(id, ours)) == list(map(id, theirs)) for ours, theirs in pairs)
+
+
+def _without_grad(fn: Callable[..., Any], *tensors: torch.Tensor) -> Any:
+    with torch.no_grad():
+        return fn(*tensors)
+
+
+def _compile_again(passes: Passes, trace: Trace, wrt: Sequence[Proxy]) -> Callable[..., Any]:
+    """A backward under create_graph is one more forward to differentiate."""
+    trace = trace.replace(output=(*trace.output,))
+    run = Program(Dataflow.of(trace, wrt, ()), (), (), passes, no_grad=False).link()
+    return lambda *tensors: run(*tensors)[: len(trace.output)]

@@ -1,0 +1,233 @@
+"""Autograd features that neither mode can see, caught by their frames: Functions, checkpoints and hooks."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.utils.checkpoint as torch_checkpoint
+from torch import Tensor
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
+
+from tracecomp import torch_internals
+from tracecomp.ir import Effect, Proxy, Scope, Symbol, proxies_in
+from tracecomp.ir.proxy import map_leaves
+from tracecomp.ops.functional import argument_at
+from tracecomp.ops.prims import GuardFailed
+from tracecomp.tracer.errors import Untraceable
+from tracecomp.tracer.memory import Ref
+from tracecomp.tracer.objects import is_atom
+from tracecomp.tracer.operators import tensors_in, written_places
+from tracecomp.tracer.recorder import Recorder
+from tracecomp.tracer.tensors import check_supported
+from tracecomp.tracer.watcher import OnReturn
+
+
+def checkpoint_scope(preserve_rng_state: bool = True) -> Scope:
+    options = {"use_reentrant": False, "preserve_rng_state": preserve_rng_state}
+    return Scope("checkpoint", functools.partial(torch_checkpoint.checkpoint, **options))
+
+
+def _run_saving_on_cpu(hooks: save_on_cpu, block: Callable[..., Any], *inputs: Tensor) -> Any:
+    with hooks:
+        return block(*inputs)
+
+
+def _summary(result: Any) -> Any:
+    return map_leaves(Tensor, lambda tensor: (tuple(tensor.shape), tensor.dtype), result)
+
+
+def _autocast_contexts() -> list[Callable[[], Any]]:
+    enabled = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+    return [functools.partial(torch.autocast, device, torch.get_autocast_dtype(device)) for device in enabled]
+
+
+def _function_symbol(function: Any, dirty: list[int], result: Any, random: bool, aliases: bool) -> Symbol:
+    """Calls the user's Function for real, so its ctx and its backward work exactly as in eager mode."""
+    expected, contexts = _summary(result), _autocast_contexts()
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        args = tuple(arg.clone() if place in dirty else arg for place, arg in enumerate(args))
+        with contextlib.ExitStack() as stack:
+            for context in contexts:
+                stack.enter_context(context())
+            result = function.apply(*args, **kwargs)
+        if _summary(result) != expected:
+            raise GuardFailed(f"{function.__name__} returns other shapes or numbers than it did")
+        return result, [args[place] for place in dirty]
+
+    effects = Effect.RAISES | Effect.RANDOM if random else Effect.RAISES
+    return Symbol(function.__name__, run, module="autograd", effects=effects, aliases=aliases)
+
+
+class AutogradParts:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.tensors, self.watcher = recorder, recorder.tensors, recorder.watcher
+        self.builder, self.snapshot = recorder.builder, recorder.tensors.snapshot
+        self._scope_owner: Any = None
+        self.watcher.interceptors = {
+            torch.autograd.Function.apply.__func__.__code__: self._on_function,  # type: ignore[attr-defined]
+            torch_internals.checkpoint_generator_code(): self._on_checkpoint,
+            saved_tensors_hooks.__enter__.__code__: self._on_hooks_entered,
+            saved_tensors_hooks.__exit__.__code__: self._on_hooks_left,
+        }
+
+    def _open_scope(self, owner: Any, scope: Scope) -> None:
+        """The outermost scope decides, since all that is saved inside it passes through it."""
+        self.recorder.opaque_to_inner_grad = scope.name
+        if self._scope_owner is None and self.recorder.observer is None:
+            self._scope_owner, self.builder.scope = owner, scope
+
+    def _close_scope(self, owner: Any) -> bool:
+        if self._scope_owner is not owner:
+            return False
+        self._scope_owner = self.builder.scope = None
+        return True
+
+    def _on_checkpoint(self, frame: FrameType) -> None:
+        """The generator behind checkpoint runs once before the user's function and once after it."""
+        self.watcher.muted = frame
+        options = frame.f_locals
+        if "new_frame" in options:
+            self._close_scope(frame)
+        elif options["context_fn"] is not torch_checkpoint.noop_context_fn:
+            raise Untraceable("it calls checkpoint with a context_fn", "Use memory_budget= instead")
+        else:
+            self._open_scope(frame, checkpoint_scope(options["preserve_rng_state"]))
+
+    def _on_hooks_entered(self, frame: FrameType) -> None:
+        hooks = frame.f_locals["self"]
+        if type(hooks) is not save_on_cpu:
+            raise Untraceable("it opens saved-tensor hooks", "Open them around the jitted call")
+        self._open_scope(hooks, Scope("save_on_cpu", functools.partial(_run_saving_on_cpu, hooks)))
+
+    def _on_hooks_left(self, frame: FrameType) -> None:
+        self._close_scope(frame.f_locals["self"])
+
+    def _on_function(self, frame: FrameType) -> OnReturn | None:
+        if self.recorder.observer is not None:
+            return None
+        variables = frame.f_locals
+        function = variables["cls"]
+        if function.__module__.startswith("torch.nn.modules"):
+            raise Untraceable(
+                "a module in it has a backward hook", "Put the hook on the jitted module itself"
+            )
+        with self.recorder.emitting(), torch_internals.function_modes_disabled():
+            args, kwargs = variables["args"], variables["kwargs"]
+            args = tuple(self.tensors.stand_in(arg) if isinstance(arg, Tensor) else arg for arg in args)
+            variables["args"] = args  # A profile hook's writes to f_locals reach the frame.
+            call = _FunctionCall(self.recorder, function, args, kwargs)
+            for argument in (*args, *kwargs.values()):
+                if not tensors_in(argument):
+                    self._pin(argument)
+        self.recorder.observer, self.watcher.names_seen = call.observe, set()
+        return call.finish
+
+    def _pin(self, value: Any) -> None:
+        """`value` is kept in the trace, so later calls must mean the same object by it."""
+        if is_atom(value) or isinstance(value, (type, types.BuiltinFunctionType)):
+            return
+        if node := self.snapshot.node_of(value):
+            return self.snapshot.pin(node)
+        if isinstance(value, types.MethodType):
+            parts = [value.__self__]
+        elif isinstance(value, functools.partial):
+            parts = [value.func, *value.args, *value.keywords.values()]
+        elif isinstance(value, types.FunctionType):
+            parts = [*(cell.cell_contents for cell in value.__closure__ or ()), *(value.__defaults__ or ())]
+        elif type(value) in (list, tuple):
+            parts = list(value)
+        else:
+            raise Untraceable(f"an autograd.Function gets a {type(value).__name__} made during the call")
+        for part in parts:
+            self._pin(part)
+
+
+class _FunctionCall:
+    """Watches one `Function.apply`, and then emits it as one bound symbol."""
+
+    def __init__(self, recorder: Recorder, function: Any, args: Any, kwargs: Any) -> None:
+        self.recorder, self.tensors, self.function = recorder, recorder.tensors, function
+        self.args, self.given = args, [self.tensors.stand_in(tensor) for tensor in tensors_in((args, kwargs))]
+        self.grad_enabled, self.source = torch.is_grad_enabled(), recorder.builder.source
+        operand = functools.partial(self.tensors.operand, grad_enabled=self.grad_enabled)
+        self.operands, self.options = map_leaves(Tensor, operand, (args, kwargs))
+        self.written: set[int] = set()  # storages
+        self.random = False
+
+    def observe(self, op: Any, args: Any, kwargs: Any) -> None:
+        self.random |= torch.Tag.nondeterministic_seeded in op.tags
+        targets = tensors_in([argument_at(args, kwargs, place) for place in written_places(op, args)])
+        for tensor in tensors_in((args, kwargs)):
+            ref = self.tensors.find(tensor)
+            if ref is None or any(tensor is other for other in self.given):
+                continue
+            if ref.buffer.input is None or ref.buffer.version:
+                raise Untraceable(
+                    f"{self.function.__name__} reads a tensor that is not its argument", "Pass it in"
+                )
+            ref.buffer.frozen = f"a tensor that {self.function.__name__} reads without being given it"
+        for target in targets:
+            storage = torch_internals.storage_id(target)
+            self.written.add(storage)
+            for tensor in (*self.given, *(found.stand_in for found in self.tensors.all_inputs())):
+                if torch_internals.storage_id(tensor) == storage:
+                    self.tensors.prepare_write(tensor)
+
+    def finish(self, result: Any) -> None:
+        recorder, names = self.recorder, self.recorder.watcher.names_seen or set()
+        recorder.observer = recorder.watcher.names_seen = None
+        recorder.opaque_to_inner_grad = f"the autograd.Function {self.function.__name__}"
+        if recorder.watcher.failure is not None:
+            return
+        with recorder.emitting(), torch_internals.function_modes_disabled():
+            recorder.builder.source = self.source
+            snapshot = self.tensors.snapshot
+            changed = [node.key for node, _ in snapshot.changed_containers()]
+            changed += [
+                k if isinstance(k, str) else s.node.key for s, keys in snapshot.changed_fields() for k in keys
+            ]
+            if shared := names.intersection(changed):
+                raise Untraceable(f"{self.function.__name__} uses `{shared.pop()}`, which the call changes")
+            if result is None:
+                raise Untraceable(f"{self.function.__name__} raised or returned nothing")
+            self._emit(result)
+
+    def _emit(self, result: Any) -> None:
+        storage_of = torch_internals.storage_id
+        dirty = [
+            i for i, a in enumerate(self.args) if isinstance(a, Tensor) and storage_of(a) in self.written
+        ]
+        if sum(storage_of(tensor) in self.written for tensor in self.given) != len(dirty):
+            raise Untraceable(f"{self.function.__name__} writes to a tensor in a keyword or a list")
+        fresh: dict[int, tuple[Tensor, Proxy]] = {}
+
+        def describe(tensor: Tensor) -> Proxy | None:
+            if id(tensor) in fresh or any(tensor is self.args[place] for place in dirty):
+                return None
+            check_supported(tensor, f"a result of {self.function.__name__}")
+            if self.tensors.find(tensor) is not None:
+                raise Untraceable(f"{self.function.__name__} returns a tensor that it did not make")
+            return fresh.setdefault(id(tensor), (tensor, Proxy.describing(tensor)))[1]
+
+        output = map_leaves(Tensor, describe, result), [Proxy.describing(self.args[place]) for place in dirty]
+        owners: dict[int, Ref] = {storage_of(tensor): self.tensors.ref(tensor) for tensor in self.given}
+        aliases = any(storage_of(tensor) in owners for tensor, _ in fresh.values())
+        sym = _function_symbol(self.function, dirty, result, self.random, aliases)
+        sym.emit(self.operands, self.options, output)
+        carries = any(proxy.requires_grad for proxy in proxies_in((self.operands, self.options)))
+        for place, value in zip(dirty, output[1]):
+            value.requires_grad = carries and self.args[place].requires_grad
+            self.tensors.ref(self.args[place]).write(value, self.grad_enabled)
+        for tensor, proxy in fresh.values():
+            proxy.requires_grad = carries and tensor.requires_grad
+            ref = self.tensors.add(tensor, proxy)
+            owner = owners.setdefault(storage_of(tensor), ref)
+            if owner is not ref:
+                owner.buffer.frozen = ref.buffer.frozen = (
+                    f"memory that {self.function.__name__} returned a view of"
+                )

@@ -1,0 +1,28 @@
+"""How a rehearsal gives up."""
+
+from tracecomp.ir import SourceLine, Trace
+
+MOVE_IT_OUT = "Move it out of the jitted function"
+
+
+class Untraceable(BaseException):
+    """Ends a rehearsal before something takes effect. Not an Exception, so that user code lets it pass."""
+
+    def __init__(
+        self,
+        reason: str,
+        remedy: str = MOVE_IT_OUT,
+        source: SourceLine | None = None,
+        prologue: Trace | None = None,
+    ) -> None:
+        super().__init__(reason)
+        self.reason, self.remedy, self.source = reason, remedy, source
+        self.prologue = prologue  # passes for calls that are bound to fail in the same way
+
+
+class Raised(Untraceable):
+    """The function, or an operator in it, raised. That says nothing about the next call."""
+
+
+class NeedsAutograd(Untraceable):
+    """The function turns autograd on, or runs it, so it is rehearsed again with everything kept."""

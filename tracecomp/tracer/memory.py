@@ -1,0 +1,135 @@
+"""Functionalization: which proxy each real tensor stands for, as views are taken and memory is written.
+
+A write gives the buffer a new value, and a view is taken again from that value when it is next read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from tracecomp.ir import BoundSymbol, Proxy, current_builder, layout, proxies_in
+from tracecomp.ops import boundary, lang, prims
+from tracecomp.ops.aten import aten, symbol_for
+from tracecomp.ops.dtypes import is_differentiable
+from tracecomp.tracer.errors import Untraceable
+from tracecomp.tracer.snapshot import Node
+
+
+@dataclass(eq=False)
+class Input:
+    node: Node
+    stand_in: torch.Tensor
+    proxy: Proxy
+    buffer: Buffer
+    backup: torch.Tensor | None = None  # its data, from before the first write
+    write_modes: set[str] = field(default_factory=set)
+    layout_changes: list[tuple[Any, Any, Any]] = field(default_factory=list)  # such as t_()
+    offset_matters: bool = False
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A block of memory, as the tensor that first had it sees it."""
+
+    value: Proxy
+    offset: int = 0
+    input: Input | None = None
+    version: int = 0
+    saved: bool = False  # by eager autograd
+    frozen: str = ""  # why a write could not be reproduced
+
+
+@dataclass(eq=False)
+class Ref:
+    """A tensor: the whole of `buffer`, or else the view that `take` makes of `parent`."""
+
+    buffer: Buffer
+    parent: Ref | None = None
+    take: Callable[[Proxy], Proxy] | None = None
+    cut: str = ""  # "detach" or "data", if autograd does not follow this step
+    proxy: Proxy | None = None
+    version: int = -1
+
+    def chain(self) -> list[Ref]:
+        refs = [self]
+        while refs[-1].parent is not None:
+            refs.append(refs[-1].parent)
+        return refs
+
+    def read(self) -> Proxy:
+        stale, ref = [], self
+        while ref.parent is not None and ref.version != self.buffer.version:
+            stale.append(ref)
+            ref = ref.parent
+        proxy = self.buffer.value if ref.parent is None else ref.proxy
+        assert proxy is not None
+        for ref in reversed(stale):
+            parent, proxy = proxy, ref.take(proxy) if ref.take else proxy
+            if proxy is not parent:
+                proxy.requires_grad = parent.requires_grad and not ref.cut and is_differentiable(proxy.dtype)
+            ref.proxy, ref.version = proxy, self.buffer.version
+        return proxy
+
+    def rename(self, proxy: Proxy) -> None:
+        """The same value, under a proxy with another history."""
+        if self.parent is None:
+            self.buffer.value = proxy
+        self.proxy = proxy
+
+    def write(self, value: Proxy, grad_enabled: bool) -> None:
+        buffer, chain = self.buffer, self.chain()
+        cuts = {ref.cut for ref in chain}
+        mode = "data" if "data" in cuts else "detach" if "detach" in cuts or not grad_enabled else "tracked"
+        if mode != "tracked" and value.requires_grad:
+            raise Untraceable(
+                "it writes a value that requires grad through a detached alias", "Clone it first"
+            )
+        old, gains_history = buffer.value, value.requires_grad
+        for ref in chain[:-1]:
+            assert ref.parent is not None
+            value = _scatter(ref.parent.read(), ref.take, value)
+        value = lang.with_strides(value, old.strides)
+        value = prims.with_history(value, old) if mode != "tracked" and old.requires_grad else value
+        value.requires_grad = gains_history or old.requires_grad
+        buffer.value = value
+        buffer.version += 1
+        if buffer.input is not None:
+            buffer.input.write_modes.add(mode)
+
+
+def _scatter(parent: Proxy, take: Callable[[Proxy], Proxy] | None, value: Proxy) -> Proxy:
+    """`parent`, with `value` in the place of the view that `take` makes."""
+    if take is None:
+        return value
+    builder = current_builder()
+    with builder.nested() as emitted:
+        view = take(parent)
+    builder.bound_symbols += (steps := [leaf for bsym in emitted for leaf in bsym.leaves()])
+    for step in reversed(steps):
+        if any(view is output for output in proxies_in(step.output)):
+            view, value = step.args[0], _undo(step, value)
+    return value
+
+
+def _undo(step: BoundSymbol, value: Proxy) -> Proxy:
+    source, *rest = step.args
+    if step.sym in (prims.alias, prims.stop_gradient):
+        return value
+    if step.sym is prims.reshape:
+        return lang.reshape(value, source.shape)
+    if step.sym is prims.permute:
+        return lang.permute(value, map(rest[0].index, range(source.ndim)))
+    if step.sym is prims.narrow:
+        dim, start, length, stride = rest
+        return symbol_for(aten.slice_scatter.default)(
+            source, value, dim, start, start + length * stride, stride
+        )
+    if step.sym is symbol_for(aten.diagonal.default):
+        return symbol_for(aten.diagonal_scatter.default)(source, value, *rest)
+    if step.sym is boundary.strided_view and not layout.overlaps_itself(rest[0], rest[1]):
+        return boundary.strided_scatter(source, value, *rest[1:])
+    raise Untraceable(f"it writes through a view made by {step.sym.name}", "Write to the base tensor")

@@ -1,0 +1,294 @@
+"""Runs each operator for real, and emits what it did."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracecomp import torch_internals
+from tracecomp.ir import Effect, Proxy, layout, proxies_in
+from tracecomp.ir.proxy import map_leaves
+from tracecomp.ops import boundary, prims
+from tracecomp.ops.aten import ShapeRuleMismatch, aten, symbol_for
+from tracecomp.ops.dtypes import STORED, is_differentiable
+from tracecomp.ops.functional import Place, argument_at, decompose_write, on_copies
+from tracecomp.tracer.errors import Raised, Untraceable
+from tracecomp.tracer.memory import Ref
+from tracecomp.tracer.tensors import TensorTable, check_supported
+
+# Their schemas do not say that, in training, they update the running statistics.
+_HIDDEN_WRITERS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+_LAYOUT_CHANGES = ("t_", "transpose_", "squeeze_", "unsqueeze_", "detach_")
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_leaves(Tensor, found.append, tree)
+    return found
+
+
+def written_places(op: Any, args: Any) -> tuple[Place, ...]:
+    name = torch_internals.operator_name(op)[1]
+    if name in _HIDDEN_WRITERS and args[5] and args[3] is not None:
+        return (3, 4)
+    if name == "batch_norm_update_stats" and args[1] is not None:
+        return (1, 2)
+    return torch_internals.written_arguments(op)
+
+
+def run_operator(op: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        return op(*args, **kwargs)
+    except Exception as error:
+        raise Raised(f"{op} raised {type(error).__name__}", "Check its arguments beforehand") from None
+
+
+class OperatorRecorder:
+    def __init__(self, tensors: TensorTable) -> None:
+        self.tensors = tensors
+        self.generators: dict[torch.Generator, Tensor] = {}  # with their states from before the call
+        self.where = ""  # the user's line
+        self.cut = ""  # set while the user's call is `detach` or `.data`
+        self.operands: dict[int, Proxy] = {}  # of the user's call, by tensor id
+        self.consumed: set[int] = set()
+
+    def record(self, op: Any, args: Any, kwargs: Any, grad_enabled: bool) -> Any:
+        given = tensors_in((args, kwargs))
+        self.consumed.update(map(id, given))
+        self.note_generators((*args, *kwargs.values()))
+        if op is aten.lift_fresh.default:
+            return self._constant(args[0])
+        if torch.Tag.inplace_view in op.tags:
+            return self._change_layout(op, args, kwargs)
+        if op.is_view or op is aten._unsafe_view.default or "unsafe_split" in op.__name__:
+            return self._view(op, args, kwargs, grad_enabled)
+        operands, options = map_leaves(Tensor, lambda t: self._operand(t, grad_enabled), (args, kwargs))
+        plain = not any(tensor.is_neg() or tensor.is_conj() for tensor in given)
+        if places := written_places(op, args):
+            return self._write(op, places, args, kwargs, operands, options, grad_enabled, plain)
+        result = run_operator(op, args, kwargs)
+        if op is aten._local_scalar_dense.default:
+            self.guard_value(operands[0], args[0])
+        elif any(
+            isinstance(x, (int, float, complex)) for x in (result if type(result) is tuple else (result,))
+        ):
+            self._guard_result(op, operands, options, result)
+        else:
+            self._adopt(result, self._emit(op, operands, options, result, plain), given, (operands, options))
+        return result
+
+    def note_generators(self, values: Any) -> None:
+        for value in values:
+            if isinstance(value, torch.Generator) and value not in self.generators:
+                self.generators[value] = value.get_state()
+
+    def guard_value(self, proxy: Proxy, tensor: Tensor) -> None:
+        with torch_internals.dispatch_modes_disabled():
+            prims.guard(proxy, repr(tensor.tolist()), self.where)
+
+    def _operand(self, tensor: Tensor, grad_enabled: bool) -> Proxy:
+        known = self.operands.get(id(tensor))
+        return self.tensors.operand(tensor, grad_enabled) if known is None else known
+
+    def _emit(self, op: Any, operands: Any, options: Any, result: Any, plain: bool) -> Any:
+        sym, results = symbol_for(op), tensors_in(result)
+        for tensor in results:
+            check_supported(tensor, f"the result of {sym}")
+        if plain and all(tensor.dtype in STORED for tensor in results):
+            try:
+                output = sym.decompose(operands, options, result)
+            except ShapeRuleMismatch as error:
+                raise Untraceable(
+                    f"tracecomp has a wrong shape rule: {error}", "Please report this"
+                ) from None
+            if output is not NotImplemented:
+                return output
+        output = map_leaves(Tensor, Proxy.describing, result)
+        if torch.Tag.dynamic_output_shape in op.tags and _shape_depends_on_data(op, operands, options):
+            return boundary.data_dependent(op).emit((self.where, _shapes(result), *operands), options, output)
+        return sym.emit(operands, options, output, effects=Effect.NONE if sym.meta else Effect.RAISES)
+
+    def _adopt(self, result: Any, output: Any, given: list[Tensor], operands: Any) -> None:
+        """Enters the new tensors that an operator returned."""
+        carries = any(proxy.requires_grad for proxy in proxies_in(operands))
+        used = {torch_internals.storage_id(tensor) for tensor in given}
+        for tensor, proxy in zip(tensors_in(result), proxies_in(output), strict=True):
+            if any(tensor is other for other in given):
+                continue  # An in-place operator returns what it wrote to.
+            if torch_internals.storage_id(tensor) in used:
+                raise Untraceable("an operator returns shared memory without declaring it")
+            used.add(torch_internals.storage_id(tensor))
+            proxy.requires_grad = carries and is_differentiable(proxy.dtype)
+            self.tensors.add(tensor, proxy)
+
+    def _guard_result(self, op: Any, operands: Any, options: Any, result: Any) -> None:
+        """An operator that returns Python numbers, such as `equal`."""
+        if tensors_in(result):
+            raise Untraceable(f"{op} returns both tensors and numbers")
+        boundary.guard_result.emit((op, repr(result), self.where, *operands), options, None)
+
+    def _constant(self, tensor: Tensor) -> Tensor:
+        if self.tensors.find(tensor) is not None:
+            return tensor
+        check_supported(tensor, "a constant")
+        if tensor.numel() == 1 and tensor.dtype in STORED:
+            proxy = prims.full(tuple(tensor.shape), tensor.item(), tensor.dtype, tensor.device)
+        else:
+            proxy = boundary.constant.emit((tensor.clone(),), {}, Proxy.describing(tensor.clone()))
+        ref = self.tensors.add(tensor, proxy)
+        if not tensor.untyped_storage().resizable():
+            if not layout.same_layout(proxy.shape, proxy.strides, tensor.stride()):
+                raise Untraceable("it wraps a strided numpy array in a tensor", "Pass a tensor in")
+            ref.buffer.frozen = BORROWED
+        return tensor
+
+    def _view(self, op: Any, args: Any, kwargs: Any, grad_enabled: bool) -> Any:
+        base, *rest = args
+        if tensors_in((rest, kwargs)):
+            raise Untraceable(f"{op} takes a view at positions held in a tensor")
+        result, parent = run_operator(op, args, kwargs), self.tensors.ref(base)
+        if op is aten.detach.default:  # Autograd also detaches for its own ends, and then restores history.
+            self.tensors.add_view(result, parent, prims.stop_gradient if self.cut else None, self.cut)
+            self.tensors.ref(result).read()
+            return result
+        source = self._operand(base, grad_enabled)
+        cut = "detach" if source is not parent.read() else ""
+        if op is aten.as_strided.default:
+            self._strided_view(result, parent, cut, explicit_offset=len(args) > 3 and args[3] is not None)
+            return result
+        plain = not (base.is_neg() or base.is_conj())
+        output = self._emit(op, (source, *rest), kwargs, result, plain)
+        likes = map_leaves(Tensor, _metadata, result)
+        for place, (tensor, proxy) in enumerate(zip(tensors_in(result), proxies_in(output), strict=True)):
+            take = functools.partial(self._take_again, op, rest, kwargs, likes, plain, place, bool(cut))
+            ref = self.tensors.add_view(tensor, parent, take, cut)
+            ref.proxy, ref.version = proxy, parent.buffer.version
+            proxy.requires_grad = source.requires_grad and is_differentiable(proxy.dtype)
+        return result
+
+    def _take_again(
+        self, op: Any, rest: Any, kwargs: Any, likes: Any, plain: bool, place: int, cut: bool, parent: Proxy
+    ) -> Proxy:
+        sym, operands = symbol_for(op), (prims.stop_gradient(parent) if cut else parent, *rest)
+        output = sym.decompose(operands, kwargs) if plain else NotImplemented
+        if output is NotImplemented:
+            output = sym.emit(operands, kwargs, map_leaves(functools.partial, lambda make: make(), likes))
+        return proxies_in(output)[place]
+
+    def _strided_view(self, result: Tensor, parent: Ref, cut: str, explicit_offset: bool) -> None:
+        """It can reach outside its operand, so it is taken from the whole buffer."""
+        chain, buffer = parent.chain(), parent.buffer
+        whole, shape, strides = buffer.value, tuple(result.shape), result.stride()
+        offset = int(result.storage_offset()) - buffer.offset
+        inside = offset >= 0 and offset + layout.extent(shape, strides) <= whole.numel()
+        same_view = (shape, strides, offset) == (whole.shape, whole.strides, 0)
+        if whole.dtype is not result.dtype or not (
+            same_view or (inside and layout.is_dense(whole.shape, whole.strides))
+        ):
+            raise Untraceable("as_strided reaches memory outside the tensor that the function was given")
+        if buffer.input is not None and explicit_offset:
+            buffer.input.offset_matters = True
+        cut = next((ref.cut for ref in chain if ref.cut), cut)
+
+        def take(base: Proxy) -> Proxy:
+            return boundary.take_strided(prims.stop_gradient(base) if cut else base, shape, strides, offset)
+
+        self.tensors.add_view(result, chain[-1], take, cut).read()
+
+    def _change_layout(self, op: Any, args: Any, kwargs: Any) -> Tensor:
+        """`t_()` and its like: from now on the same tensor object is a view of what it was."""
+        tensor, name = args[0], torch_internals.operator_name(op)[1]
+        found = self.tensors.inputs.get(id(tensor))
+        if name == "resize_" and tuple(args[1]) == tensor.shape and not kwargs:
+            return tensor
+        if name == "resize_" and tensor.numel() == 0 and found is None:
+            return self._adopt_resized(run_operator(op, args, kwargs))
+        if found is not None and (name not in _LAYOUT_CHANGES or tensor.requires_grad):
+            raise Untraceable(f"it calls {name} on {found.node.path}", "Use the out-of-place form")
+        if name not in (*_LAYOUT_CHANGES, "as_strided_"):
+            raise Untraceable(f"it calls {name}, which changes a tensor's memory", "Make a new tensor")
+        view = self._view(torch_internals.out_of_place_overload(op), args, kwargs, True)
+        self.tensors.refs[tensor] = self.tensors.ref(view)
+        self.operands.clear()
+        if found is not None:
+            found.layout_changes.append((op, args[1:], kwargs))
+        return run_operator(op, args, kwargs)
+
+    def _adopt_resized(self, tensor: Tensor) -> Tensor:
+        """An empty tensor that has grown has no contents yet."""
+        sym = symbol_for(aten.empty_strided.default)
+        options = {"dtype": tensor.dtype, "device": tensor.device}
+        self.tensors.add(
+            tensor, sym.emit((tuple(tensor.shape), tensor.stride()), options, Proxy.describing(tensor))
+        )
+        self.operands.clear()
+        return tensor
+
+    def _write(
+        self,
+        op: Any,
+        places: tuple[Place, ...],
+        args: Any,
+        kwargs: Any,
+        operands: Any,
+        options: Any,
+        grad_enabled: bool,
+        plain: bool,
+    ) -> Any:
+        written = [argument_at(args, kwargs, place) for place in places]
+        targets, declared = tensors_in(written), bool(torch_internals.written_arguments(op))
+        shapes = _shapes(targets)
+        for target in targets:
+            self.tensors.prepare_write(target, check_saved=declared)
+        result = run_operator(op, args, kwargs)
+        fresh = [t for t in tensors_in(result) if not any(t is target for target in targets)]
+        output, values = None, None
+        if plain and op is aten.native_batch_norm.default:
+            functional = symbol_for(aten._native_batch_norm_legit_functional.default)
+            parts = functional.decompose(operands, options, (*result, *targets))
+            output, values = (None, None) if parts is NotImplemented else (parts[:3], parts[3:])
+        elif plain and not fresh and shapes == _shapes(targets):
+            values = decompose_write(op, operands, options)
+        if values is None:
+            output = map_leaves(
+                Tensor, lambda t: Proxy.describing(t) if any(t is f for f in fresh) else None, result
+            )
+            copies = map_leaves(Tensor, Proxy.describing, tuple(written))
+            on_copies(op, places).emit(operands, options, (output, copies))
+            values = proxies_in(copies)
+            if torch.Tag.dynamic_output_shape in op.tags:
+                raise Untraceable(f"{op} resizes its out= argument by its data", "Use its return value")
+        self._adopt(fresh, output, targets, (operands, options))
+        carries = declared and any(proxy.requires_grad for proxy in proxies_in((operands, options)))
+        for target, value, shape in zip(targets, values, shapes):
+            value.requires_grad = carries and is_differentiable(value.dtype)
+            self._store(target, value, shape, grad_enabled)
+        self.operands.clear()
+        return result
+
+    def _store(self, target: Tensor, value: Proxy, old_shape: Any, grad_enabled: bool) -> None:
+        ref = self.tensors.ref(target)
+        if target.shape == old_shape:
+            ref.write(value, grad_enabled)
+        elif ref.buffer.input is None and 0 in old_shape:
+            self.tensors.add(target, value)
+        else:
+            raise Untraceable("an out= argument has to be resized", "Give it the shape of the result")
+
+
+BORROWED = "a tensor that shares memory with a numpy array"
+
+
+def _metadata(tensor: Tensor) -> functools.partial[Proxy]:
+    return functools.partial(Proxy, tensor.shape, tensor.dtype, tensor.device, tensor.stride())
+
+
+def _shapes(tree: Any) -> list[tuple[int, ...]]:
+    return [tuple(tensor.shape) for tensor in tensors_in(tree)]
+
+
+def _shape_depends_on_data(op: Any, operands: Any, options: Any) -> bool:
+    if op is aten.index.Tensor:
+        return any(index.dtype in (torch.bool, torch.uint8) for index in proxies_in(operands[1]))
+    return options.get("output_size") is None

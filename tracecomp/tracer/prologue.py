@@ -1,0 +1,103 @@
+"""Completes the prologue, once the rehearsal has shown which tensors and settings mattered."""
+
+import collections
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracecomp.ir import Trace, layout
+from tracecomp.tracer import objects
+from tracecomp.tracer.errors import Raised
+from tracecomp.tracer.memory import Input
+from tracecomp.tracer.snapshot import Node, Snapshot, guard_line
+
+
+def writes_overlap(tensors: Sequence[Tensor], spans: Sequence[tuple[int, bool]]) -> bool:
+    """Whether a tensor that is written shares bytes with another. Each span is (bytes, is written)."""
+    end_of_any = end_of_written = 0
+    for start, (size, written) in sorted(zip(map(Tensor.data_ptr, tensors), spans)):
+        if size and start < (end_of_any if written else end_of_written):
+            return True
+        end_of_any = max(end_of_any, start + size)
+        end_of_written = max(end_of_written, start + size) if written else end_of_written
+    return False
+
+
+def finish_prologue(
+    snapshot: Snapshot,
+    inputs: list[Input],
+    fetched: Iterable[str],
+    written: set[Node],
+    settings: Iterable[Any],
+) -> Trace:
+    """`prologue(args, kwargs)` gives (tensors, objects), or the name of the first thing that has changed."""
+    source = snapshot.source
+    for found in inputs:
+        _guard_tensor(snapshot, found)
+    _guard_distinct(snapshot, written)
+    for getter in settings:
+        try:
+            value = getter()
+        except (TypeError, RuntimeError):
+            continue  # It takes arguments.
+        if objects.is_atom(value):
+            snapshot.guard(f"{source.constant(getter)}() != {source.constant(value)}", f"{getter.__name__}()")
+    tensors = source.assign(f"({''.join(f'{found.node.expression}, ' for found in inputs)})")
+    if any(found.write_modes for found in inputs) and len(inputs) > 1:
+        spans = [(_span(found), bool(found.write_modes)) for found in inputs]
+        if writes_overlap([found.node.value for found in inputs], spans):
+            raise Raised("it writes to a tensor that shares memory with another input", "Pass a clone")
+        check = f"{source.constant(writes_overlap)}({tensors}, {source.constant(spans)})"
+        snapshot.guard(check, "which inputs share memory")
+    return source.as_trace("prologue", "args, kwargs", f"{tensors}, ({''.join(f'{e}, ' for e in fetched)})")
+
+
+def _span(found: Input) -> int:
+    return layout.extent(found.proxy.shape, found.proxy.strides) * found.proxy.dtype.itemsize
+
+
+def _guard_tensor(snapshot: Snapshot, found: Input) -> None:
+    node, tensor = found.node, found.node.value
+    name, constant = node.expression, snapshot.source.constant
+    checks = {
+        "shape": f"{name}.shape != {tuple(tensor.shape)}",
+        "stride()": f"{name}.stride() != {tensor.stride()}",
+        "dtype": f"{name}.dtype is not {constant(tensor.dtype)}",
+        "device": f"not {name}.is_cpu" if tensor.is_cpu else f"{name}.device != {constant(tensor.device)}",
+        "requires_grad": f"{name}.requires_grad is not {tensor.requires_grad}",
+    }
+    if tensor.requires_grad:
+        checks["is_leaf"] = f"{name}.is_leaf is not {tensor.is_leaf}"
+    if type(tensor) is not torch.nn.Parameter and (tensor.is_floating_point() or tensor.is_complex()):
+        checks["is_neg()"] = f"{name}.is_neg() is not {tensor.is_neg()}"
+    if tensor.is_complex():
+        checks["is_conj()"] = f"{name}.is_conj() is not {tensor.is_conj()}"
+    if not tensor.ndim or 0 in tensor.stride():  # Sparse tensors report such strides.
+        checks["layout"] = f"{name}.layout is not {constant(torch.strided)}"
+    if found.write_modes:
+        checks["is_inference()"] = f"{name}.is_inference() is not {tensor.is_inference()}"
+    if found.offset_matters:
+        checks["storage_offset()"] = f"{name}.storage_offset() != {tensor.storage_offset()}"
+    node.later_guards[:0] = [guard_line(failure, f"{node.path}.{what}") for what, failure in checks.items()]
+
+
+def _guard_distinct(snapshot: Snapshot, written: set[Node]) -> None:
+    """Objects that were two must not now be one: `is` would answer otherwise, and stores would collide."""
+    groups: dict[type, list[Node]] = collections.defaultdict(list)
+    for node in snapshot.nodes.values():
+        kind = type(node.value)
+        by_identity = node.expression in snapshot.source.constants
+        common = kind in (dict, list, collections.OrderedDict, set) and not (
+            node.is_argument or node in written
+        )
+        has_identity = kind is not tuple and (node.stores or node.items is not None)
+        if has_identity and not (by_identity or common or node.expression == "kwargs"):
+            groups[kind].append(node)
+    for kind, nodes in groups.items():
+        if len(nodes) > 1 and any(node.is_argument or node in written for node in nodes):
+            ids = ", ".join(f"id({node.expression})" for node in nodes)
+            snapshot.guard(
+                f"len({{{ids}}}) != {len(nodes)}", f"which of the {kind.__name__} objects are the same"
+            )

@@ -1,0 +1,338 @@
+"""The two modes of a rehearsal: one marks the user's calls, and one under it sees every operator."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from tracecomp import torch_internals
+from tracecomp.ir import BoundSymbol, Builder, Effect, Proxy, Symbol, layout, proxies_in
+from tracecomp.ir.builder import no_builder
+from tracecomp.ir.proxy import map_leaves
+from tracecomp.ops import prims
+from tracecomp.ops.calls import call_symbol
+from tracecomp.ops.dtypes import is_differentiable
+from tracecomp.tracer import call_rules
+from tracecomp.tracer.errors import NeedsAutograd, Raised, Untraceable
+from tracecomp.tracer.operators import OperatorRecorder, run_operator, tensors_in, written_places
+from tracecomp.tracer.snapshot import guard_line
+from tracecomp.tracer.tensors import TensorTable, with_dummy_history
+from tracecomp.tracer.watcher import Watcher
+
+
+@dataclass
+class Call:
+    """A call that the user wrote, and the span of bound symbols that it came down to."""
+
+    bsym: BoundSymbol
+    start: int
+    stop: int
+
+
+class Recorder:
+    def __init__(self, builder: Builder, watcher: Watcher, tensors: TensorTable, keeps_saved: bool) -> None:
+        self.builder, self.watcher, self.tensors = builder, watcher, tensors
+        self.operators = OperatorRecorder(tensors)
+        self.keeps_saved = keeps_saved
+        self.calls: list[Call] = []
+        # While set, operators belong to something that is recorded whole, and are only shown to this.
+        self.observer: Callable[[Any, Any, Any], None] | None = None
+        self.opaque_to_inner_grad = ""
+        self.drew = False
+        self._grad_enabled_at_call = True
+        self._function_mode, self._dispatch_mode = _FunctionMode(self), _DispatchMode(self)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        try:
+            hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, lambda tensor: tensor)
+            with torch_internals.saved_tensor_hooks_hidden(), hooks, self._dispatch_mode, self._function_mode:
+                yield
+        finally:
+            del self._function_mode, self._dispatch_mode  # No cycle may keep the call's tensors alive.
+            self.observer = None
+
+    @contextlib.contextmanager
+    def emitting(self) -> Iterator[None]:
+        """For our own code, in the middle of the user's."""
+        hook = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            if hook is not None:
+                self.builder.source = self.watcher.user_line()
+                self.operators.where = str(self.builder.source)
+            with self.builder:
+                yield
+        except Untraceable as failure:
+            self.watcher.give_up(failure)
+        finally:
+            sys.setprofile(hook)
+
+    def _pack(self, tensor: Tensor) -> Tensor | None:
+        with self.emitting(), torch_internals.function_modes_disabled():
+            if ref := self.tensors.find(tensor):
+                ref.buffer.saved = True
+            return tensor.detach() if self.keeps_saved else None
+
+    def on_operator(self, op: Any, args: Any, kwargs: Any) -> Any:
+        namespace = torch_internals.operator_name(op)[0]
+        if self.watcher.failure is not None:
+            raise self.watcher.failure
+        self.drew |= torch.Tag.nondeterministic_seeded in op.tags
+        if namespace == "profiler":
+            return op(*args, **kwargs)
+        if "c10d" in namespace:
+            raise Untraceable("it calls a collective")
+        if self.observer is not None or self.watcher.muted is not None:
+            if self.observer is not None:
+                self.observer(op, args, kwargs)
+            self.operators.note_generators((*args, *kwargs.values()))
+            for target in tensors_in([args[p] for p in written_places(op, args) if isinstance(p, int)]):
+                if self.tensors.find(target) is not None:
+                    self.tensors.prepare_write(target)
+            return run_operator(op, args, kwargs)
+        if expand := torch_internals.composite_kernel(op):
+            with self._dispatch_mode:
+                return run_operator(expand, args, kwargs)
+        # A custom operator's autograd formula turns grad mode off on its way down.
+        grad_enabled = torch.is_grad_enabled() or (namespace != "aten" and self._grad_enabled_at_call)
+        return self.operators.record(op, args, kwargs, grad_enabled)
+
+    def on_call(self, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        name, given = call_rules.name_of(fn), tensors_in((args, kwargs))
+        unrecorded = self.observer is not None or self.watcher.muted is not None
+        if not unrecorded and name in call_rules.REFUSED:
+            raise Untraceable(f"it uses Tensor.{name}, which {call_rules.REFUSED[name]}")
+        if getattr(fn, "__name__", "") in ("__set__", "__delete__") and name != "requires_grad":
+            raise Untraceable(
+                f"it assigns to a tensor's .{name}", "Use copy_, or assign outside the function"
+            )
+        if name == "grad" and fn is not torch.autograd.grad:
+            return self._read_grad(args[0])
+        if any(self.tensors.stand_in(tensor) is not tensor for tensor in given):
+            args, kwargs = _replace_tensors(self.tensors.stand_in, (args, kwargs))
+            given = tensors_in((args, kwargs))
+        if name in call_rules.METADATA and getattr(fn, "__name__", "") != "__set__":
+            self._guard_rare_metadata(name, given)
+            return fn(*args, **kwargs)
+        if unrecorded:
+            result = fn(*args, **kwargs)
+        elif isinstance(fn, Symbol):
+            result = self._call_custom_symbol(fn, args, kwargs)
+        elif name in ("requires_grad_", "requires_grad"):
+            result = self._set_requires_grad(fn, args, kwargs)
+        else:
+            result = (
+                self._reenter(fn, types, args, kwargs) if name in call_rules.TRANSPARENT else NotImplemented
+            )
+            result = self._record_call(fn, name, args, kwargs, given) if result is NotImplemented else result
+        return _replace_tensors(self.tensors.original, result)
+
+    def _reenter(self, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        with self._function_mode:
+            return torch_internals.call_under_mode(fn, types, args, kwargs)
+
+    def _record_call(self, fn: Any, name: str, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
+        operators, emitted = self.operators, self.builder.bound_symbols
+        self._grad_enabled_at_call = grad_enabled = torch.is_grad_enabled()
+        if "attention" in name:
+            self.watcher.settings_read[torch_internals.attention_backends] = None
+        if fn is torch.autograd.grad:
+            self._check_inner_grad(args, kwargs)
+        # Reading brings stale views up to date, which is no part of this call.
+        operands = {id(tensor): self.tensors.operand(tensor, grad_enabled) for tensor in given}
+        operators.operands = {} if grad_enabled else dict(operands)
+        operators.cut = {"detach": "detach", "detach_": "detach", "data": "data"}.get(name, "")
+        operators.consumed.clear()
+        start = len(emitted)
+        buffers = {buffer: buffer.version for buffer in (self.tensors.ref(tensor).buffer for tensor in given)}
+        try:
+            result = call_rules.EQUIVALENTS.get(fn, fn)(*args, **kwargs)
+        except Exception as error:
+            if len(emitted) > start:  # It may have depended on data that no guard covers.
+                raise Raised(
+                    f"{name} raised {type(error).__name__}", "Check its arguments beforehand"
+                ) from None
+            raise
+        finally:
+            operators.operands, operators.cut = {}, ""
+        results = tensors_in(result)
+        self._guard_values_read_directly(name, given, results, result, operands)
+        if name == "detach_":
+            self._detach_in_place(args[0])
+        if (
+            len(results) == 1
+            and fn is not torch.autograd.grad
+            and self.tensors.ref(results[0]).buffer not in buffers
+        ):
+            self._make_whole_buffer(results[0])
+        unchanged = all(buffer.version == version for buffer, version in buffers.items())
+        visible = (
+            results
+            and unchanged
+            and fn is not torch.autograd.grad
+            and not torch_internals.any_autocast_enabled()
+        )
+        if visible and all(tensor is not other for tensor in results for other in given):
+            output = map_leaves(Tensor, lambda tensor: self.tensors.ref(tensor).read(), result)
+            arguments = map_leaves(Tensor, lambda tensor: operands[id(tensor)], (args, kwargs))
+            bsym = BoundSymbol(call_symbol(fn), *arguments, output, (), Effect.NONE, self.builder.source)
+            self.calls.append(Call(bsym, start, len(emitted)))
+        return result
+
+    def _guard_values_read_directly(
+        self, name: str, given: list[Tensor], results: list[Tensor], result: Any, operands: dict[int, Proxy]
+    ) -> None:
+        """C++ can read a tensor's numbers with no operator: sizes, split points, the items of a list."""
+        for tensor in given:
+            if id(tensor) in self.operators.consumed or any(tensor is other for other in results):
+                continue
+            is_index = not is_differentiable(tensor.dtype) and not call_rules.reads_only_metadata_of_others(
+                name
+            )
+            is_item = name in call_rules.CONSTRUCTORS and (name != "new_tensor" or tensor is not given[0])
+            silent = not results and not self.operators.consumed and result not in (NotImplemented, ())
+            if name == "tolist" or is_item or is_index:
+                self.operators.guard_value(operands[id(tensor)], tensor)
+            elif silent and name not in ("type", "__setitem__"):
+                raise Untraceable(f"it calls {name}, which reads a tensor in a way that cannot be guarded")
+
+    def _make_whole_buffer(self, tensor: Tensor) -> None:
+        """A view of memory that nothing else can reach, as `linear` returns, counts as owning it."""
+        ref = self.tensors.ref(tensor)
+        if ref.parent is None or ref.buffer.input is not None or ref.buffer.frozen:
+            return
+        proxy = ref.read()
+        covers = proxy.nbytes == ref.buffer.value.nbytes and layout.is_dense(proxy.shape, proxy.strides)
+        if covers and not (tensor.is_conj() or tensor.is_neg()):
+            self.tensors.add(tensor, proxy).buffer.saved = ref.buffer.saved
+
+    def _detach_in_place(self, tensor: Tensor) -> None:
+        ref = self.tensors.ref(tensor)
+        if id(tensor) in self.tensors.inputs:
+            raise Untraceable("it calls detach_ on an input", "Use detach")
+        if not ref.cut:
+            self.tensors.add_view(tensor, ref, prims.stop_gradient, "detach")
+
+    def _call_custom_symbol(self, sym: Symbol, args: Any, kwargs: Any) -> Any:
+        """One that an executor registered. Its kernel runs unseen, and its shape rule is checked."""
+        grad_enabled = torch.is_grad_enabled()
+        operands, options = map_leaves(
+            Tensor, lambda t: self.tensors.operand(t, grad_enabled), (args, kwargs)
+        )
+        output = sym(*operands, **options)
+        with torch_internals.dispatch_modes_disabled(), torch.no_grad(), no_builder():
+            result = sym.fn(*args, **kwargs)
+            carries = any(proxy.requires_grad for proxy in proxies_in((operands, options)))
+            proxies = iter(call_rules.check_custom_result(sym, output, tensors_in(result)))
+
+            def adopt(tensor: Tensor) -> Tensor:
+                proxy = next(proxies)
+                proxy.requires_grad = carries and is_differentiable(proxy.dtype)
+                tensor = prims.run_copy(tensor, proxy.strides)
+                tensor = with_dummy_history(tensor) if proxy.requires_grad else tensor
+                self.tensors.add(tensor, proxy)
+                return tensor
+
+            self.opaque_to_inner_grad = f"the custom operator {sym.name}"
+            return map_leaves(Tensor, adopt, result)
+
+    def _set_requires_grad(self, fn: Any, args: Any, kwargs: Any) -> Any:
+        tensor = args[0]
+        before, used = tensor.requires_grad, self.tensors.ref(tensor).read()
+        result, found = fn(*args, **kwargs), self.tensors.inputs.get(id(tensor))
+        if before and not tensor.requires_grad:
+            if found is not None:
+                raise Untraceable(f"it turns off requires_grad of {found.node.path}")
+            self._detach_in_place(tensor)
+        elif tensor.requires_grad and not before:
+            if found is not None and any(p is used for b in self.builder.bound_symbols for p in b.inputs):
+                raise Untraceable(f"it makes {found.node.path} require grad after using it", "Do that first")
+            self.tensors.operand(tensor, grad_enabled=True)
+        return result
+
+    def _read_grad(self, tensor: Tensor) -> Tensor | None:
+        node = self.tensors.snapshot.node_of(self.tensors.original(tensor))
+        if node is None:
+            return None  # Nothing in a rehearsal accumulates into .grad.
+        self.tensors.snapshot.add_grad(node)
+        return node.value.grad
+
+    def _guard_rare_metadata(self, name: str, given: list[Tensor]) -> None:
+        found = (
+            self.tensors.ref(given[0]).buffer.input if name in ("storage_offset", "is_inference") else None
+        )
+        if found is not None:
+            failure = f"{found.node.expression}.{name}() != {getattr(found.node.value, name)()}"
+            found.node.later_guards.append(guard_line(failure, f"{found.node.path}.{name}()"))
+
+    def _check_inner_grad(self, args: Any, kwargs: Any) -> None:
+        """Torch's engine runs, and its operators are recorded like any others."""
+        if not self.keeps_saved:
+            raise NeedsAutograd("it calls torch.autograd.grad")
+        if self.opaque_to_inner_grad:
+            raise Untraceable(f"it calls torch.autograd.grad after {self.opaque_to_inner_grad}")
+        with torch_internals.function_modes_disabled():
+            wanted = tensors_in(args[1] if len(args) > 1 else kwargs["inputs"])
+            for found in self.tensors.all_inputs():
+                tensor, asked = found.node.value, any(found.stand_in is other for other in wanted)
+                earlier = [self.tensors.original(t) for t in wanted if id(t) in self.tensors.inputs]
+                if call_rules.has_ancestor_among(tensor, earlier):
+                    raise Untraceable(
+                        f"torch.autograd.grad would go through the history of {found.node.path}"
+                    )
+                if asked:
+                    failure = f"{found.node.expression}._backward_hooks"
+                    found.node.later_guards.append(guard_line(failure, f"the hooks on {found.node.path}"))
+                    if torch_internals.has_backward_hooks(tensor):
+                        raise Untraceable(f"torch.autograd.grad would run the hooks on {found.node.path}")
+
+
+def _replace_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """Leaves `tree` as it is, named tuples included, unless a tensor in it changes."""
+    if all(fn(tensor) is tensor for tensor in tensors_in(tree)):
+        return tree
+    replaced = map_leaves(Tensor, fn, tree)
+    return type(tree)(replaced) if type(tree).__module__ == "torch.return_types" else replaced
+
+
+class _FunctionMode(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self.recorder.emitting():
+            return self.recorder.on_call(func, types, args, kwargs or {})
+
+
+class _DispatchMode(torch_internals.DispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self.recorder.emitting(), torch_internals.function_modes_disabled():
+            return self.recorder.on_operator(func, args, kwargs or {})
+
+
+def group_calls(bsyms: list[BoundSymbol], calls: list[Call], results: list[Proxy]) -> list[BoundSymbol]:
+    """Folds each call's operators under it, unless something later reads one of its inner values."""
+    last_use = {proxy: place for place, bsym in enumerate(bsyms) for proxy in bsym.inputs}
+    last_use.update(dict.fromkeys(results, len(bsyms)))
+    grouped, done = [], 0
+    for call in calls:
+        steps = bsyms[call.start : call.stop]
+        made = {proxy for step in steps for proxy in step.outputs}
+        known = made | set(call.bsym.inputs)
+        escapes = any(last_use.get(proxy, 0) >= call.stop for proxy in made - set(call.bsym.outputs))
+        closed = all(proxy in known for step in steps for proxy in step.inputs)
+        if steps and closed and not escapes and made.issuperset(call.bsym.outputs) and call.start >= done:
+            grouped += [*bsyms[done : call.start], call.bsym.replace(subsymbols=steps, scope=steps[0].scope)]
+            done = call.stop
+    return grouped + bsyms[done:]

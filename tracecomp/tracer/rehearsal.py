@@ -1,0 +1,204 @@
+"""One rehearsal, from stand-ins to a trace. It leaves no mark, whether it succeeds or not."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracecomp.ir import Builder, InvalidTrace, Proxy, Trace
+from tracecomp.ops import boundary, prims
+from tracecomp.tracer.autograd_parts import AutogradParts
+from tracecomp.tracer.epilogue import Epilogue
+from tracecomp.tracer.errors import NeedsAutograd, Raised, Untraceable
+from tracecomp.tracer.memory import Input
+from tracecomp.tracer.modes import RandomState, TorchModes
+from tracecomp.tracer.operators import BORROWED
+from tracecomp.tracer.prologue import finish_prologue
+from tracecomp.tracer.recorder import Recorder, group_calls
+from tracecomp.tracer.snapshot import Snapshot
+from tracecomp.tracer.tensors import TensorTable
+from tracecomp.tracer.watcher import Watcher
+
+_thread = threading.local()
+_one_at_a_time = threading.RLock()  # Rehearsals wind back the generator that all threads share.
+
+
+@dataclass
+class Recording:
+    prologue: Trace
+    trace: Trace  # returns the epilogue's tensors, and then the bases of those that are views
+    epilogue: Trace
+    views: set[Proxy]  # must be torch's own views, since the caller gets them or views of them
+    unsaved: set[
+        Proxy
+    ]  # inputs and outputs that the caller may write to, since eager mode does not save them
+    parameters: set[Proxy]
+    differentiable: set[Proxy]  # the outputs that require grad in eager mode
+    generators: list[torch.Generator]
+    logged: bool  # the rehearsal wrote to a log, so this call may use the trace but no later one may
+
+
+def is_recording() -> bool:
+    return getattr(_thread, "recording", False)
+
+
+def record(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], may_log: bool) -> Recording:
+    """Raises Untraceable if the call has to run eagerly."""
+    with _one_at_a_time:
+        try:
+            return _Rehearsal(may_log, full_autograd=False).run(fn, args, kwargs)
+        except NeedsAutograd:
+            pass
+        return _Rehearsal(may_log, full_autograd=True).run(fn, args, kwargs)
+
+
+class _Rehearsal:
+    def __init__(self, may_log: bool, full_autograd: bool) -> None:
+        self.builder, self.snapshot = Builder(), Snapshot()
+        self.watcher = Watcher(self.snapshot, may_log)
+        self.tensors = TensorTable(self.snapshot, tracks_grad=full_autograd or torch.is_grad_enabled())
+        self.recorder = Recorder(self.builder, self.watcher, self.tensors, keeps_saved=full_autograd)
+        self.views: set[Proxy] = set()
+
+    def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
+        with self._leaving_no_mark():
+            self.snapshot.add_root(args, "args", parameter="args")
+            self.snapshot.add_root(kwargs, "kwargs", parameter="kwargs")
+            self.snapshot.add_root(fn, "self" if hasattr(fn, "__self__") else "function")
+            epilogue = Epilogue(self.snapshot, self.tensors.original)
+            epilogue_trace = epilogue.write(self._call(fn, args, kwargs))
+            written = {node for node, _ in self.snapshot.changed_containers()}
+            written |= {store.node for store, _ in self.snapshot.changed_fields()}
+            with self.builder:
+                trace, unsaved = self._finish_trace(epilogue.tensors)
+            inputs, settings = self.tensors.all_inputs(), self.watcher.settings_read
+            prologue = finish_prologue(self.snapshot, inputs, epilogue.fetched, written, settings)
+            generators = list(self.recorder.operators.generators)
+            parameters = {found.proxy for found in inputs if isinstance(found.node.value, torch.nn.Parameter)}
+            differentiable = {
+                p for p, t in zip(trace.outputs, epilogue.tensors) if p.requires_grad and t.requires_grad
+            }
+            facts = self.views, unsaved, parameters, differentiable, generators, self.watcher.logged
+            return Recording(prologue, trace, epilogue_trace, *facts)
+
+    @contextlib.contextmanager
+    def _leaving_no_mark(self) -> Iterator[None]:
+        modes, random_state = TorchModes.current(), RandomState()
+        torch.clear_autocast_cache()  # A cached cast would hide the weight that it came from.
+        try:
+            yield
+        except Untraceable as failure:
+            by_data = any(Effect.GUARDS in bsym.effects for bsym in self.builder.bound_symbols)
+            if not by_data and not isinstance(failure, (Raised, NeedsAutograd)):
+                failure.prologue = finish_prologue(self.snapshot, [], (), set(), ())
+            raise
+        finally:
+            self.tensors.restore()
+            self.snapshot.restore()
+            if self.recorder.drew:  # Otherwise it would only undo other threads' draws.
+                random_state.restore()
+            for generator, state in self.recorder.operators.generators.items():
+                generator.set_state(state)
+            modes.restore()
+            torch.clear_autocast_cache()
+            self.watcher.interceptors, self.watcher.failure = {}, None
+            self.snapshot.release()
+            self.tensors.release()
+
+    def _call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        AutogradParts(self.recorder)
+        modes, result = TorchModes.current(), None
+        _thread.recording = True
+        try:
+            with self.recorder.recording():
+                result = self.watcher.run(fn, args, kwargs)
+        except InvalidTrace:
+            raise
+        except Exception as error:
+            if self.watcher.failure is None:
+                raise Raised(
+                    f"recording it raised {type(error).__name__}: {error}", "Please report this"
+                ) from error
+        except Untraceable as failure:
+            self.watcher.failure = self.watcher.failure or failure
+        finally:
+            _thread.recording = False
+        if self.watcher.failure is not None:
+            raise self.watcher.failure
+        if TorchModes.current() != modes or self.builder.scope is not None:
+            raise Untraceable("it leaves one of torch's modes changed", "Use a `with` block")
+        return result
+
+    def _finish_trace(self, results: list[Tensor]) -> tuple[Trace, set[Proxy]]:
+        self.builder.source = None
+        refs = [self.tensors.ref(tensor) for tensor in results]
+        inputs = self.tensors.all_inputs()
+        new_values = {found: found.buffer.value for found in inputs if found.write_modes}
+        if any(ref.buffer.frozen == BORROWED for ref in refs):
+            raise Untraceable(f"it returns {BORROWED}", "Return a clone")
+        if new_values and any(bsym.scope is not None for bsym in self.builder.bound_symbols):
+            self._check_no_write_in_scope(new_values)
+        for found in inputs:
+            self._commit(found, new_values.get(found))
+
+        outputs = []
+        for tensor, ref in zip(results, refs):
+            current = ref.read()
+            # A view of a parameter, made under no_grad, says that it requires grad but has no history.
+            proxy = self.tensors.operand(tensor, grad_enabled=torch.is_grad_enabled() or not tensor.is_leaf)
+            if proxy is not current:
+                self.views.add(proxy)
+            self.views.update(step.read() for step in ref.chain()[:-1] if step.take is not None)
+            outputs.append(proxy)
+        bases = dict.fromkeys(ref.buffer.value for ref in refs if ref.buffer.input is None)
+        returned = set(outputs)
+        outputs += [base for base in bases if base not in returned]
+
+        unsaved = {ref.buffer.value for ref in refs if not ref.buffer.saved and ref.buffer.input is None}
+        for found in inputs:
+            is_parameter = found.node.value.requires_grad and found.node.value.is_leaf
+            if found.write_modes or not (found.buffer.saved or is_parameter):
+                unsaved.add(found.proxy)
+        bsyms = group_calls(self.builder.bound_symbols, self.recorder.calls, outputs)
+        labels = {found.proxy: found.node.path for found in inputs}
+        return Trace(
+            list(labels), bsyms, tuple(outputs), "record", names=self.builder.names, labels=labels
+        ), unsaved
+
+    def _check_no_write_in_scope(self, new_values: dict[Input, Proxy]) -> None:
+        """Eager mode would repeat the write, or see it, when it recomputes."""
+        targets = {found.proxy for found in new_values}
+        for bsym in self.builder.bound_symbols:
+            if (
+                bsym.scope is not None
+                and bsym.scope.name == "checkpoint"
+                and not targets.isdisjoint(bsym.inputs)
+            ):
+                raise Untraceable("it writes to a tensor that a checkpointed block uses", source=bsym.source)
+
+    def _commit(self, found: Input, value: Proxy | None) -> None:
+        """Makes the call's writes to one input real."""
+        whole = found.proxy
+        if value is not None:
+            if "tracked" in found.write_modes and value.requires_grad:
+                written = prims.copy_(whole, value)
+            else:
+                unseen = boundary.data_of if found.write_modes == {"data"} else boundary.detached
+                target = (
+                    unseen(whole) if found.node.value.requires_grad or unseen is boundary.data_of else whole
+                )
+                written = prims.copy_(target, prims.stop_gradient(value) if value.requires_grad else value)
+            whole = found.buffer.value = boundary.after_write(whole, written)
+            whole.requires_grad = value.requires_grad
+            found.buffer.version += 1
+            self.views.add(whole)
+        if found.layout_changes:
+            if value is None:
+                raise Untraceable(
+                    f"it changes the shape of {found.node.path} in place", "Use the out-of-place form"
+                )
+            boundary.relayout.emit((whole, tuple(found.layout_changes)), {}, None)

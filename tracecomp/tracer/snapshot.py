@@ -1,0 +1,499 @@
+"""The Python state that a call can read: found just before it is read, guarded, and put back afterwards.
+
+Nothing reports an attribute access. So an object's attribute counts as read once any running code mentions
+its name, and a container counts as read whole. Each value found gets its line in the prologue at once.
+"""
+
+import collections
+import contextvars
+import enum
+import functools
+import logging
+import operator
+import re
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from tracecomp.tracer import objects
+from tracecomp.tracer.errors import Untraceable
+from tracecomp.tracer.objects import MISSING, DescriptorFields, DictFields, Fields, is_atom, same
+from tracecomp.tracer.purity import is_pure
+from tracecomp.tracer.source import Source
+
+MAX_OBJECTS = 500_000
+_CELL_CONTENTS = vars(types.CellType)["cell_contents"]
+_DEFAULTS = {name: vars(types.FunctionType)[name] for name in ("__defaults__", "__kwdefaults__")}
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_PARTS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    slice: ("start", "stop", "step"),
+}
+_FIXED_PACKAGES = ("tracecomp.", "torch._ops", "torch._library", "torch.backends", "typing", "re.", "abc")
+
+
+@dataclass(eq=False)
+class Node:
+    """An object that existed before the call."""
+
+    value: Any
+    expression: str  # fetches it in the prologue
+    path: str  # names it for people
+    is_argument: bool
+    key: Any = None  # the name under which it was found
+    items: tuple[Any, ...] | None = None  # a mutable container's, as they were
+    stores: list["Store"] = field(default_factory=list)
+    later_guards: list[str] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Store:
+    """One kind of named storage of a node, with what it held before the call."""
+
+    node: Node
+    fields: Fields
+    expression: str  # fetches `fields.owner`
+    before: dict[Any, Any]
+    complete: bool = False  # `before` has every key, and not only those that code mentioned
+    read: set[Any] = field(default_factory=set)
+
+    def changes(self) -> dict[Any, Any]:
+        keys: Iterable[Any] = self.before
+        if self.complete:
+            owner = self.fields.owner
+            now = owner if isinstance(owner, dict) else vars(owner)
+            if same(tuple(now.values()), tuple(self.before.values())) and list(now) == list(self.before):
+                return {}
+            keys = {**self.before, **now}
+        after = {key: self.fields.get(key) for key in keys}
+        return {key: value for key, value in after.items() if not same(value, self.before.get(key, MISSING))}
+
+
+class Snapshot:
+    def __init__(self) -> None:
+        self.source = Source()
+        self.nodes: dict[int, Node] = {}
+        self.arrays: list[tuple[Node, Any]] = []
+        self.function_codes: set[types.CodeType] = set()
+        self._names: set[str] = set()
+        self._waiting: dict[Any, list[Callable[[], None]]] = collections.defaultdict(list)  # by name or code
+        self._entered: set[types.CodeType] = set()
+        self._work: collections.deque[Callable[[], None]] = collections.deque()
+
+    # What the watcher reports
+
+    def add_root(self, value: Any, path: str, parameter: str | None = None) -> None:
+        self._visit(value, parameter or self.source.constant(value), path, is_argument=bool(parameter))
+        self._drain()
+
+    def add_names(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self._names:
+                self._names.add(name)
+                self._work += self._waiting.pop(name, ())
+        self._drain()
+
+    def add_code(self, code: types.CodeType) -> None:
+        self._entered.add(code)
+        self._work += self._waiting.pop(code, ())
+        self._drain()
+
+    def add_globals(self, namespace: dict[str, Any], names: Iterable[str], attributes: list[str]) -> None:
+        """`attributes` are followed through modules, which hold too much to be searched for every name."""
+        pending, followed = [(namespace, list(names))], set()
+        for members, wanted in pending:
+            store = self._namespace(members)
+            for name in wanted:
+                store.before.setdefault(name, members.get(name, MISSING))
+                value = store.before[name]
+                if value is not MISSING:
+                    self._read(store, name)
+                if isinstance(value, types.ModuleType) and id(value) not in followed:
+                    followed.add(id(value))
+                    pending.append((vars(value), attributes))
+        self._drain()
+
+    def open_whole(self, values: Iterable[Any]) -> None:
+        """Counts every attribute as read, on `values` and on what has been read from them."""
+        for node in filter(None, map(self.node_of, values)):
+            children = [store.before.get(key) for store in node.stores for key in store.read]
+            for opened in filter(None, (node, *map(self.node_of, children))):
+                for store in opened.stores if not isinstance(opened.value, type) or opened is node else ():
+                    self._work += (functools.partial(self._read, store, key) for key in store.before)
+            if isinstance(node.value, types.ModuleType) and not _is_library(node.value.__name__):
+                self.add_globals(vars(node.value), [k for k in vars(node.value) if k[:2] != "__"], [])
+        self._drain()
+
+    def add_grad(self, owner: Node) -> None:
+        self._child(owner, owner.value.grad, f"{owner.expression}.grad", ".grad")
+        self._drain()
+
+    # What the rest of the tracer asks
+
+    def node_of(self, value: Any) -> Node | None:
+        return self.nodes.get(id(value))
+
+    def guard(self, failure: str, path: str) -> None:
+        self.source.statements.append(guard_line(failure, path))
+
+    def pin(self, node: Node) -> None:
+        """Requires this very object, where one just like it would have done."""
+        node.later_guards.append(
+            guard_line(f"{node.expression} is not {self.source.constant(node.value)}", node.path)
+        )
+
+    def changed_containers(self) -> Iterator[tuple[Node, tuple[Any, ...]]]:
+        for node in self.nodes.values():
+            if node.items is not None and not same(items := objects.items_of(node.value), node.items):
+                yield node, items
+
+    def changed_fields(self) -> Iterator[tuple[Store, dict[Any, Any]]]:
+        for node in self.nodes.values():
+            for store in node.stores:
+                if changes := store.changes():
+                    yield store, changes
+
+    def restore(self) -> None:
+        for node, _ in list(self.changed_containers()):
+            objects.refill(node.value, node.items or ())
+        for store, changes in list(self.changed_fields()):
+            for key in changes:
+                store.fields.set(key, store.before.get(key, MISSING))
+        for node, before in self.arrays:
+            if node.value.tobytes() != before.tobytes():
+                node.value[...] = before
+
+    def release(self) -> None:
+        """Breaks our cycles, so that the caller's objects do not wait for the collector."""
+        for node in self.nodes.values():
+            node.stores.clear()
+        for holder in (self.nodes, self.arrays, self._waiting, self._work):
+            holder.clear()
+
+    # The walk. A queue replaces recursion, since state can nest deeply.
+
+    def _drain(self) -> None:
+        while self._work:
+            self._work.popleft()()
+
+    def _when(self, trigger: str | types.CodeType, action: Callable[[], None]) -> None:
+        ready = trigger in self._names or trigger in self._entered
+        (self._work if ready else self._waiting[trigger]).append(action)
+
+    def _child(self, parent: Node, value: Any, expression: str, suffix: str, key: Any = None) -> None:
+        path = parent.path[-200:] + suffix
+        self._work.append(lambda: self._visit(value, expression, path, parent.is_argument, key or parent.key))
+
+    def _namespace(self, members: dict[str, Any]) -> Store:
+        node = self.nodes.get(id(members))
+        if node is None:
+            path = str(members.get("__name__", "globals"))
+            node = self.nodes[id(members)] = Node(members, self.source.constant(members), path, False)
+        if not node.stores:
+            node.stores.append(Store(node, DictFields(members), node.expression, {}))
+        return node.stores[0]
+
+    def _read(self, store: Store, key: Any) -> None:
+        if key in store.read:
+            return
+        store.read.add(key)
+        name = key if isinstance(key, str) else getattr(key, "__name__", "value")
+        if isinstance(store.fields, DictFields):
+            expression = f"{store.expression}[{self._literal(key)}]"
+        elif isinstance(store.fields, objects.ClassFields):
+            expression = f"{self.source.constant(vars(store.fields.owner))}[{self._literal(key)}]"
+        elif key is _CELL_CONTENTS and store.before[key] is not MISSING:
+            return self._child(store.node, store.before[key], f"{store.expression}.cell_contents", "")
+        elif key in _DEFAULTS.values():
+            expression = f"{store.expression}.{name}"
+        else:
+            expression = (
+                f"{self.source.constant(type(store.fields))}({store.expression}).get({self._literal(key)})"
+            )
+        self._child(store.node, store.before[key], expression, f".{name}", name)
+
+    def _literal(self, value: Any) -> str:
+        return repr(value) if type(value) in (str, int) else self.source.constant(value)
+
+    def _guard_equal(self, expression: str, value: Any, path: str) -> None:
+        constant = self.source.constant(value)
+        if type(value) in (bool, type(None)):
+            return self.guard(f"{expression} is not {constant}", path)
+        differs = f"not {self.source.constant(same)}({expression}, {constant})"
+        self.guard(
+            f"{expression} is not {constant} and {differs}" if expression[-1] != ")" else differs, path
+        )
+
+    def _visit(self, value: Any, expression: str, path: str, is_argument: bool, key: Any = None) -> None:
+        if is_atom(value):
+            return self._guard_equal(expression, value, path)
+        if known := self.nodes.get(id(value)):
+            if expression != known.expression:
+                self.guard(f"{expression} is not {known.expression}", path)
+            return None
+        if len(self.nodes) > MAX_OBJECTS:
+            raise Untraceable(
+                f"it can reach over {MAX_OBJECTS} Python objects, such as {path}", "Pass in less"
+            )
+        node = self.nodes[id(value)] = Node(value, expression, path, is_argument, key)
+        kind = type(value)
+        if kind in (dict, collections.OrderedDict, list, set) and not value and not is_argument:
+            node.items = ()  # Every nn.Module has many of these, so they get the cheapest guard.
+            self.guard(f"{expression} != {self.source.constant(_EMPTY[kind])}", path)
+        elif kind is types.FunctionType:
+            self._visit_function(node)
+        elif kind is types.BuiltinFunctionType:
+            self._visit_builtin(node)
+        elif _has_structure(value):
+            node.expression = self.source.assign(expression)
+            self.guard(f"type({node.expression}) is not {self.source.constant(kind)}", f"type({path})")
+            self._visit_structure(node)
+        else:
+            self._guard_identity(node)
+            self._visit_singleton(node)
+        self.source.statements.append(node.later_guards)
+
+    def _guard_identity(self, node: Node) -> None:
+        constant = self.source.constant(node.value)
+        if node.expression != constant:
+            self.guard(f"{node.expression} is not {constant}", node.path)
+        node.expression, node.is_argument = constant, False
+
+    def _visit_function(self, node: Node) -> None:
+        function, constant = node.value, self.source.constant
+        if node.is_argument:  # A lambda is a new object on each call.
+            node.expression = self.source.assign(node.expression)
+            self.guard(f"{node.expression}.__globals__ is not {constant(function.__globals__)}", node.path)
+            self.guard(f"{node.expression}.__code__ is not {constant(function.__code__)}", node.path)
+        else:
+            self._guard_identity(node)
+
+        def on_entry() -> None:
+            for place, (name, cell) in enumerate(
+                zip(function.__code__.co_freevars, function.__closure__ or ())
+            ):
+                fetch = f"{node.expression}.__closure__[{place}]" if node.is_argument else constant(cell)
+                if name != "__class__":
+                    self._visit(cell, fetch, name, node.is_argument, name)
+            defaults = {d: d.__get__(function) for d in _DEFAULTS.values() if d.__get__(function) is not None}
+            if not _is_library(function.__globals__.get("__name__", "")):
+                self._add_store(node, DescriptorFields(function), defaults, read_now=True)
+
+        self.function_codes.add(function.__code__)
+        self._when(function.__code__, on_entry)
+        if not _is_library(function.__globals__.get("__name__", "")):
+            self._visit_attributes(node)
+
+    def _visit_builtin(self, node: Node) -> None:
+        owner = node.value.__self__
+        if owner is None or isinstance(owner, (types.ModuleType, type)) or not node.is_argument:
+            self._guard_identity(node)
+        else:
+            node.expression = self.source.assign(node.expression)
+            self._guard_equal(f"{node.expression}.__qualname__", node.value.__qualname__, node.path)
+        if owner is not None and objects.container_base(type(owner)):
+            self._child(node, owner, f"{node.expression}.__self__", ".__self__")
+        elif node.is_argument:
+            self.pin(node)
+
+    def _visit_singleton(self, node: Node) -> None:
+        """Objects guarded by identity: classes, modules, and whatever keeps its state out of sight."""
+        value, kind = node.value, type(node.value)
+        if issubclass(kind, type):
+            self._visit_class(node)
+        elif issubclass(kind, types.ModuleType):
+            if not _is_library(value.__name__):
+                for name in list(vars(value)):
+                    if not name.startswith("__"):
+                        self._when(name, functools.partial(self.add_globals, vars(value), [name], []))
+        elif kind is contextvars.ContextVar:
+            fields = objects.ContextFields(value)
+            self._add_store(node, fields, {None: fields.get(None)}, read_now=True)
+        elif kind in (operator.attrgetter, operator.methodcaller):
+            self.add_names(re.findall(r"\w+", repr(value)))
+        elif issubclass(kind, enum.Enum):
+            self.add_root(kind, kind.__name__)
+        elif not kind.__module__.startswith(_FIXED_PACKAGES) and _hides_changes(value):
+            raise Untraceable(f"it uses {node.path}, a {kind.__name__}, whose state cannot be put back")
+
+    def _visit_class(self, node: Node) -> None:
+        cls = node.value
+        if cls.__flags__ & _IMMUTABLE_TYPE or (
+            _is_library(cls.__module__) and "torch.nn." not in cls.__module__
+        ):
+            return
+        node.path, members = cls.__name__, vars(cls)
+        self.guard(
+            f"len({self.source.constant(members)}) != {len(members)}", f"the attributes of {node.path}"
+        )
+        store = self._add_store(node, objects.ClassFields(cls), dict(members), complete=True)
+        for name, member in members.items():  # Python calls these without any code naming them.
+            if type(name) is str and name.startswith("__") and type(member) is types.FunctionType:
+                self._when(member.__code__, functools.partial(self._read, store, name))
+        for other in (*cls.__bases__, type(cls)):
+            self._child(node, other, self.source.constant(other), "")
+
+    def _visit_structure(self, node: Node) -> None:
+        value, kind, name = node.value, type(node.value), node.expression
+        if kind is types.CellType:
+            fields = DescriptorFields(value)
+            self._add_store(node, fields, {_CELL_CONTENTS: fields.get(_CELL_CONTENTS)}, read_now=True)
+        elif kind is weakref.ref:
+            self._child(node, value(), f"{name}()", "()")
+        elif objects.is_numpy(value, "ndarray"):
+            self.arrays.append((node, value.copy()))
+            contents = (value.shape, str(value.dtype), value.tobytes())
+            self._guard_equal(f"({name}.shape, str({name}.dtype), {name}.tobytes())", contents, node.path)
+        elif kind in _PARTS:
+            if (
+                kind is functools.partial
+                and type(value.func) is types.BuiltinFunctionType
+                and not is_pure(value.func)
+            ):
+                raise Untraceable(f"it can call {value.func.__qualname__} through {node.path}")
+            for part in _PARTS[kind]:
+                self._child(node, getattr(value, part), f"{name}.{part}", f".{part}")
+        elif _is_wrapper(value):
+            self._child(node, value.__wrapped__, f"{name}.__wrapped__", "")
+        else:
+            if issubclass(kind, (dict, types.MappingProxyType)):
+                self._visit_mapping(node)
+            elif issubclass(kind, (list, tuple, collections.deque, set, frozenset)):
+                self._visit_sequence(node)
+            self._visit_attributes(node)
+            self._child(node, kind, self.source.constant(kind), "")
+
+    def _visit_mapping(self, node: Node) -> None:
+        value, name, constant = node.value, node.expression, self.source.constant
+        base = objects.container_base(type(value)) or type(value)
+        if base is not types.MappingProxyType:
+            node.items = objects.items_of(value)
+        exact, keys, values = type(value) is base, tuple(base.keys(value)), tuple(base.values(value))
+        if exact and all(type(key) is str for key in keys):
+            self.guard(f"tuple({name}) != {constant(keys)}" if keys else name, f"the keys of {node.path}")
+        else:
+            self._guard_equal(f"tuple({constant(base)}.keys({name}))", keys, f"the keys of {node.path}")
+        if len(values) > 4 and is_atom(values):
+            return self._guard_equal(f"tuple({constant(base)}.values({name}))", values, node.path)
+        for key, item in zip(keys, values):
+            if not is_atom(key):
+                self._child(node, key, constant(key), "'s key")
+            literal = self._literal(key)
+            fetch = f"{name}[{literal}]" if exact else f"dict.__getitem__({name}, {literal})"
+            self._child(node, item, fetch, f"[{key!r:.40}]" if is_atom(key) else "[...]")
+
+    def _visit_sequence(self, node: Node) -> None:
+        value, name = node.value, node.expression
+        base = objects.container_base(type(value)) or objects.native_base(type(value))
+        base = tuple if issubclass(base, tuple) else base
+        items = tuple(base.__iter__(value))
+        node.items = items if objects.container_base(type(value)) else None
+        if type(value) not in (list, tuple):
+            name = self.source.assign(f"tuple({self.source.constant(base)}.__iter__({name}))")
+        if len(items) > 4 and is_atom(items):
+            return self._guard_equal(f"tuple({name})", items, node.path)
+        self.guard(f"len({name}) != {len(items)}", f"len({node.path})")
+        for place, item in enumerate(items):
+            self._child(node, item, f"{name}[{place}]", f"[{place}]")
+
+    def _visit_attributes(self, node: Node) -> None:
+        value, kind = node.value, type(node.value)
+        if slots := objects.slots_of(kind):
+            fields = DescriptorFields(value)
+            self._add_store(node, fields, {slot: fields.get(slot) for slot in slots.values()})
+        members = objects.instance_dict(value)
+        if members is None:
+            return
+        fetch = f"{node.expression}.__dict__"
+        if type(kind.__getattribute__) is types.FunctionType:
+            fetch = f"{self.source.constant(objects.instance_dict)}({node.expression})"
+        if not members:
+            self.guard(fetch, f"the attributes of {node.path}")
+        elif issubclass(kind, torch.nn.Module) and not node.is_argument:
+            fetch = self.source.assign(fetch)
+            self.guard(f"len({fetch}) != {len(members)}", f"the attributes of {node.path}")
+        else:
+            fetch = self.source.assign(fetch)
+            self.guard(
+                f"{fetch}.keys() != {self.source.constant(set(members))}", f"the attributes of {node.path}"
+            )
+        self._add_store(node, DictFields(members), dict(members), expression=fetch, complete=True)
+
+    def _add_store(
+        self,
+        node: Node,
+        fields: Fields,
+        before: dict[Any, Any],
+        expression: str | None = None,
+        complete: bool = False,
+        read_now: bool = False,
+    ) -> Store:
+        store = Store(node, fields, expression or node.expression, before, complete)
+        node.stores.append(store)
+        for key in before:
+            name = key if isinstance(key, str) else getattr(key, "__name__", "")
+            if read_now:
+                self._read(store, key)
+            elif name not in ("__dict__", "__weakref__", "__doc__", "__module__", "__annotations__"):
+                self._when(name, functools.partial(self._read, store, key))
+        return store
+
+
+_EMPTY: dict[type, Any] = {dict: {}, collections.OrderedDict: {}, list: [], set: set()}
+
+
+def guard_line(failure: str, path: str) -> str:
+    return f"if {failure}: return {path!r}"
+
+
+def _is_library(module: Any) -> bool:
+    package = str(module).partition(".")[0]
+    return package in ("torch", "tracecomp", "numpy") or package in sys.stdlib_module_names
+
+
+def _is_wrapper(value: Any) -> bool:
+    """One of our jitted functions: inside a rehearsal it only calls what it wraps."""
+    return type(value).__module__.startswith("tracecomp.") and "__wrapped__" in (
+        objects.instance_dict(value) or ()
+    )
+
+
+def _has_structure(value: Any) -> bool:
+    """Whether another object with the same contents would do as well."""
+    kind = type(value)
+    if kind in _PARTS or kind in (types.CellType, weakref.ref, types.MappingProxyType) or _is_wrapper(value):
+        return True
+    if issubclass(kind, (torch.Tensor, tuple)) or (
+        objects.is_numpy(value, "ndarray") and not value.dtype.hasobject
+    ):
+        return True
+    fixed = (
+        kind is object
+        or value is MISSING
+        or value is sys.modules
+        or issubclass(kind, (enum.Enum, logging.Logger))
+    )
+    return (
+        not fixed
+        and objects.is_plain(kind)
+        and not kind.__module__.startswith(_FIXED_PACKAGES)
+        and (not kind.__flags__ & _IMMUTABLE_TYPE or objects.native_base(kind) is not object)
+    )
+
+
+def _hides_changes(value: Any) -> bool:
+    """Iterators, buffers and numpy's generators change with no call that the watcher could see."""
+    if value is sys.modules:
+        return False
+    owner = getattr(value, "__self__", value) if callable(value) else value
+    random = type(owner).__module__.startswith("numpy.random")
+    return random or hasattr(type(value), "__next__") or hasattr(type(value), "__setitem__")

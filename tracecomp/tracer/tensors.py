@@ -1,0 +1,145 @@
+"""The table of the real tensors in a rehearsal, and the stand-ins that keep the caller's own untouched."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tracecomp import torch_internals
+from tracecomp.ir import Proxy, layout
+from tracecomp.ops import boundary, prims
+from tracecomp.tracer.errors import NeedsAutograd, Untraceable
+from tracecomp.tracer.memory import Buffer, Input, Ref
+from tracecomp.tracer.snapshot import Snapshot
+
+
+class _WithHistory(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _leaf: torch.Tensor, boxed: list[torch.Tensor]) -> torch.Tensor:
+        return boxed.pop()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> tuple[None, None]:
+        return None, None
+
+
+def with_dummy_history(tensor: torch.Tensor) -> torch.Tensor:
+    """The same data in a tensor that requires grad and, not being a leaf, may be written to."""
+    with torch.inference_mode(False), torch.enable_grad():
+        return _WithHistory.apply(torch.empty(0, requires_grad=True), [tensor.data])
+
+
+def check_supported(tensor: torch.Tensor, what: str) -> None:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        raise Untraceable(f"{what} is a {type(tensor).__name__}, a tensor subclass", "Pass plain tensors")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+        raise Untraceable(f"{what} is a sparse, nested, quantized or meta tensor", "Use dense tensors")
+
+
+class TensorTable:
+    def __init__(self, snapshot: Snapshot, tracks_grad: bool) -> None:
+        self.snapshot = snapshot
+        self.tracks_grad = tracks_grad
+        self.refs = WeakIdKeyDictionary()  # weak, so that intermediates die as they do in eager mode
+        self.inputs: dict[int, Input] = {}  # by the id of the caller's tensor, and of its stand-in
+
+    def all_inputs(self) -> list[Input]:
+        return list(dict.fromkeys(self.inputs.values()))
+
+    def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+        """What operators run on: for one of the caller's tensors, its data without its history."""
+        if id(tensor) in self.inputs:
+            return self.inputs[id(tensor)].stand_in
+        node = self.snapshot.node_of(tensor)
+        if node is None:
+            return tensor
+        with torch_internals.function_modes_disabled(), torch_internals.dispatch_modes_disabled():
+            check_supported(tensor, node.path)
+            with torch.inference_mode(tensor.is_inference()):
+                stand_in = tensor.data
+                if tensor.requires_grad:
+                    stand_in = stand_in.requires_grad_() if tensor.is_leaf else with_dummy_history(tensor)
+            proxy = Proxy.describing(tensor)
+            proxy.requires_grad = tensor.requires_grad and self.tracks_grad
+            buffer = self.add(stand_in, proxy).buffer
+            buffer.input = self.inputs[id(tensor)] = self.inputs[id(stand_in)] = Input(
+                node, stand_in, proxy, buffer
+            )
+        return stand_in
+
+    def original(self, tensor: torch.Tensor) -> torch.Tensor:
+        found = self.inputs.get(id(tensor))
+        return tensor if found is None else found.node.value
+
+    def add(self, tensor: torch.Tensor, proxy: Proxy) -> Ref:
+        ref = self.refs[tensor] = Ref(Buffer(proxy, int(tensor.storage_offset())))
+        if layout.overlaps_itself(proxy.shape, proxy.strides):
+            ref.buffer.frozen = "a tensor whose elements share memory"
+        return ref
+
+    def add_view(
+        self, tensor: torch.Tensor, parent: Ref, take: Callable[[Proxy], Proxy] | None, cut: str = ""
+    ) -> Ref:
+        ref = self.refs[tensor] = Ref(parent.buffer, parent, take, cut)
+        return ref
+
+    def find(self, tensor: torch.Tensor) -> Ref | None:
+        return self.refs.get(self.stand_in(tensor))
+
+    def ref(self, tensor: torch.Tensor) -> Ref:
+        ref = self.find(tensor)
+        if ref is None:
+            reason = "it uses a tensor of unknown origin, such as a cache or another thread"
+            raise Untraceable(reason, "Pass the tensor as an argument")
+        return ref
+
+    def operand(self, tensor: torch.Tensor, grad_enabled: bool) -> Proxy:
+        """The proxy for `tensor`, through which a gradient flows exactly if it would in eager mode."""
+        tensor = self.stand_in(tensor)
+        ref = self.ref(tensor)
+        proxy = ref.read()
+        if not (grad_enabled and tensor.requires_grad):
+            return prims.stop_gradient(proxy) if proxy.requires_grad else proxy
+        if proxy.requires_grad:
+            return proxy
+        if not self.tracks_grad:
+            raise NeedsAutograd("it enables gradients")
+        if not tensor.is_leaf:
+            raise Untraceable("a tensor got its gradient function from code that cannot be seen")
+        is_input = id(tensor) in self.inputs
+        leaf = (boundary.require_grad_ if is_input else boundary.new_leaf)(proxy)
+        leaf.requires_grad = True
+        ref.rename(leaf)
+        ref.buffer.frozen = "a tensor that it has made require grad"
+        return leaf
+
+    def prepare_write(self, tensor: torch.Tensor, check_saved: bool = True) -> None:
+        buffer = self.ref(tensor).buffer
+        if buffer.frozen:
+            raise Untraceable(f"it writes to {buffer.frozen}", "Write to a clone")
+        if buffer.saved and check_saved:
+            raise Untraceable(
+                "it writes to a tensor that autograd has saved for backward", "Write to a clone"
+            )
+        found = buffer.input
+        if found is None:
+            return
+        if tensor is found.node.value:
+            raise Untraceable(f"it writes to {found.node.path} from code that cannot be seen")
+        if found.backup is None:
+            with torch_internals.dispatch_modes_disabled():
+                found.backup = found.node.value.data.clone()
+
+    def restore(self) -> None:
+        for found in reversed(self.all_inputs()):
+            if found.backup is not None:
+                with torch.inference_mode():  # Also inference tensors can be written to here.
+                    found.node.value.data.copy_(found.backup)
+
+    def release(self) -> None:
+        """Lets go of every tensor now: the caller's must not wait for the cycle collector."""
+        for found in self.all_inputs():
+            vars(found).clear()
+        self.inputs.clear()
+        self.refs.clear()

@@ -1,0 +1,198 @@
+"""A profile hook that follows the rehearsal's Python: what it can read, and what it must not do."""
+
+import logging
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, NoReturn, Protocol
+
+from tracecomp.ir import SourceLine
+from tracecomp.tracer import purity
+from tracecomp.tracer.bytecode import CodeFacts, computes_attribute_names, facts_about
+from tracecomp.tracer.errors import Raised, Untraceable
+from tracecomp.tracer.snapshot import Snapshot
+
+# Their globals and attributes are taken as fixed, and what they do to tensors is seen by the recorder.
+_PLUMBING = (
+    *("tracecomp.", "torch.overrides", "torch.nn.functional", "torch.functional", "torch._", "torch.amp."),
+    *("torch.autograd", "torch.utils._", "torch.utils.checkpoint", "torch.compiler", "torch.jit", "torch.fx"),
+)
+_TRUSTED = (
+    "tracecomp.",
+    "torch._dynamo",
+    "torch._compile",
+    "torch._ops",
+    "torch._library",
+    "torch.autograd.",
+)
+_MUTED = ("importlib", "_frozen_importlib", "logging")
+_BY_NAME = (getattr, hasattr, setattr, delattr)
+_LOG = logging.Logger.handle.__code__
+
+OnReturn = Callable[[Any], None]
+
+
+class Interceptor(Protocol):
+    def __call__(self, frame: FrameType) -> OnReturn | None:
+        """Runs before the frame's first line, and may ask to be given its result."""
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+class Watcher:
+    def __init__(self, snapshot: Snapshot, may_log: bool) -> None:
+        self.snapshot = snapshot
+        self.may_log, self.logged = may_log, False
+        self.interceptors: dict[CodeType, Interceptor] = {}
+        self.settings_read: dict[Any, None] = {}
+        self.names_seen: set[str] | None = None  # collects, while someone is interested
+        self.failure: Untraceable | None = None
+        self.muted: FrameType | None = None  # nothing below this frame belongs to the program
+        self._facts: dict[CodeType, CodeFacts] = {}
+        self._computes_names: dict[CodeType, bool] = {}
+        self._nested_code: set[CodeType] = set()
+        self._returns: list[tuple[FrameType, OnReturn]] = []
+        self._base: FrameType | None = None
+
+    def run(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        profiler, tracer = sys.getprofile(), sys.gettrace()
+        if profiler is not None and not callable(profiler):
+            raise Raised("another profiler is running", "Make the first call outside it")
+        self._base = sys._getframe()
+        sys.setprofile(self.on_event)
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            if self.failure is not None:
+                sys.settrace(tracer)
+            sys.setprofile(profiler)
+            self._base = self.muted = None
+            self._returns.clear()
+
+    def user_line(self, frame: FrameType | None = None) -> SourceLine | None:
+        """The innermost line of the program outside torch, or else its innermost line in a torch module."""
+        frame, fallback = frame or sys._getframe(), None
+        while frame is not None and frame is not self._base:
+            module = _module_of(frame)
+            package = module.partition(".")[0]
+            if package not in ("torch", "tracecomp") and package not in sys.stdlib_module_names:
+                return SourceLine(frame.f_code.co_filename, frame.f_lineno)
+            if fallback is None and module.startswith("torch.nn.modules"):
+                fallback = SourceLine(frame.f_code.co_filename, frame.f_lineno)
+            frame = frame.f_back
+        return fallback
+
+    def give_up(self, failure: Untraceable, frame: FrameType | None = None) -> NoReturn:
+        """The failure is remembered, in case user code swallows it."""
+        failure.source = failure.source or self.user_line(frame)
+        self.failure = self.failure or failure
+        raise failure
+
+    def on_event(self, frame: FrameType, event: str, arg: Any) -> None:
+        try:
+            if event == "call":
+                self._on_call(frame)
+            elif event == "c_call":
+                if self.muted is None:
+                    self._on_c_call(frame, arg)
+            elif event == "return":
+                if frame is self.muted:
+                    self.muted = None
+                if self._returns and self._returns[-1][0] is frame:
+                    self._returns.pop()[1](arg)
+        except Untraceable as failure:
+            self._stay_armed(frame)
+            self.give_up(failure, frame)
+
+    def _stay_armed(self, frame: FrameType | None) -> None:
+        """Python removes a hook that raises, but `finally` blocks are still to run: a trace hook puts it back."""
+
+        def rearm(frame: FrameType, event: str, arg: Any) -> None:
+            if self._base is not None:
+                sys.setprofile(self.on_event)
+
+        sys.settrace(rearm)
+        while frame is not None and frame is not self._base:
+            frame.f_trace, frame = rearm, frame.f_back
+
+    def _on_call(self, frame: FrameType) -> None:
+        code = frame.f_code
+        if code is _LOG:
+            if not self.may_log:
+                raise Untraceable("it writes to a log on every call")
+            self.logged = True
+        if self.muted is not None:
+            return
+        facts = self._facts.get(code)
+        if facts is None:
+            if _module_of(frame).partition(".")[0] in _MUTED:
+                self.muted = frame
+                return
+            facts = self._facts[code] = self._first_entry(frame)
+        if facts.reflects:
+            self.snapshot.open_whole(frame.f_locals.values())
+        if self.names_seen is not None:
+            self.names_seen.update(facts.attributes, code.co_freevars)
+        if (
+            code in self.interceptors
+            and self.failure is None
+            and (on_return := self.interceptors[code](frame))
+        ):
+            self._returns.append((frame, on_return))
+
+    def _first_entry(self, frame: FrameType) -> CodeFacts:
+        code, module = frame.f_code, _module_of(frame)
+        self._nested_code.update(constant for constant in code.co_consts if type(constant) is CodeType)
+        if module.startswith(_PLUMBING):
+            self.snapshot.add_code(code)
+            return CodeFacts([], [], [], reflects=False)
+        facts = facts_about(code)
+        self.snapshot.add_code(code)
+        self.snapshot.add_names(facts.attributes)
+        package = module.partition(".")[0]
+        if package == "os" or package not in sys.stdlib_module_names:
+            self.snapshot.add_globals(frame.f_globals, facts.globals, facts.attributes)
+            for name in facts.imports:
+                for imported in _imported_modules(name, frame.f_globals):
+                    self.snapshot.add_globals(vars(imported), facts.attributes, facts.attributes)
+            hidden = code not in self._nested_code and code not in self.snapshot.function_codes
+            if hidden and package != "torch" and set(code.co_freevars) - {"__class__"}:
+                raise Untraceable(f"it calls {code.co_qualname}, whose closure cannot be reached to guard it")
+        if module == "torch.nn.modules.module":  # It looks into `__dict__` only for names that it spells out.
+            return CodeFacts(facts.globals, facts.imports, facts.attributes, reflects=False)
+        return facts
+
+    def _on_c_call(self, frame: FrameType, builtin: Any) -> None:
+        name = builtin.__qualname__
+        if name in ("getattr", "hasattr", "setattr", "delattr", "vars", "dir") or "__reduce_ex__" in name:
+            self._on_reflection(frame, builtin)
+        if purity.is_pure(builtin):
+            if purity.is_torch_getter(builtin) and not _module_of(frame).startswith(_PLUMBING):
+                self.settings_read[builtin] = None
+        elif not _module_of(frame).startswith(_TRUSTED):
+            raise Untraceable(f"it calls {purity.qualified_name(builtin)}(), which a trace cannot repeat")
+
+    def _on_reflection(self, frame: FrameType, builtin: Any) -> None:
+        code = frame.f_code
+        if _module_of(frame).startswith(_PLUMBING):
+            return
+        if code not in self._computes_names:
+            self._computes_names[code] = computes_attribute_names(code)
+        values = [*frame.f_locals.values(), *map(frame.f_globals.get, code.co_names)]
+        names = [value for value in values if type(value) is str]
+        self.snapshot.add_names(names)
+        for module in values:
+            if type(module) is type(sys):
+                self.snapshot.add_globals(vars(module), names, [])
+        if self._computes_names[code] or builtin not in _BY_NAME:
+            self.snapshot.open_whole(values)
+
+
+def _imported_modules(name: str, importer: dict[str, Any]) -> list[Any]:
+    """The loaded modules that `import name` may mean, absolute or relative."""
+    parts = str(importer.get("__package__") or "").split(".")
+    candidates = [name, name.partition(".")[0]]
+    candidates += [".".join(filter(None, [*parts[:depth], name])) for depth in range(1, len(parts) + 1)]
+    return [sys.modules[candidate] for candidate in candidates if sys.modules.get(candidate) is not None]

@@ -1,0 +1,80 @@
+"""Inside a trace, values have no identity. Those that leave it do, so some need memory of their own."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+from tracecomp.ir import BoundSymbol, Proxy, Trace, layout, map_proxies
+from tracecomp.ops import boundary, prims
+
+
+class Bases:
+    """Maps each view to the value whose memory it shows."""
+
+    def __init__(self, bsyms: Iterable[BoundSymbol] = ()) -> None:
+        self._bases: dict[Proxy, Proxy] = {}
+        self.add(bsyms)
+
+    def add(self, bsyms: Iterable[BoundSymbol]) -> None:
+        for bsym in bsyms:
+            if bsym.sym.aliases:
+                self._bases.update(dict.fromkeys(bsym.outputs, self(bsym.inputs[0])))
+
+    def __call__(self, proxy: Proxy) -> Proxy:
+        return self._bases.get(proxy, proxy)
+
+
+def _redefine(trace: Trace, chosen: Collection[Proxy], as_copy: bool) -> Trace:
+    """Makes each of `chosen` a copy, or else a detached alias, of what it was."""
+    if not chosen:
+        return trace
+    with trace.builder() as builder:
+        for bsym in trace.bound_symbols:
+            builder.follow(bsym)
+            renamed = {proxy: proxy.like(strides=proxy.strides) for proxy in bsym.outputs if proxy in chosen}
+            output = map_proxies(lambda proxy: renamed.get(proxy, proxy), bsym.output)  # noqa: B023
+            builder.bound_symbols.append(bsym.replace(output=output, subsymbols=()) if renamed else bsym)
+            for proxy, value in renamed.items():
+                if as_copy:
+                    _emit_copy(value, proxy)
+                else:
+                    boundary.detached.emit((value,), {}, proxy)
+    return trace.replace(bound_symbols=builder.bound_symbols)
+
+
+def _emit_copy(value: Proxy, copy: Proxy) -> None:
+    if layout.overlaps_itself(copy.shape, copy.strides):
+        boundary.copy_with_overlap.emit((value, copy.strides), {}, copy)
+    else:
+        prims.copy.emit((value, copy.strides), {}, copy)
+
+
+def give_own_memory(trace: Trace, owners: Sequence[Proxy], overwritten: Collection[Proxy]) -> Trace:
+    """Copies each of `owners` that would share memory with an argument or with another of them.
+
+    Also copies what still has to be read, through a view, when an argument in `overwritten` is written to.
+    """
+    base, taken, chosen = Bases(trace.bound_symbols), set(trace.args), set()
+    for owner in sorted(dict.fromkeys(owners), key=lambda proxy: base(proxy) is not proxy):
+        if base(owner) in taken or base(owner).nbytes != owner.nbytes:
+            chosen.add(owner)
+        else:
+            taken.add(base(owner))
+    destinations = {p for b in trace.bound_symbols if b.sym in boundary.WRITE_STEPS for p in b.outputs}
+    chosen.update(p for p in trace.outputs if base(p) in overwritten and p not in destinations)
+    trace = _redefine(trace, chosen, as_copy=True)
+    writes = [bsym for bsym in trace.bound_symbols if bsym.sym is prims.copy_]
+    at_risk = [b.args[1] for b in writes if base(b.args[1]) in overwritten and b.args[1] not in chosen]
+    if not at_risk:
+        return trace
+    with trace.builder() as builder:
+        builder.bound_symbols += [bsym for bsym in trace.bound_symbols if bsym.sym is not prims.copy_]
+        copies = {p: prims.copy(p, layout.dense_strides(p.shape, p.strides)) for p in dict.fromkeys(at_risk)}
+        builder.bound_symbols += [
+            b.replace(args=(b.args[0], copies.get(b.args[1], b.args[1]))) for b in writes
+        ]
+    return trace.replace(bound_symbols=builder.bound_symbols)
+
+
+def detach_aliases(trace: Trace, outputs: Sequence[Proxy]) -> Trace:
+    """Autograd forbids writing to a view that a Function returns, and gives one tensor only one history."""
+    base = Bases(trace.bound_symbols)
+    return _redefine(trace, {proxy for proxy in outputs if base(proxy) is not proxy}, as_copy=False)

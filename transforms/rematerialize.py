@@ -1,0 +1,187 @@
+"""Chooses what forward saves: the fewest bytes from which cheap work can give all that backward reads."""
+
+import functools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import torch
+
+from tracecomp.ir import BoundSymbol, Kind, Proxy, Trace, substitute
+from tracecomp.ops import prims
+from tracecomp.transforms.dce import live_part
+from tracecomp.transforms.flatten import to_primitives
+from tracecomp.transforms.simplify import Producers, Simplifier
+
+_CHEAP = (Kind.POINTWISE, Kind.VIEW, Kind.INDEXING, Kind.FACTORY)
+_SMALLEST_SAVED_REDUCTION = 4  # A result this many times smaller than its operand is worth keeping.
+
+
+def _is_cheap(bsym: BoundSymbol | None) -> bool:
+    if bsym is None or bsym.effects or bsym.sym is prims.with_history:
+        return False
+    if bsym.sym.kind is Kind.REDUCTION:
+        return bsym.inputs[0].numel() < _SMALLEST_SAVED_REDUCTION * bsym.outputs[0].numel()
+    return bsym.sym.kind in _CHEAP
+
+
+def _saveable(proxies: Iterable[Proxy], producers: Producers, through: Collection[Proxy] = ()) -> list[Proxy]:
+    """What would be saved for `proxies`: it looks through views, and through the values in `through`."""
+    pending = list(dict.fromkeys(proxies))
+    found, seen = [], set(pending)
+    for proxy in pending:
+        bsym = producers.get(proxy)
+        if bsym is not None and (proxy in through or (bsym.sym.kind is Kind.VIEW and _is_cheap(bsym))):
+            pending += [source for source in dict.fromkeys(bsym.inputs) if source not in seen]
+            seen.update(bsym.inputs)
+        else:
+            found.append(proxy)
+    return found
+
+
+def _values_read(backward: Trace) -> tuple[list[Proxy], set[Proxy]]:
+    """The forward's values and the masks that `backward` reads, and the other values that need no cotangent.
+
+    Those others are never saved, since a second derivative could not see through them. A mask has none.
+    """
+    late, producers, needed = set(backward.args), {}, []
+    for bsym in live_part(to_primitives(backward.bound_symbols), backward.outputs):
+        if late.isdisjoint(bsym.inputs) and (_is_cheap(bsym) or bsym.sym.kind is Kind.REDUCTION):
+            producers.update(dict.fromkeys(bsym.outputs, bsym))
+        else:
+            needed += [proxy for proxy in bsym.inputs if proxy not in late]
+            late.update(bsym.outputs)
+    needed += [proxy for proxy in backward.outputs if proxy not in late]
+    early = {proxy for proxy in producers if proxy.dtype is not torch.bool}
+    return _saveable(needed, producers, early), early
+
+
+def choose_saved(
+    as_written: Trace,
+    simplified: Trace,
+    simplifier: Simplifier,
+    free: Collection[Proxy],
+    must_copy: Collection[Proxy],
+) -> list[Proxy]:
+    """`free` values are alive anyway. Saving one of `must_copy` takes a copy, which the cut tries to avoid.
+
+    The residuals that the rules asked for stay within reach, also where the simplified backward has found
+    a way around them: a second derivative needs them.
+    """
+    producers = simplifier.producers
+    read, early = _values_read(simplified)
+    residuals = [proxy for proxy in _values_read(as_written)[0] if proxy.dtype is not torch.bool]
+    sinks = _saveable([*read, *substitute(residuals, simplifier.replacements)], producers, early)
+    operands: dict[Proxy, list[Proxy] | None] = {}  # None: it cannot be recomputed
+    pending = list(sinks)
+    for proxy in pending:
+        if proxy not in operands:
+            cheap = _is_cheap(producers.get(proxy)) and proxy not in free
+            operands[proxy] = _saveable(producers[proxy].inputs, producers, early) if cheap else None
+            pending += operands[proxy] or ()
+    costs = {proxy: proxy.nbytes * (2 if proxy in must_copy else 1) + 1 for proxy in operands}
+    certain = {proxy for proxy in sinks if operands[proxy] is None} | (operands.keys() & set(free))
+    cut = certain | _minimum_cut(_without_known(operands, certain), costs, set(sinks))
+    return _reached(sinks, operands, cut)
+
+
+def _without_known(
+    operands: Mapping[Proxy, list[Proxy] | None], known: set[Proxy]
+) -> dict[Proxy, list[Proxy]]:
+    """The part of the graph that depends on something that might not be saved. Its sources have no operands."""
+    users: dict[Proxy, list[Proxy]] = {proxy: [] for proxy in operands}
+    for proxy, sources in operands.items():
+        for source in sources or ():
+            users[source].append(proxy)
+    open_part: dict[Proxy, list[Proxy]] = {
+        p: [] for p, sources in operands.items() if sources is None and p not in known
+    }
+    pending = list(open_part)
+    for proxy in pending:
+        for user in users[proxy]:
+            if user not in open_part:
+                pending.append(user)
+            open_part.setdefault(user, []).append(proxy)
+    return open_part
+
+
+def _minimum_cut(graph: dict[Proxy, list[Proxy]], costs: dict[Proxy, int], sinks: set[Proxy]) -> set[Proxy]:
+    """Solves each connected part alone, so that the layers of a model share one solution."""
+    neighbours = {proxy: list(sources) for proxy, sources in graph.items()}
+    for proxy, sources in graph.items():
+        for source in sources:
+            neighbours[source].append(proxy)
+    cut, placed = set(), set()
+    for start in graph:
+        if start in placed:
+            continue
+        part, number = [start], {start: 0}
+        for proxy in part:
+            for other in neighbours[proxy]:
+                if other not in number:
+                    number[other] = len(part)
+                    part.append(other)
+        placed.update(part)
+        problem = tuple((costs[p], p in sinks, tuple(number[source] for source in graph[p])) for p in part)
+        cut.update(part[place] for place in _solve(problem))
+    return cut
+
+
+@functools.lru_cache(maxsize=256)
+def _solve(problem: tuple[tuple[int, bool, tuple[int, ...]], ...]) -> list[int]:
+    """Each value is (cost, backward reads it, operands). Of equal cuts, the one with least to recompute wins."""
+    import networkx  # Takes a third of a second, which inference need not pay.
+
+    flow: networkx.DiGraph[object] = networkx.DiGraph()
+    flow.add_nodes_from(("forward", "backward"))
+    for value, (cost, is_sink, sources) in enumerate(problem):
+        flow.add_edge(2 * value, 2 * value + 1, capacity=cost)
+        flow.add_edges_from([(2 * source + 1, 2 * value) for source in sources] or [("forward", 2 * value)])
+        if is_sink:
+            flow.add_edge(2 * value + 1, "backward")
+    algorithm = networkx.algorithms.flow.boykov_kolmogorov
+    _, (before, after) = networkx.minimum_cut(flow, "forward", "backward", flow_func=algorithm)
+    return [value for value in range(len(problem)) if 2 * value in before and 2 * value + 1 in after]
+
+
+def _reached(
+    sinks: list[Proxy], operands: Mapping[Proxy, list[Proxy] | None], cut: set[Proxy]
+) -> list[Proxy]:
+    saved, pending, seen = [], list(sinks), set(sinks)
+    for proxy in pending:
+        if proxy in cut:
+            saved.append(proxy)
+            continue
+        sources = operands[proxy]
+        assert sources is not None, f"the cut misses {proxy!r}"
+        pending += [source for source in sources if source not in seen]
+        seen.update(sources)
+    return saved
+
+
+def computing(
+    bsyms: Sequence[BoundSymbol], results: Sequence[Proxy], given: Collection[Proxy], producers: Producers
+) -> list[BoundSymbol]:
+    """`bsyms` in order, each preceded by whatever gives those of its inputs that are not there yet."""
+    known, ordered = set(given), []
+
+    def provide(wanted: Sequence[Proxy]) -> None:
+        stack = list(reversed(wanted))
+        while stack:
+            if stack[-1] in known:
+                stack.pop()
+                continue
+            bsym = producers.get(stack[-1])
+            if bsym is None or bsym.effects:
+                raise NotImplementedError(f"this derivative needs {stack[-1]!r}, which forward did not save")
+            if missing := [proxy for proxy in bsym.inputs if proxy not in known]:
+                stack += reversed(missing)
+            else:
+                ordered.append(bsym)
+                known.update(bsym.outputs)
+
+    for bsym in bsyms:
+        if not bsym.outputs or not known.issuperset(bsym.outputs):
+            provide(bsym.inputs)
+            ordered.append(bsym)
+            known.update(bsym.outputs)
+    provide(results)
+    return ordered
