@@ -1,4 +1,4 @@
-"""Chooses what each pass prefetches. One core's hardware prefetcher leaves a third of its bandwidth unused."""
+"""Chooses what each pass prefetches. The hardware alone leaves a third of a core's bandwidth unused."""
 
 from __future__ import annotations
 

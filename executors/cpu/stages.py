@@ -24,6 +24,7 @@ from tracecomp.executors.fusion.nests import cost_of
 _THREADED_WORK = (
     100_000  # Points times their cost. Below this, waking the threads takes longer than it saves.
 )
+_HOT_WORK = 10_000_000  # From here on, faster code is worth a longer build.
 _TILE = 2048  # Long rows are cut into pieces of this many points, so that there are enough to share out.
 _TRANSPOSED_TILE = 64
 _ENOUGH_ROWS = 256
@@ -185,37 +186,62 @@ class StageWriter:
         name, start, stop = self.names[axis], loops.start, loops.stop
         varying = [value for value in sweep.values if value not in outer.values]
 
-        def body(head: str, count: str = "") -> None:
-            lanes = Lanes(self.names, axis, count, dict(outer.values))
-            with code.block(head):
+        def body(begin: str, end: str, vectors: int) -> None:
+            """A loop over `vectors` whole vectors at a time, or with 0 one that may be partly filled."""
+            step = f"{vectors} * LANES" if vectors > 1 else "LANES"
+            more = f"{name} + {step} <= {end}" if vectors else f"{name} < {end}"
+            places = [name, *[f"({name} + {number} * LANES)" for number in range(1, vectors)]]
+            count = "" if vectors else "n"
+            copies = [Lanes(self.names | {axis: place}, axis, count, dict(outer.values)) for place in places]
+            with code.block(f"for (i64 {name} = {begin}; {more}; {name} += {step})"):
                 if count:
-                    code.add(f"i64 {count} = LESSER({stop} - {name}, LANES);")
-                for buffer, index, locality in () if count else self.prefetches[sweep]:
-                    code.add(f"__builtin_prefetch({lanes.address(buffer.name, index)}, 0, {locality});")
-                self._define(varying, lanes, code)
-                self._statements(sweep, lanes, code)
+                    code.add(f"i64 {count} = LESSER({end} - {name}, LANES);")
+                for buffer, index, locality in self.prefetches[sweep] if vectors else ():
+                    for lanes in copies[:: max(1, 4 // buffer.dtype.itemsize)]:  # one for each cache line
+                        code.add(f"__builtin_prefetch({lanes.address(buffer.name, index)}, 0, {locality});")
+                for value in varying:
+                    variable = next(self.value_names)
+                    for lanes, letter in zip(copies, "abcd" if vectors > 1 else [""]):
+                        lanes.define(value, variable + letter, code)
+                for lanes in copies:
+                    self._statements(sweep, lanes, code)
 
         def spill() -> None:
             for reduction in reductions:
                 reduction.spill_registers(code)
 
-        has_tail = axis.size % MAX_LANES != 0
+        vectors = self._interleaving(sweep, varying)
+        has_tail = axis.size % (vectors * MAX_LANES) != 0
         if has_tail and axis.size < 2 * MAX_LANES:
-            body(f"for (i64 {name} = {start}; {name} < {stop}; {name} += LANES)", "n")
+            body(start, stop, 0)
             spill()
             return
         if loops.span > BLOCK and any(reduction.spills_registers for reduction in reductions):
             with code.block(f"for (i64 block = {start}; block < {stop}; block += {BLOCK})"):
-                limit = f"limit = LESSER(block + {BLOCK}, {stop})"
-                body(f"for (i64 {name} = block, {limit}; {name} + LANES <= limit; {name} += LANES)")
+                code.add(f"i64 limit = LESSER(block + {BLOCK}, {stop});")
+                body("block", "limit", vectors)
                 spill()
             if not has_tail:
                 return
         else:
-            body(f"for (i64 {name} = {start}; {name} + LANES <= {stop}; {name} += LANES)")
+            body(start, stop, vectors)
         if has_tail:
-            body(f"for (i64 {name} = {stop} / LANES * LANES; {name} < {stop}; {name} += LANES)", "n")
+            body(f"{stop} - {stop} % {f'({vectors} * LANES)' if vectors > 1 else 'LANES'}", stop, 0)
         spill()
+
+    def _interleaving(self, sweep: Pass, varying: Sequence[Value]) -> int:
+        """How many vectors to work on at once. A processor cannot overlap long iterations by itself."""
+        import os
+
+        size, cost = sweep.axes[-1].size, sum(cost_of(value.op) for value in varying)
+        if volume(self.stage.rows) * volume(sweep.axes) * cost < _HOT_WORK or not 16 <= cost <= 400:
+            return 1
+        fitting = [
+            n
+            for n in (4, 2)
+            if n <= int(os.environ.get("U", 4)) and (size % (n * MAX_LANES) == 0 or size > 16 * n * MAX_LANES)
+        ]
+        return max(fitting, default=1)
 
     def _statements(self, sweep: Pass, lanes: Lanes, code: Code) -> None:
         for statement in sweep.statements:

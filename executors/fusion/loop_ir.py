@@ -223,3 +223,6 @@ class Limits:
     # Whether every pass must have the same axes or none, and read a value of an earlier pass only at the
     # point that wrote it. A LOCAL buffer is then one scalar, or one value for each point of those axes.
     uniform_passes: bool = False
+    # Whether a little work joins the large stage that reads it, where it can. That saves a launch, but the
+    # work is then done row by row, not in vectors.
+    fewest_stages: bool = False

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import graphlib
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -125,6 +125,10 @@ class _Dependence(NamedTuple):
     earlier_access: int
 
 
+def _is_small(part: Group | Placed, whole: Group) -> bool:
+    return _MUCH * part.volume <= whole.volume
+
+
 def schedule(nests: Nests, limits: Limits) -> list[Group]:
     """Groups of nests, in an order in which they can run."""
     return _Scheduler(nests, limits).run()
@@ -188,7 +192,11 @@ class _Scheduler:
         self.members = [Placed.of(number, nest) for number, nest in enumerate(nests.nests)]
         _factor(self.members)
         self.dependences = self._find_dependences()
-        self.group_of: list[Group] = []
+        self.dependents: list[list[int]] = [[] for _ in self.members]
+        for number, found in enumerate(self.dependences):
+            for dependence in found:
+                self.dependents[dependence.earlier].append(number)
+        self.group_of = [Group([member], {member.number: 0}, None) for member in self.members]
 
     def _find_dependences(self) -> list[list[_Dependence]]:
         writers: dict[Buffer | None, list[Placed]] = defaultdict(list)
@@ -210,19 +218,21 @@ class _Scheduler:
         return result
 
     def run(self) -> list[Group]:
+        """Large nests choose first, since a small one costs little on its own but could spoil their rows."""
         latest: dict[Buffer, list[int]] = defaultdict(list)  # the nests that have swept each buffer
-        for member in self.members:
-            self.group_of.append(Group([member], {member.number: 0}, None))
-            producers = sorted({each.earlier for each in self.dependences[member.number]}, reverse=True)
-            producers.sort(key=lambda number: -self.group_of[number].volume)
+        for member in sorted(self.members, key=lambda member: -member.volume):
+            linked = sorted({each.earlier for each in self.dependences[member.number]}, reverse=True)
+            linked.sort(key=lambda number: -self.group_of[number].volume)
             swept = [a.buffer for a in member.accesses if a.buffer and _MUCH * a.elements > member.volume]
+            if self.limits.fewest_stages:
+                linked += [
+                    n for n in self.dependents[member.number] if self.members[n].volume > member.volume
+                ]
             siblings = [number for buffer in swept for number in latest[buffer][:-3:-1]]
             tried = set()
-            for number in producers + siblings:
+            for number in linked + siblings:
                 group, other = self.group_of[member.number], self.group_of[number]
-                # A small stage costs little on its own, but would narrow the choice of rows for a large one.
-                worthwhile = _MUCH * other.volume > group.volume
-                worthwhile &= number in producers or _MUCH * group.volume > other.volume
+                worthwhile = not _is_small(other, group) and (number in linked or not _is_small(group, other))
                 if worthwhile and other is not group and other not in tried:
                     tried.add(other)
                     self._try_merge(other, group)
@@ -232,31 +242,42 @@ class _Scheduler:
         return list(graphlib.TopologicalSorter(graph).static_order())
 
     def _predecessors(self, group: Group) -> list[Group]:
-        found = [
-            self.group_of[d.earlier] for member in group.members for d in self.dependences[member.number]
-        ]
-        return [other for other in dict.fromkeys(found) if other is not group]
+        found = [d.earlier for member in group.members for d in self.dependences[member.number]]
+        return [other for other in dict.fromkeys(self.group_of[n] for n in found) if other is not group]
 
-    def _has_detour(self, start: Group, end: Group) -> bool:
-        """Whether a third group has to run after `start` and before `end`."""
-        pending = [group for group in self._predecessors(end) if group is not start]
-        seen = set(pending)
-        while pending and start not in seen:
-            new = [group for group in self._predecessors(pending.pop()) if group not in seen]
-            seen.update(new)
-            pending += new
-        return start in seen
+    def _successors(self, group: Group) -> list[Group]:
+        return [
+            self.group_of[number] for member in group.members for number in self.dependents[member.number]
+        ]
+
+    def _between(self, first: Group, second: Group) -> list[Group]:
+        """The other groups that have to run after one of the two and before the other."""
+
+        def reachable(neighbours: Callable[[Group], list[Group]]) -> set[Group]:
+            found, pending = {first, second}, [first, second]
+            while pending:
+                new = set(neighbours(pending.pop())) - found
+                found |= new
+                pending += new
+            return found - {first, second}
+
+        groups = reachable(self._predecessors) & reachable(self._successors)
+        return sorted(groups, key=lambda group: group.members[0].number)
 
     def _try_merge(self, host: Group, guest: Group) -> None:
-        if self._has_detour(host, guest) or self._has_detour(guest, host):
+        between = self._between(host, guest)
+        if not all(_is_small(group, host) and _is_small(group, guest) for group in between):
             return
         if len(guest.members) > len(host.members):
             host, guest = guest, host
-        pairing = self._pair_axes(host, guest)
-        members = host.members + [member.substitute(pairing) for member in guest.members]
-        merged = self._arrange(sorted(members, key=lambda member: member.number))
+        merged = host
+        for group in (guest, *between):
+            pairing = self._pair_axes(merged, group)
+            members = merged.members + [member.substitute(pairing) for member in group.members]
+            merged = Group(sorted(members, key=lambda member: member.number), {}, None)
+        merged = self._arrange(merged.members)
         if merged.rows is None or self._is_good(merged, merged.rows, (host, guest)):
-            for member in members:
+            for member in merged.members:
                 self.group_of[member.number] = merged
 
     def _pair_axes(self, host: Group, guest: Group) -> dict[Axis, Index]:
@@ -299,7 +320,7 @@ class _Scheduler:
             return Group(members, levels, None)
         group = Group(members, levels, rows)
         for member in members:
-            if _MUCH * member.volume > group.volume:
+            if not _is_small(member, group):
                 rows.difference_update(member.lanes)
         return group
 
@@ -308,17 +329,11 @@ class _Scheduler:
         if count < limits.min_rows and group.volume > count * limits.max_serial:
             return False
         smaller, larger = sorted(parts, key=lambda part: part.volume)
-        if (
-            larger.rows is not None
-            and _MUCH * smaller.volume <= larger.volume
-            and count < volume(larger.rows)
-        ):
+        if larger.rows is not None and _is_small(smaller, larger) and count < volume(larger.rows):
             return False  # Longer rows would fall out of the cache, for little gain.
-        for member in group.members:
-            if any(axis in rows for axis in member.reduced):
-                is_small = _MUCH * member.volume <= group.volume
-                if is_small or member.accesses[-1].elements > limits.max_column:
-                    return False
+        columns = [member for member in group.members if any(axis in rows for axis in member.reduced)]
+        if any(_is_small(each, group) or each.accesses[-1].elements > limits.max_column for each in columns):
+            return False
         return not limits.uniform_passes or self._is_uniform(group, rows)
 
     def _is_uniform(self, group: Group, rows: Collection[Axis]) -> bool:
