@@ -1,12 +1,13 @@
 """Activation functions, their gradients, and the backward operators that torch's own formulas call."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 from tracecomp.ir import Proxy
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import Rule, aten, composite, gradient
+from tracecomp.ops.aten import Rule, aten, composite, gradient, symbol_for
 from tracecomp.ops.dtypes import Number, as_number
 from tracecomp.ops.lang import scaled, where
 from tracecomp.ops.pointwise import elementwise, slope
@@ -126,8 +127,16 @@ def _hardtanh(a: Proxy, low: Number = -1, high: Number = 1) -> Proxy:
 
 @_backward(aten.hardtanh_backward.default, aten.hardtanh.default)
 def _hardtanh_slope(g: Proxy, a: Proxy, low: Number = -1, high: Number = 1) -> Proxy:
-    return where((a > low) & (a < high), g, 0)
+    return where((a <= low) | (a >= high), 0, g)
 
+
+def _masking_gradient(backward: Any, gg: Proxy, out: Proxy, g: Proxy, a: Proxy, *options: Any) -> Any:
+    """These scale `g` by a step function of `a`, which gets zeros, as in eager mode, and not None."""
+    return lang.gradient_for(g, symbol_for(backward)(gg, a, *options)), lang.full_like(a, 0)
+
+
+for _masking in (aten.threshold_backward, aten.hardtanh_backward, aten.leaky_relu_backward):
+    gradient(_masking.default)(functools.partial(_masking_gradient, _masking.default))
 
 elementwise(aten.hardsigmoid.default)(lambda a: lang.clamp(a + 3, 0, 6) / 6)
 elementwise(aten.hardswish.default)(lambda a: a * lang.clamp(a + 3, 0, 6) / 6)

@@ -215,7 +215,7 @@ def _batch_norm_functional(
     def updated(running: Proxy | None, batch: Proxy, factor: float) -> Proxy | None:
         if running is None or not training:
             return running
-        batch = prims.stop_gradient(lang.reshape(batch, running.shape))
+        batch = lang.reshape(batch, running.shape)
         return lang.convert((momentum * factor) * batch + (1 - momentum) * widen(running), running.dtype)
 
     size = count(a, dims)
@@ -223,7 +223,7 @@ def _batch_norm_functional(
     return result, *saved, updated(means, mean, 1), updated(variances, variance, unbiased)
 
 
-@composite(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
+@composite(aten.native_batch_norm.default)
 def _batch_norm(
     a: Proxy, weight: Any, bias: Any, means: Any, variances: Any, training: bool, *rest: Any
 ) -> Any:
@@ -234,7 +234,7 @@ def _batch_norm(
 
 
 @gradient(aten._native_batch_norm_legit_functional.default, auxiliary_outputs=4)
-@gradient(aten.native_batch_norm.default, aten._native_batch_norm_legit.default, auxiliary_outputs=2)
+@gradient(aten.native_batch_norm.default, auxiliary_outputs=2)
 def _batch_norm_gradient(
     g: Proxy, outs: Any, a: Proxy, weight: Any, bias: Any, means: Any, variances: Any, *options: Any
 ) -> Any:

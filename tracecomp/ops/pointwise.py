@@ -126,7 +126,7 @@ def _logit(a: Proxy, eps: float | None = None) -> Proxy:
 @slope(aten.logit.default)
 def _logit_slope(g: Proxy, a: Proxy, eps: float | None = None) -> Proxy:
     low, outside = (0, math.nan) if eps is None or eps < 0 else (eps, 0)
-    return where((a < low) | (a > 1 - low), outside, g / (a * (1 - a)))
+    return where((a < low) | (a > 1 - low), outside, g / abs(a * (1 - a)))
 
 
 def _float_test(overload: Any, test: Callable[[Proxy], Proxy]) -> None:
@@ -260,6 +260,12 @@ def _fmod(a: Operand, b: Operand) -> Proxy:
 def _remainder(a: Operand, b: Operand) -> Proxy:
     rest = _fmod(a, b)
     return where(_signs_differ(rest, b), rest + b, rest)
+
+
+@gradient(aten.remainder.Tensor)
+def _remainder_gradient(g: Proxy, out: Proxy, a: Operand, b: Operand) -> Any:
+    for_b = gradient_for(b, -g * _floor_divide(*promoted(a, b)[1])) if needs_grad(b) else None
+    return gradient_for(a, g), for_b
 
 
 _SMALL_POWERS: dict[float, Callable[[Proxy], Proxy]] = {

@@ -3,6 +3,7 @@
 A window is pooled one dimension at a time, as a few shifted reads. Wide windows go to torch's kernels.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -146,15 +147,15 @@ def _backward_shape(g: Proxy, a: Proxy, *_: Any) -> Proxy:
     return image_like(a.shape, a)
 
 
-def _chosen(rank: int, along: Proxy, index: Proxy) -> Proxy:
-    """The gradient of a max pool's backward: the elements that `index` picks."""
+def _max_backward_gradient(rank: int, along: Proxy, out: Proxy, g: Proxy, a: Proxy, *rest: Any) -> Any:
+    index = rest[-1]
     flat = [lang.reshape(x, (*x.shape[:-rank], math.prod(x.shape[-rank:]))) for x in (along, index)]
-    return lang.reshape(prims.gather(flat[0], along.ndim - rank, flat[1]), index.shape)
+    return lang.reshape(prims.gather(flat[0], along.ndim - rank, flat[1]), index.shape), lang.full_like(a, 0)
 
 
 def _register_max_pool(rank: int, forward: Any, backward_overload: Any) -> None:
     backward, whole = library(backward_overload)(_backward_shape), _whole(forward)
-    gradient(backward)(lambda along, out, *args: _chosen(rank, along, args[-1]))
+    gradient(backward)(functools.partial(_max_backward_gradient, rank))
 
     @composite(forward)
     def decomposition(a: Proxy, *options: Any) -> Any:
@@ -173,7 +174,7 @@ def _register_max_pool(rank: int, forward: Any, backward_overload: Any) -> None:
 
 def _register_adaptive_max_pool(rank: int, forward: Any, backward_overload: Any) -> None:
     backward, whole = library(backward_overload)(_backward_shape), _whole(forward)
-    gradient(backward)(lambda along, out, g, a, index: _chosen(rank, along, index))
+    gradient(backward)(functools.partial(_max_backward_gradient, rank))
     gradient(forward, auxiliary_outputs=1)(lambda g, outs, a, sizes: backward(g, a, outs[1]))
 
     @composite(forward)
@@ -186,7 +187,9 @@ def _register_adaptive_max_pool(rank: int, forward: Any, backward_overload: Any)
 
 def _register_average_pool(rank: int, forward: Any, backward_overload: Any) -> None:
     backward, whole = library(backward_overload)(_backward_shape), _whole(forward)
-    gradient(backward)(lambda along, out, g, a, *options: symbol_for(forward)(along, *options))
+    gradient(backward)(
+        lambda along, out, g, a, *options: (symbol_for(forward)(along, *options), lang.full_like(a, 0))
+    )
 
     def completed(options: tuple[Any, ...]) -> tuple[Any, ...]:
         return options + (None, [], [0], False, True, None)[len(options) :]
@@ -205,7 +208,9 @@ def _register_average_pool(rank: int, forward: Any, backward_overload: Any) -> N
 
 def _register_adaptive_average_pool(rank: int, forward: Any, backward_overload: Any) -> None:
     backward, whole = library(backward_overload)(_backward_shape), _whole(forward)
-    gradient(backward)(lambda along, out, g, a: symbol_for(forward)(along, g.shape[-rank:]))
+    gradient(backward)(
+        lambda along, out, g, a: (symbol_for(forward)(along, g.shape[-rank:]), lang.full_like(a, 0))
+    )
     gradient(forward)(lambda g, out, a, sizes: backward(g, a))
 
     @composite(forward)
