@@ -161,7 +161,7 @@ def _pull_back_inner_values(record: Residuals, gradients: _Gradients) -> None:
     """In a second derivative, cotangents also arrive at saved values from inside a rule's forward."""
     steps = record.steps if record.rule_output is not None else record.bsym.subsymbols
     for step in reversed(to_primitives(steps)):
-        if not gradients.totals.keys().isdisjoint(step.outputs):
+        if gradient_inputs(step) and not gradients.totals.keys().isdisjoint(step.outputs):
             values = step.args if step.sym.vjp is None else (step.output, *step.args)
             _pull_back(Residuals(step.replace(subsymbols=()), values, ()), gradients)
 

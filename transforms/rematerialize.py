@@ -179,6 +179,8 @@ def computing(
                 known.update(bsym.outputs)
 
     for bsym in bsyms:
+        if bsym.all_output is not None:  # An output that DCE dropped may be wanted, and must not cost a rerun.
+            bsym = bsym.replace(output=bsym.all_output, all_output=None)
         if not bsym.outputs or not known.issuperset(bsym.outputs):
             provide(bsym.inputs)
             ordered.append(bsym)

@@ -53,6 +53,7 @@ class Ref:
     cut: str = ""  # "detach" or "data", if autograd does not follow this step
     proxy: Proxy | None = None
     version: int = -1
+    hides_history: bool = False  # made below autograd, so the tensor's requires_grad says nothing
 
     def chain(self) -> list[Ref]:
         refs = [self]

@@ -19,6 +19,11 @@ from tracecomp.tracer.tensors import TensorTable, check_supported
 
 # Their schemas do not say that, in training, they update the running statistics.
 _HIDDEN_WRITERS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+# Autograd neither counts these operators' writes as new versions, nor gives what they write a history.
+_UNTRACKED_WRITERS = (
+    *(*_HIDDEN_WRITERS, "batch_norm_update_stats"),
+    *("_native_batch_norm_legit", "_batch_norm_with_update", "rrelu_with_noise"),
+)
 _LAYOUT_CHANGES = ("t_", "transpose_", "squeeze_", "unsqueeze_", "detach_")
 
 
@@ -76,6 +81,8 @@ class OperatorRecorder:
             self._guard_result(op, operands, options, result)
         else:
             self._adopt(result, self._emit(op, operands, options, result, plain), given, (operands, options))
+            if op is aten.clone.default and not plain:  # Torch resolves a lazy conjugate or negation so.
+                self.tensors.ref(result).hides_history = True
         return result
 
     def note_generators(self, values: Any) -> None:
@@ -237,7 +244,10 @@ class OperatorRecorder:
         plain: bool,
     ) -> Any:
         written = [argument_at(args, kwargs, place) for place in places]
-        targets, declared = tensors_in(written), bool(torch_internals.written_arguments(op))
+        targets, declared = (
+            tensors_in(written),
+            torch_internals.operator_name(op)[1] not in _UNTRACKED_WRITERS,
+        )
         shapes = _shapes(targets)
         for target in targets:
             self.tensors.prepare_write(target, check_saved=declared)
@@ -262,6 +272,7 @@ class OperatorRecorder:
         self._adopt(fresh, output, targets, (operands, options))
         carries = declared and any(proxy.requires_grad for proxy in proxies_in((operands, options)))
         for target, value, shape in zip(targets, values, shapes):
+            value = value if declared else prims.stop_gradient(value)
             value.requires_grad = carries and is_differentiable(value.dtype)
             self._store(target, value, shape, grad_enabled)
         self.operands.clear()

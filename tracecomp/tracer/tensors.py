@@ -99,7 +99,7 @@ class TensorTable:
         tensor = self.stand_in(tensor)
         ref = self.ref(tensor)
         proxy = ref.read()
-        if not (grad_enabled and tensor.requires_grad):
+        if not (grad_enabled and (tensor.requires_grad or (ref.hides_history and proxy.requires_grad))):
             return prims.stop_gradient(proxy) if proxy.requires_grad else proxy
         if proxy.requires_grad:
             return proxy
