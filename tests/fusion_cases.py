@@ -287,6 +287,20 @@ def gathers(x, columns, rows):
     return x.sin().gather(1, columns) * 2, F.embedding(rows, x).sum(1)
 
 
+@case(
+    lambda new: (new(6), torch.tensor([0, 20, 21, -1, 2**32 + 3, -(2**40)])), (torch.float32, torch.bfloat16)
+)
+def comparisons_with_positions(x, labels):
+    positions = torch.arange(21, device=x.device)
+    hot = torch.where(positions == labels[:, None], x[:, None], 0)
+    return hot.sum(1), hot, positions < labels[:, None], positions[:, None] >= positions
+
+
+@case(lambda new: (new(5, 23),))
+def stepped_slices(x):
+    return x[:, 2::3].sin(), x[1::3, 5:17:4] * 2, x[4::7, 1:22:2].exp()
+
+
 # Writes to arguments
 
 

@@ -10,7 +10,7 @@ from tracecomp.executors.fusion.loop_ir import Limits, Role, Store, volume
 from tracecomp.executors.fusion.lower import lower
 from tracecomp.executors.fusion.partition import partition
 from tracecomp.ir import Effect, Kind, Symbol, Trace
-from tracecomp.ops import lang, prims
+from tracecomp.ops import boundary, lang, prims
 
 
 class Replay(FusionExecutor):
@@ -148,6 +148,34 @@ def test_readers_see_a_destination_before_and_after_its_write():
     fused(fn, torch.randn(3, 3), torch.randn(3, 3))
 
 
+def test_a_shared_scalar_leaves_each_update_in_one_region():
+    def fn(step, *weights):
+        rate = prims.rsqrt(step)
+        for weight, value in [(weight, weight - prims.sin(weight) * rate) for weight in weights]:
+            prims.copy_(weight, value)
+
+    trace = build_trace(fn, torch.ones(()), *torch.ones(30, 5))
+    steps = partition(trace, lambda bsym: True, max_size=20)
+    assert [len(region.outputs) for region in steps] == [1] + [0] * 30
+
+
+def test_a_view_is_taken_before_a_call_changes_its_base():
+    transpose_ = Symbol("transpose_", torch.Tensor.t_, lambda a: None, effects=Effect.WRITES)
+
+    def fn(x):
+        row = lang.narrow(x, 0, 0, 1)
+        transpose_(x)
+        return row
+
+    assert names(fused(fn, torch.randn(3, 3))) == ["narrow", "transpose_"]
+
+
+def test_detaching_does_not_end_a_region():
+    assert names(fused(lambda x: boundary.detached(boundary.detached(x + 1) * 2), torch.randn(3))) == [
+        "fusion"
+    ]
+
+
 def test_a_long_chain_is_cut_into_regions_of_bounded_size():
     def fn(x):
         for _ in range(2500):
@@ -233,6 +261,43 @@ def test_an_update_in_place_needs_no_buffer_unless_elements_move():
     direct = kernel(lambda x, y: update(x, y, lambda x: x), (512, 512), (512, 512))
     assert loops(direct) == [(1, [512 * 512])] and direct.written == [0, 1] and not direct.temporaries
     assert kernel(lambda x, y: update(x, y, lang.transpose), (512, 512), (512, 512)).temporaries
+
+
+def test_a_cheap_value_is_repeated_where_a_later_stage_would_fetch_it():
+    def fn(x):
+        y = prims.tanh(x)
+        return y - lang.sum(y, [0])
+
+    lowered = kernel(fn, (4096, 64))
+    assert operations(lowered, "tanh") == 2 and [buffer.size for buffer in lowered.temporaries] == [64]
+
+
+def test_stages_reuse_their_temporaries():
+    def fn(x):
+        for _ in range(8):
+            x = prims.tanh(prims.sin(prims.exp(x + lang.transpose(x))))
+        return x
+
+    lowered = kernel(fn, (512, 512))
+    assert len(lowered.stages) == 8 and len(lowered.temporaries) == 2
+
+
+def test_sums_over_channels_wait_for_the_rows_of_a_group_norm():
+    def fn(g):
+        sums = lang.sum(g, [3])
+        return lang.sum(sums, [0]), g - lang.sum(prims.sin(sums), [2])
+
+    assert loops(kernel(fn, (4, 32, 8, 4096)))[0] == (128, [8 * 4096, 8, 8 * 4096])
+
+
+def test_the_sum_of_a_one_hot_row_needs_no_loop():
+    def fn(x, labels):
+        hot = lang.positions(x, 1) == lang.convert(labels, torch.int64)
+        return x * lang.sum(lang.where(hot, labels, 0), [1])
+
+    assert not any(
+        s.reduction for stage in kernel(fn, (64, 900), (64, 1)).stages for p in stage.passes for s in p.stores
+    )
 
 
 def test_uniform_passes_have_one_shape():

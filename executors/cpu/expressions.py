@@ -19,11 +19,17 @@ _TYPE_NAMES = {
     **{torch.int8: "i8", torch.uint8: "u8", torch.int16: "i16", torch.int32: "i32", torch.int64: "i64"},
     torch.bool: "bool",
 }
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_SMALL_INDEX = 1 << 30
 # Any other primitive is a function of the same name in vector.h.
 _OPERATORS = {
     **{"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "neg": "-{}"},
     **{"bitwise_and": "{} & {}", "bitwise_or": "{} | {}", "bitwise_xor": "{} ^ {}", "bitwise_not": "~{}"},
 }
+
+
+def _is_small_index(value: Value) -> bool:
+    return value.op == "index" and not value.operands and value.index.last < _SMALL_INDEX
 
 
 def stored(dtype: torch.dtype) -> str:
@@ -161,6 +167,15 @@ class Lanes:
             return conversion(self.values[value.operands[0]], value.operands[0].dtype, value.dtype)
         return self.values[value]
 
+    def _as_i32(self, value: Value) -> str:
+        """Text that compares with any small index as `value` does, or none."""
+        if _is_small_index(value):
+            stride = value.index.stride(self.axis) if self.axis else 0
+            return f"splat_i32({self.offset(value.index)})" + (f" + iota_i32() * {stride}" if stride else "")
+        if self.varies(value) or self.axis is None:
+            return ""
+        return f"splat_i32(GREATER(-1, LESSER({self.values[value]}[0], {_SMALL_INDEX})))"
+
     def _expression(self, value: Value) -> str:
         if value.op == "constant":
             return constant(value.number, value.dtype)
@@ -169,6 +184,10 @@ class Lanes:
         if value.buffer is not None:
             buffer = value.buffer
             return buffer.name if is_register(buffer) else self.load(buffer.name, buffer.dtype, value.index)
+        if value.op in _COMPARISONS and any(map(_is_small_index, value.operands)):
+            narrowed = [self._as_i32(operand) for operand in value.operands]
+            if all(narrowed):  # Masks are common, and 64-bit lanes take twice the instructions.
+                return operation(value.op, torch.int32, *narrowed)
         operands = [self.values[operand] for operand in value.operands]
         if value.op == "convert":
             text = conversion(operands[0], value.operands[0].dtype, value.dtype)

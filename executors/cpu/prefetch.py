@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tracecomp.executors.fusion.loop_ir import Buffer, Index, Pass, Role, Stage, volume
@@ -38,14 +39,15 @@ def _ahead(buffer: Buffer, index: Index, step: int = 1, locality: int = 3) -> Pr
     return Prefetch(buffer, Index(index.offset + steps * step, index.terms), locality)
 
 
-def _near(stage: Stage, sweep: Pass, buffer: Buffer, index: Index) -> Prefetch:
+def _near(stage: Stage, sweep: Pass, buffer: Buffer, index: Index, is_tiled: bool) -> Prefetch:
     *outer, inner = (*stage.rows, *sweep.axes)
-    if inner.size * buffer.dtype.itemsize > 2 * _NEAR_BYTES:
+    if not is_tiled and inner.size * buffer.dtype.itemsize > 2 * _NEAR_BYTES:
         return _ahead(buffer, index)
     return _ahead(buffer, index, next((index.stride(axis) for axis in outer[::-1] if index.stride(axis)), 1))
 
 
-def prefetches(stage: Stage, costs: dict[Pass, int]) -> dict[Pass, list[Prefetch]]:
+def prefetches(stage: Stage, cost: Callable[[Pass], int], is_tiled: bool) -> dict[Pass, list[Prefetch]]:
+    """`is_tiled` says that a row's successor is the same short piece of the next row."""
     found: dict[Pass, list[Prefetch]] = defaultdict(list)
     streams = list(dict.fromkeys(stream for sweep in stage.passes for stream in _streams(sweep)))
     row_bytes = sum(
@@ -54,7 +56,7 @@ def prefetches(stage: Stage, costs: dict[Pass, int]) -> dict[Pass, list[Prefetch
     )
     if len(stage.passes) == 1 or not stage.rows or row_bytes > _SECOND_LEVEL_BYTES:
         for sweep in stage.passes:
-            found[sweep] = [_near(stage, sweep, *stream) for stream in _streams(sweep)]
+            found[sweep] = [_near(stage, sweep, *stream, is_tiled) for stream in _streams(sweep)]
         return found
     # Later passes find the row in the cache. All passes share the fetching of the next row, by their length,
     # so that memory is busy throughout.
@@ -64,6 +66,6 @@ def prefetches(stage: Stage, costs: dict[Pass, int]) -> dict[Pass, list[Prefetch
             able = [sweep for sweep in stage.passes if set(sweep.axes) == loops and sweep.axes]
             able = [sweep for sweep in able if index.stride(sweep.axes[-1]) == 1]
             if able:
-                chosen = min(able, key=lambda sweep: (len(found[sweep]) + 1) / costs[sweep])
+                chosen = min(able, key=lambda sweep: (len(found[sweep]) + 1) / cost(sweep))
                 found[chosen].append(_ahead(buffer, index, step, 3 if row_bytes <= _FIRST_LEVEL_BYTES else 2))
     return found

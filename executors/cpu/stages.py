@@ -9,24 +9,15 @@ from collections.abc import Iterator, Sequence
 from tracecomp.executors.cpu.expressions import MAX_LANES, Code, Lanes, computed, element_type, is_register
 from tracecomp.executors.cpu.prefetch import prefetches
 from tracecomp.executors.cpu.reductions import BLOCK, Array, Loops, Reduction
-from tracecomp.executors.fusion.loop_ir import (
-    Axis,
-    Check,
-    Index,
-    Pass,
-    Role,
-    Stage,
-    Value,
-    volume,
-)
+from tracecomp.executors.cpu.transposes import Transposer, transposed_axis
+from tracecomp.executors.fusion.loop_ir import Axis, Check, Index, Pass, Role, Stage, Value, volume
 from tracecomp.executors.fusion.nests import cost_of
 
-_THREADED_WORK = (
-    100_000  # Points times their cost. Below this, waking the threads takes longer than it saves.
-)
+# Work is points times their cost.
+_THREADED_WORK = 200_000  # Below this, waking the threads takes longer than it saves.
 _HOT_WORK = 10_000_000  # From here on, faster code is worth a longer build.
 _TILE = 2048  # Long rows are cut into pieces of this many points, so that there are enough to share out.
-_TRANSPOSED_TILE = 64
+_TRANSPOSED_TILE = 128
 _ENOUGH_ROWS = 256
 _STACK_BYTES = 32 * 1024
 
@@ -42,12 +33,17 @@ class StageWriter:
         self.rows = list(stage.rows)
         self.tiles: Axis | None = None
         self.span = 0
+        self.transposer: Transposer | None = None
+        accesses = [access for sweep in stage.passes for access in sweep.accesses]
+        self.buffers = dict.fromkeys(buffer for buffer, _ in accesses if buffer.role is not Role.LOCAL)
         if work >= _THREADED_WORK:
             self._choose_tiles()
         self.is_threaded = work >= _THREADED_WORK and volume(self.rows) > 1
         self.names = {axis: f"r{place}" for place, axis in enumerate(self.rows)}
         if self.tiles:
             self.names[self.tiles] = "tile"
+        if self.transposer:
+            self.names[self.transposer.line] = "line"
         inner = dict.fromkeys(axis for sweep in stage.passes for axis in sweep.axes)
         self.names |= {axis: "ijk"[place] if place < 2 else f"i{place}" for place, axis in enumerate(inner)}
 
@@ -59,7 +55,8 @@ class StageWriter:
             if store.reduction
         }
         self.columns = [reduction for reduction in self.reductions.values() if reduction.is_column]
-        self.arrays = [Array(b.name, b.dtype, b.size) for b in stage.locals if not is_register(b)]
+        in_memory = [*stage.locals, *(self.transposer.sources if self.transposer else ())]
+        self.arrays = [Array(b.name, b.dtype, b.size) for b in in_memory if not is_register(b)]
         self.arrays += [array for reduction in self.reductions.values() for array in reduction.arrays]
 
         # The outermost size is an argument, so that one build serves every batch size.
@@ -68,7 +65,7 @@ class StageWriter:
             outermost = stage.passes[0].axes[-1] if self.rows[0] is self.tiles else self.rows[0]
             if not any(outermost in reduction.kept for reduction in self.columns):
                 self.sized = outermost
-        self.prefetches = prefetches(stage, {sweep: _cost(sweep) for sweep in stage.passes})
+        self.prefetches = prefetches(Stage(self.rows, stage.passes), _cost, self.transposer is not None)
         self.size_name = f"size{number}"
         self.value_names = (f"v{number}" for number in itertools.count())
 
@@ -77,11 +74,12 @@ class StageWriter:
         if others or not sweep.axes:
             return
         axis = sweep.axes[-1]
-        across = self._transposed_axis(sweep)
-        if across and axis.size > _TRANSPOSED_TILE and not any(store.reduction for store in sweep.stores):
+        if across := transposed_axis(self.stage, sweep):
             # The cache lines that one row touches serve the next rows, if there are few enough to stay.
-            self.span, self.tiles = _TRANSPOSED_TILE, Axis(-(-axis.size // _TRANSPOSED_TILE))
+            self.span = _TRANSPOSED_TILE
+            self.tiles = Axis(-(-axis.size // self.span))
             self.rows = [*[other for other in self.rows if other is not across], self.tiles, across]
+            self.transposer = Transposer(sweep, across, self.span)
             return
         if axis.size <= _TILE:
             return
@@ -89,13 +87,6 @@ class StageWriter:
         if volume(self.rows) < _ENOUGH_ROWS or gathers_in_row:
             self.span, self.tiles = _TILE, Axis(-(-axis.size // _TILE))
             self.rows.append(self.tiles)
-
-    def _transposed_axis(self, sweep: Pass) -> Axis | None:
-        """A row axis along which lies memory that the vector axis jumps through."""
-        for _, index in sweep.accesses:
-            if index.stride(sweep.axes[-1]) >= MAX_LANES and index.axes[-1] in self.rows:
-                return index.axes[-1] if index.terms[-1][1] < MAX_LANES else None
-        return None
 
     def _loops(self, sweep: Pass) -> Loops:
         if self.tiles:
@@ -135,10 +126,7 @@ class StageWriter:
 
     def _unpack(self, code: Code) -> None:
         code.add("struct arguments *args = shared;")
-        buffers = dict.fromkeys(buffer for sweep in self.stage.passes for buffer, _ in sweep.accesses)
-        for buffer in buffers:
-            if buffer.role is not Role.LOCAL:
-                code.add(f"{element_type(buffer.dtype)} *{buffer.name} = args->{buffer.name};")
+        code.add(*[f"{element_type(b.dtype)} *{b.name} = args->{b.name};" for b in self.buffers])
         if self.sized:
             code.add(f"i64 {self.size_name} = args->{self.size_name};")
         if self.arrays:
@@ -150,6 +138,8 @@ class StageWriter:
         code.add(f"i64 rows = {' * '.join(map(self._size, self.rows)) or 1};")
         row = self.names[self.rows[0]] if len(self.rows) == 1 else "row"
         share = f"u64 {row} = rows * task / tasks, end = rows * (task + 1) / tasks"
+        if self.transposer:
+            self.transposer.before_rows(code)
         with code.block(f"for ({share}; {row} < end; {row}++)"):
             for place, (axis, step) in enumerate(Index.dense(self.rows).terms if row == "row" else ()):
                 position = f"row{f' / {step}' if step > 1 else ''}{f' % {axis.size}' if place else ''}"
@@ -157,6 +147,8 @@ class StageWriter:
             if self.tiles:
                 size = self._size(self.stage.passes[0].axes[-1])
                 code.add(f"i64 start = tile * {self.span}, stop = LESSER(start + {self.span}, {size});")
+            if self.transposer:
+                self.transposer.start_row(self.names, code)
             yield
 
     def _define(self, values: Sequence[Value], lanes: Lanes, code: Code) -> None:

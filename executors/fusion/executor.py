@@ -108,7 +108,8 @@ def _with_strides(fn: Callable[..., Any], outputs: Sequence[Proxy]) -> Callable[
         results = [results] if isinstance(results, Tensor) else results or []
         if len(results) != len(outputs):
             raise ValueError(f"a region has {len(outputs)} outputs, but its function returned {len(results)}")
-        return [restride(tensor, proxy.strides) for tensor, proxy in zip(results, outputs)]
+        # Detached, since autograd must not take an output for a view.
+        return [restride(tensor, proxy.strides).detach() for tensor, proxy in zip(results, outputs)]
 
     return run
 

@@ -6,8 +6,8 @@
                 for each point of sweep.axes:       in any order, or at once
                     sweep.statements, in order
 
-Each element of a buffer is written by one statement. A pass reads only what earlier stages wrote, or earlier
-passes of the same row. In a stage with one pass, the division into rows and pass axes is only advice.
+A stage writes each element at most once. A pass reads only what earlier stages wrote, or earlier passes of
+the same row. In a stage with one pass, the division into rows and pass axes is only advice.
 """
 
 from __future__ import annotations
@@ -126,6 +126,13 @@ class Values:
     @property
     def ordered(self) -> list[Value]:
         return list(self._known.values())
+
+    def needed_by(self, results: Iterable[Value]) -> list[Value]:
+        needed = set(results)
+        for value in reversed(self.ordered):
+            if value in needed:
+                needed.update(value.operands)
+        return [value for value in self.ordered if value in needed]
 
     def constant(self, number: Any, dtype: torch.dtype) -> Value:
         return self._known.setdefault((repr(number), dtype), Value("constant", dtype, number=number))

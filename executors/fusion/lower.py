@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from tracecomp.executors.fusion.loop_ir import (
     Axis,
@@ -25,18 +25,22 @@ from tracecomp.executors.fusion.loop_ir import (
 from tracecomp.executors.fusion.nests import TINY, Nests
 from tracecomp.executors.fusion.region import Region
 from tracecomp.executors.fusion.schedule import Access, Group, Placed, memory_order, schedule
+from tracecomp.ir import Proxy
+
+_LARGE = 1 << 17  # elements
 
 
 def lower(region: Region, limits: Limits) -> Kernel:
     nests = Nests(region)
     groups = schedule(nests, limits)
-    users: dict[Buffer | None, set[Group]] = defaultdict(set)
-    for group in groups:
-        for member in group.members:
-            for access in member.accesses:
-                users[access.buffer].add(group)
-    inside = {b for b, found in users.items() if b and b.role is Role.TEMPORARY and len(found) == 1}
-    stages = [_StageBuilder(group, inside, limits).build() for group in groups]
+    users = _users(groups)
+    if repeated := _better_repeated(nests, users):
+        nests = Nests(region, repeated)
+        groups = schedule(nests, limits)
+        users = _users(groups)
+    homes = _share_memory({buffer: stages for buffer, stages in users.items() if len(stages) > 1})
+    inside = {buffer for buffer in users if buffer not in homes}
+    stages = [_StageBuilder(group, inside, homes, limits).build() for group in groups]
 
     stored = dict.fromkeys(store.buffer for stage in stages for each in stage.passes for store in each.stores)
     temporaries = [buffer for buffer in stored if buffer.role is Role.TEMPORARY]
@@ -47,9 +51,44 @@ def lower(region: Region, limits: Limits) -> Kernel:
     return Kernel(nests.inputs, nests.outputs, temporaries, stages, written, nests.errors)
 
 
+def _users(groups: Sequence[Group]) -> dict[Buffer, list[int]]:
+    """The stages that touch each temporary."""
+    users: dict[Buffer, list[int]] = defaultdict(list)
+    for number, group in enumerate(groups):
+        for buffer in dict.fromkeys(access.buffer for member in group.members for access in member.accesses):
+            if buffer is not None and buffer.role is Role.TEMPORARY:
+                users[buffer].append(number)
+    return users
+
+
+def _better_repeated(nests: Nests, users: Mapping[Buffer, Sequence[int]]) -> set[Proxy]:
+    """Large values that went to memory between stages, though made cheaply from at most two large ones."""
+    operands: dict[Buffer, set[Buffer]] = defaultdict(set)
+    for nest in nests.nests:
+        store = nest.statement
+        if isinstance(store, Store) and store.buffer in nests.repeatable and len(users[store.buffer]) > 1:
+            loaded = [value.buffer for value in nest.values if value.buffer is not None]
+            operands[store.buffer].update(buffer for buffer in loaded if 4 * buffer.size > store.buffer.size)
+    return {nests.repeatable[b] for b, large in operands.items() if b.size >= _LARGE and len(large) <= 2}
+
+
+def _share_memory(users: Mapping[Buffer, Sequence[int]]) -> dict[Buffer, Buffer]:
+    """For each temporary, in order of first use, one that no later stage reads and that can hold it."""
+    homes: dict[Buffer, Buffer] = {}
+    busy_until: dict[Buffer, int] = {}
+    for buffer, stages in users.items():
+        idle = [home for home, last in busy_until.items() if last < stages[0] and home.dtype is buffer.dtype]
+        home = next((home for home in idle if home.size <= 2 * buffer.size <= 4 * home.size), buffer)
+        home.size = max(home.size, buffer.size)
+        homes[buffer], busy_until[home] = home, stages[-1]
+    return homes
+
+
 class _StageBuilder:
-    def __init__(self, group: Group, inside: Collection[Buffer], limits: Limits) -> None:
-        self.group, self.inside, self.limits = group, inside, limits
+    def __init__(
+        self, group: Group, inside: Collection[Buffer], homes: Mapping[Buffer, Buffer], limits: Limits
+    ) -> None:
+        self.group, self.inside, self.homes, self.limits = group, inside, homes, limits
         self.members = group.members
         self.fixed_rows = None if group.rows is None else set(group.rows)
         # A buffer that is only read at the points that wrote it can take any layout, or none.
@@ -145,11 +184,7 @@ class _StageBuilder:
             buffer, index = self._locate(store)
             assert buffer is not None
             statements.append(Store(buffer, index, value, statement.reduction))
-        needed = {statement.value for statement in statements}
-        for value in reversed(values.ordered):
-            if value in needed:
-                needed.update(value.operands)
-        return Pass(axes, [value for value in values.ordered if value in needed], statements)
+        return Pass(axes, values.needed_by(statement.value for statement in statements), statements)
 
     def _rebuild(self, member: Placed, values: Values, at_hand: dict[Access, Value]) -> Value:
         """The value of the member's statement, in the stage's axes."""
@@ -176,7 +211,7 @@ class _StageBuilder:
         if buffer in self.private:
             return self.locals[access], self.layouts[access]
         if buffer is None or buffer not in self.inside:
-            return buffer, index
+            return buffer and self.homes.get(buffer, buffer), index
         digits = [(axis, stride) for axis, stride in index.terms if axis in self.rows]
 
         def shrink(address: int) -> int:

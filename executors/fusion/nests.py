@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +44,7 @@ _SIMPLE = {
 }
 _EXPENSIVE = 12
 _MAX_REPEATED = 8  # A value that costs more is computed once.
+_ROUND_TRIP = 30  # of a value that is written to memory and read back by a later stage
 _MAX_INLINED = 100  # Bounds the size of an expression, and so the depth of `_Evaluator`'s calls.
 _MAX_PIECES = 16  # of a nest that reads concatenations
 
@@ -78,7 +79,9 @@ class _Refine(Exception):
 class Nests:
     """The nests of a region, each after those whose results it reads. Writes to inputs come last."""
 
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: Region, repeated: Collection[Proxy] = ()) -> None:
+        """The values in `repeated` are computed wherever they are read."""
+        self.repeatable: dict[Buffer, Proxy] = {}  # roots that cost less to repeat than to fetch from memory
         self.places: dict[Proxy, tuple[Proxy, int]] = {}  # each view's base, and its offset there
         self.producers: dict[Proxy, BoundSymbol] = {}
         steps = []
@@ -99,25 +102,29 @@ class Nests:
         self.storages = {self.buffers[proxy]: region.storages.get(proxy, proxy) for proxy in region.inputs}
         self.errors = [bsym.args[1:] for bsym in steps if bsym.sym is prims.require]
         self._checks = [bsym for bsym in steps if bsym.sym is prims.require]
-        self._choose_roots(steps)
+        self._choose_roots(steps, repeated)
 
         # Backwards, since a nest may find that one of its operands has to be a root.
         self._writes: list[Nest] = []
-        found = [self._nests(b) for b in reversed(steps) if b.effects or b.output in self.buffers]
+        needed: set[Buffer | None] = set(self.outputs)
+        found = []
+        for bsym in reversed(steps):
+            if bsym.effects or (bsym.output in self.buffers and self.buffers[bsym.output] in needed):
+                found.append(self._nests(bsym))
+                needed.update(value.buffer for nest in found[-1] for value in nest.values)
         self.nests = [nest for pieces in reversed(found) for nest in pieces] + self._writes[::-1]
 
     def place(self, proxy: Proxy) -> tuple[Proxy, int]:
         return self.places.get(proxy) or (proxy, 0)
 
-    def _choose_roots(self, steps: Sequence[BoundSymbol]) -> None:
-        uses: Counter[Proxy] = Counter()
+    def _choose_roots(self, steps: Sequence[BoundSymbol], repeated: Collection[Proxy]) -> None:
+        reads: Counter[Proxy] = Counter()  # how many times each element is read, or so
         for bsym in steps:
             for operand in set(bsym.inputs):
-                repeats = any(size > 1 and not stride for size, stride in zip(operand.shape, operand.strides))
+                repeats = math.prod(n for n, stride in zip(operand.shape, operand.strides) if not stride)
                 if bsym.sym is prims.gather and operand is bsym.args[0]:
-                    uses[self.place(operand)[0]] += 2 * bsym.output.numel() // operand.numel()
-                else:
-                    uses[self.place(operand)[0]] += 2 if repeats else 1
+                    repeats = 2 * bsym.output.numel() // operand.numel()
+                reads[self.place(operand)[0]] += repeats
         costs: dict[Proxy, int] = {}
         for bsym in steps:
             if not bsym.outputs:
@@ -129,8 +136,12 @@ class Nests:
             if bsym.sym.kind is Kind.REDUCTION:
                 count = bsym.args[0].numel() // result.numel()
                 cost, is_root = cost * count, count > TINY
-            if is_root or cost > (_MAX_REPEATED if uses[result] > 1 else _MAX_INLINED):
-                self.buffers.setdefault(result, _buffer(result, Role.TEMPORARY))
+            is_shared = reads[result] > 1 and result not in repeated
+            is_root |= cost > (_MAX_REPEATED if is_shared else _MAX_INLINED)
+            if is_root and result not in self.buffers:
+                self.buffers[result] = _buffer(result, Role.TEMPORARY)
+                if bsym.sym.kind is Kind.POINTWISE and cost <= _ROUND_TRIP and reads[result] <= TINY:
+                    self.repeatable[self.buffers[result]] = result
             if result not in self.buffers:
                 costs[result] = cost
 
@@ -165,7 +176,7 @@ class Nests:
             try:
                 evaluator = _Evaluator(self)
                 statement = self._statement(bsym, target, coordinates, evaluator)
-                pieces.append(Nest(_axes(coordinates), evaluator.values.ordered, statement))
+                pieces.append(_nest(_axes(coordinates), evaluator.values, statement))
             except _Refine as refine:
                 count = len(refine.alternatives)
                 # Each element is written by one statement, so a reduced axis cannot be cut.
@@ -195,6 +206,36 @@ class Nests:
         else:
             value = evaluator.compute(bsym, coordinates)
         return Store(buffer, Index.combine(0, zip(coordinates, strides)), value, reduction)
+
+
+def _nest(axes: Sequence[Axis], values: Values, statement: Statement) -> Nest:
+    if isinstance(statement, Store) and statement.reduction == "sum":
+        axis, *others = statement.reduced((), axes)
+        if not others and (total := _one_hot_sum(statement.value, axis, values)):
+            total = values.apply(
+                "add", total.dtype, total, values.constant(as_number(0, total.dtype), total.dtype)
+            )
+            axes, statement = statement.index.axes, Store(statement.buffer, statement.index, total)
+    return Nest(axes, values.needed_by([statement.value]), statement)
+
+
+def _one_hot_sum(value: Value, axis: Axis, values: Values) -> Value | None:
+    """The sum of `where(axis == label, term, 0)`, which is what the gradient of a selection is made of."""
+    if value.op == "convert":
+        total = _one_hot_sum(value.operands[0], axis, values)
+        return total and values.apply("convert", value.dtype, total)
+    if value.op != "where" or value.operands[0].op != "eq":
+        return None
+    mask, term, zero = value.operands
+    position, label = sorted(mask.operands, key=lambda operand: axis not in operand.axes)
+    is_hot = position.op == "index" and position.index == Index.of(axis) and zero.number == 0
+    if not is_hot or axis in term.axes | label.axes:
+        return None
+    bounds = [
+        values.apply(op, torch.bool, label, values.constant(bound, torch.int64))
+        for op, bound in (("ge", 0), ("lt", axis.size))
+    ]
+    return values.apply("where", value.dtype, values.apply("bitwise_and", torch.bool, *bounds), term, zero)
 
 
 def _buffer(proxy: Proxy, role: Role) -> Buffer:

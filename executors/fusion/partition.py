@@ -8,15 +8,16 @@ region gets its own copy of those that it reads.
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tracecomp.executors.fusion.region import Region
 from tracecomp.ir import BoundSymbol, Effect, Kind, Proxy, Trace, layout
-from tracecomp.ops import prims
+from tracecomp.ops import boundary, prims
 
 _SMALL_BYTES = 1 << 20  # Memory that may be held for longer, for the sake of fusion.
+_MANY_READERS = 12
 _MAX_FREE_STEPS = 6  # The longest computation from constants alone that is repeated in each region.
 
 
@@ -58,8 +59,13 @@ class _Partitioner:
         self.trace, self.max_size = trace, max_size
         self.bsyms: list[BoundSymbol] = []
         self.fusible: list[bool] = []
+        self.outside_regions: dict[int, BoundSymbol] = {}  # the steps that differ when torch runs them
         for bsym in trace.bound_symbols:
-            self._append(bsym, accepts(bsym))
+            if bsym.sym is boundary.detached and accepts(view := bsym.replace(sym=prims.alias)):
+                self.outside_regions[len(self.bsyms)] = bsym
+                self._append(view, True)
+            else:
+                self._append(bsym, accepts(bsym))
         self.defined = {proxy: place for place, bsym in enumerate(self.bsyms) for proxy in bsym.outputs}
         self.storages: dict[Proxy, Proxy] = {}
         self.written: set[Proxy] = set()
@@ -128,6 +134,8 @@ class _Partitioner:
         with_effect: dict[Effect, list[_Group]] = {Effect.RAISES: [], Effect.WRITES: []}
         users: dict[Proxy, list[_Group]] = defaultdict(list)  # of each storage that is written
         writers: dict[Proxy, list[_Group]] = defaultdict(list)
+        steps = [bsym for bsym in self.bsyms if not bsym.outputs or bsym.outputs[0] not in self.free]
+        readers = Counter(proxy for bsym in steps for proxy in self.sources(bsym.inputs))
         calls = 0
         for place, bsym in enumerate(self.bsyms):
             self.calls_before.append(calls)
@@ -145,6 +153,9 @@ class _Partitioner:
             group = _Group(place, [place], dict.fromkeys(reads), bsym.effects, max(1, len(bsym.inputs) - 1))
             for storage in touched:
                 _close(writers[storage])
+            if any(proxy.numel() > 1 for proxy in bsym.outputs):
+                # A scalar with many readers, such as an optimizer's step size, must not tie them together.
+                _close(self._producers(p for p in reads if p.numel() == 1 and readers[p] > _MANY_READERS))
             neighbours = self._producers(reads)
             if bsym.sym is prims.copy_:
                 _close(with_effect[Effect.RAISES])
@@ -227,10 +238,9 @@ class _Partitioner:
                 pending += self.bsyms[place].inputs
         return found
 
-    def _exports(self, groups: Sequence[_Group], calls: Collection[int]) -> dict[Proxy, Proxy]:
+    def _exports(self, groups: Sequence[_Group], outside: Sequence[Proxy]) -> dict[Proxy, Proxy]:
         """Each value that must leave its group, with what it leaves as: itself, or its only view."""
-        wanted = [proxy for place in calls for proxy in self.bsyms[place].inputs] + self.trace.outputs
-        wanted += [proxy for group in groups for proxy in self._inputs(group)]
+        wanted = [*outside, *[proxy for group in groups for proxy in self._inputs(group)]]
         exports: dict[Proxy, Proxy] = {}
         for proxy in wanted:
             for base in self.sources([proxy]):
@@ -241,7 +251,12 @@ class _Partitioner:
 
     def _emit(self, groups: Sequence[_Group]) -> list[BoundSymbol | Region]:
         calls = [place for place, fusible in enumerate(self.fusible) if not fusible]
-        exports = self._exports(groups, calls)
+        outside = [proxy for place in calls for proxy in self.bsyms[place].inputs] + self.trace.outputs
+        exports = self._exports(groups, outside)
+        # A view of what no region makes keeps its place. The other free steps wait for their first reader.
+        for place in self._free_steps(outside):
+            if any(proxy not in self.group_of for proxy in self.free[self.bsyms[place].output]):
+                calls.append(place)
         order: dict[int, _Group | None] = dict.fromkeys(calls) | {group.position: group for group in groups}
         steps: list[BoundSymbol | Region] = []
         present: set[int] = set()
@@ -249,13 +264,14 @@ class _Partitioner:
         def provide(proxies: Sequence[Proxy]) -> None:
             missing = self._free_steps(proxies, present)
             present.update(missing)
-            steps.extend(self.bsyms[place] for place in sorted(missing))
+            steps.extend(self.outside_regions.get(place, self.bsyms[place]) for place in sorted(missing))
 
         for place in sorted(order):
             group = order[place]
             if group is None:
                 provide(self.bsyms[place].inputs)
-                steps.append(self.bsyms[place])
+                present.add(place)
+                steps.append(self.outside_regions.get(place, self.bsyms[place]))
                 continue
             members = [self.bsyms[member] for member in sorted(group.members)]
             outputs = [exports[proxy] for bsym in members for proxy in bsym.outputs if proxy in exports]

@@ -92,9 +92,8 @@ def memory_order(axes: Sequence[Axis], accesses: Iterable[Access]) -> list[Axis]
     weights: Counter[tuple[int, ...]] = Counter()
     for access in accesses:
         if access.buffer is not None:
-            weight = (
-                access.elements * access.buffer.dtype.itemsize * (2 + (access.buffer.role is Role.OUTPUT))
-            )
+            is_output = access.buffer.role is Role.OUTPUT  # Scattering costs more than gathering.
+            weight = access.elements * access.buffer.dtype.itemsize * (4 if is_output else 1)
             weights[tuple(map(access.position.stride, axes))] += weight
     strides = [pattern for pattern, _ in weights.most_common()]
     return [axes[dim] for dim in layout.memory_order([axis.size for axis in axes], *strides)]

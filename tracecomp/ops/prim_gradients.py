@@ -115,12 +115,12 @@ def _prod(g: Proxy, out: Proxy, a: Proxy, dims: tuple[int, ...]) -> Proxy:
 def _narrow(g: Proxy, out: Proxy, a: Proxy, dim: int, start: Size, length: Size, step: int) -> Proxy:
     if length == 0:
         return lang.full_like(a, 0)
-    if step > 1:
-        outer, inner = g.shape[:dim], g.shape[dim + 1 :]
-        spaced = lang.pad(lang.reshape(g, (*outer, length, 1, *inner)), dim + 1, 0, step - 1)
-        g = lang.narrow(
-            lang.reshape(spaced, (*outer, length * step, *inner)), dim, 0, (length - 1) * step + 1
-        )
+    if step > 1:  # Padded to whole steps, which kernels can index without dividing.
+        outer, inner, phase = g.shape[:dim], g.shape[dim + 1 :], start % step
+        spaced = lang.pad(lang.reshape(g, (*outer, length, 1, *inner)), dim + 1, phase, step - 1 - phase)
+        start -= phase
+        g = lang.reshape(spaced, (*outer, length * step, *inner))
+        g = lang.narrow(g, dim, 0, min(length * step, a.shape[dim] - start))
     return lang.pad(g, dim, start, a.shape[dim] - start - g.shape[dim])
 
 
