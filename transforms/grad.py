@@ -73,8 +73,7 @@ def augmented_forward(trace: Trace, wrt: Iterable[Proxy]) -> AugmentedForward:
 def _augment(bsym: BoundSymbol) -> Residuals:
     sym = bsym.sym
     if sym.augmented_forward is None:
-        if bsym.all_output is not None:  # The rule may read an output that nothing else does.
-            bsym = bsym.replace(output=bsym.all_output, all_output=None)
+        bsym = bsym.with_all_outputs()  # The rule may read an output that nothing else does.
         return Residuals(bsym, bsym.args if sym.vjp is None else (bsym.output, *bsym.args), [bsym])
     with current_builder().nested() as steps:
         result = sym.augmented_forward(*bsym.args, **bsym.kwargs)

@@ -165,6 +165,10 @@ class BoundSymbol:
             subsymbols=[step.substitute(replacements) for step in self.subsymbols],
         )
 
+    def with_all_outputs(self) -> BoundSymbol:
+        """As it was before DCE put None in its output."""
+        return self if self.all_output is None else self.replace(output=self.all_output, all_output=None)
+
     def leaves(self) -> Iterator[BoundSymbol]:
         if not self.subsymbols:
             yield self

@@ -1,5 +1,6 @@
 """Fits a call's saved activations into `memory_budget`, by recomputing it a stage at a time."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterable
 
 from tracecomp.ir import BoundSymbol, Proxy, Scope
@@ -28,7 +29,7 @@ def _saved_by(part: Part) -> list[Proxy]:
 
 def _stage_inputs(flow: Dataflow, cuts: Collection[int]) -> list[list[Proxy]]:
     bsyms, edges = flow.trace.bound_symbols, [0, *sorted(cuts), None]
-    stages: list[list[BoundSymbol]] = [list(bsyms[start:stop]) for start, stop in zip(edges, edges[1:])]
+    stages: list[list[BoundSymbol]] = [list(bsyms[start:stop]) for start, stop in itertools.pairwise(edges)]
     return [inputs for inputs, _ in boundaries(stages, ())]
 
 

@@ -15,6 +15,7 @@ from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from tracecomp import torch_internals
 from tracecomp.ir import Effect, Proxy, Scope, Symbol, proxies_in
 from tracecomp.ir.proxy import map_leaves
+from tracecomp.ops.dtypes import is_differentiable
 from tracecomp.ops.functional import argument_at
 from tracecomp.ops.prims import GuardFailed
 from tracecomp.tracer.errors import Untraceable
@@ -221,10 +222,10 @@ class _FunctionCall:
         sym.emit(self.operands, self.options, output)
         carries = any(proxy.requires_grad for proxy in proxies_in((self.operands, self.options)))
         for place, value in zip(dirty, output[1]):
-            value.requires_grad = carries and self.args[place].requires_grad
+            value.requires_grad = carries and is_differentiable(value.dtype)
             self.tensors.ref(self.args[place]).write(value, self.grad_enabled)
         for tensor, proxy in fresh.values():
-            proxy.requires_grad = carries and tensor.requires_grad
+            proxy.requires_grad = carries and is_differentiable(proxy.dtype)
             ref = self.tensors.add(tensor, proxy)
             owner = owners.setdefault(storage_of(tensor), ref)
             if owner is not ref:

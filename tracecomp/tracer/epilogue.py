@@ -24,6 +24,7 @@ class Epilogue:
     def __init__(self, snapshot: Snapshot, original: Callable[[Tensor], Tensor]) -> None:
         self.snapshot, self.original = snapshot, original
         self.source = Source()
+        self._place = "returns"
         self.tensors: list[Tensor] = []
         self.fetched: dict[str, str] = {}  # the prologue's expression, and ours
         self._built: dict[int, tuple[Any, str]] = {}
@@ -34,14 +35,21 @@ class Epilogue:
             if node.value.tobytes() != before.tobytes():
                 raise Untraceable(f"it writes to the numpy array {node.path}")
         returned = self._value(result)
+        self._fill_all()
         for node, items in self.snapshot.changed_containers():
+            self._place = f"stores in {node.path}"
             self._refill(self._fetch(node.expression), items)
+            self._fill_all()
         for store, changes in self.snapshot.changed_fields():
             for key, value in changes.items():
+                self._place = f"stores in {store.node.path}" + (f".{key}" if type(key) is str else "")
                 self._store(type(store.fields), self._fetch(store.expression), key, value)
+                self._fill_all()
+        return self.source.as_trace("epilogue", "tensors, objects", returned)
+
+    def _fill_all(self) -> None:
         while self._unfilled:
             self._fill(*self._unfilled.popleft())
-        return self.source.as_trace("epilogue", "tensors, objects", returned)
 
     def _fetch(self, expression: str) -> str:
         return self.fetched.setdefault(expression, f"objects[{len(self.fetched)}]")
@@ -81,7 +89,7 @@ class Epilogue:
             self.tensors.append(value)
             made = f"tensors[{len(self.tensors) - 1}]"
             if kind is not Tensor:
-                raise Untraceable(f"it makes a {kind.__name__} that outlives the call", "Make it beforehand")
+                raise Untraceable(f"it {self._place} a new {kind.__name__}", "Make it beforehand")
         elif issubclass(kind, _SHARED) or (
             kind is types.FunctionType and "<locals>" not in value.__qualname__
         ):
@@ -114,7 +122,7 @@ class Epilogue:
         if not (written_in_python or base in (dict, list, set, types.SimpleNamespace)) or hasattr(
             kind, "__del__"
         ):
-            raise Untraceable(f"it makes a {kind.__name__} that outlives the call and cannot be rebuilt")
+            raise Untraceable(f"it {self._place} a new {kind.__name__}, which cannot be rebuilt")
         return f"{constant(base)}.__new__({constant(kind)})"
 
     def _fill(self, value: Any, target: str) -> None:

@@ -270,10 +270,11 @@ class OperatorRecorder:
             if torch.Tag.dynamic_output_shape in op.tags:
                 raise Untraceable(f"{op} resizes its out= argument by its data", "Use its return value")
         self._adopt(fresh, output, targets, (operands, options))
-        carries = declared and any(proxy.requires_grad for proxy in proxies_in((operands, options)))
+        carries = any(proxy.requires_grad for proxy in proxies_in((operands, options)))
         for target, value, shape in zip(targets, values, shapes):
             value = value if declared else prims.stop_gradient(value)
-            value.requires_grad = carries and is_differentiable(value.dtype)
+            value = prims.stop_gradient(value) if carries and not declared else value
+            value.requires_grad = carries and declared and is_differentiable(value.dtype)
             self._store(target, value, shape, grad_enabled)
         self.operands.clear()
         return result

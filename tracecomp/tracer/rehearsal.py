@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracecomp.ir import Builder, InvalidTrace, Proxy, Trace
+from tracecomp.ir import Builder, Effect, InvalidTrace, Proxy, Trace
 from tracecomp.ops import boundary, prims
 from tracecomp.tracer.autograd_parts import AutogradParts
 from tracecomp.tracer.epilogue import Epilogue

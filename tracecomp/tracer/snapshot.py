@@ -336,9 +336,10 @@ class Snapshot:
             f"len({self.source.constant(members)}) != {len(members)}", f"the attributes of {node.path}"
         )
         store = self._add_store(node, objects.ClassFields(cls), dict(members), complete=True)
-        for name, member in members.items():  # Python calls these without any code naming them.
-            if type(name) is str and name.startswith("__") and type(member) is types.FunctionType:
-                self._when(member.__code__, functools.partial(self._read, store, name))
+        for name, member in members.items():  # Python and torch call some methods with no code naming them.
+            function = member.__func__ if type(member) in (staticmethod, classmethod) else member
+            if type(function) is types.FunctionType:
+                self._when(function.__code__, functools.partial(self._read, store, name))
         for other in (*cls.__bases__, type(cls)):
             self._child(node, other, self.source.constant(other), "")
 

@@ -15,7 +15,14 @@ from tracecomp.tracer.snapshot import Snapshot
 # Their globals and attributes are taken as fixed, and what they do to tensors is seen by the recorder.
 _PLUMBING = (
     *("tracecomp.", "torch.overrides", "torch.nn.functional", "torch.functional", "torch._", "torch.amp."),
-    *("torch.autograd", "torch.utils._", "torch.utils.checkpoint", "torch.compiler", "torch.jit", "torch.fx"),
+    *(
+        "torch.autograd",
+        "torch.utils._contextlib",
+        "torch.utils.checkpoint",
+        "torch.compiler",
+        "torch.jit",
+        "torch.fx",
+    ),
 )
 _TRUSTED = (
     "tracecomp.",
@@ -146,6 +153,7 @@ class Watcher:
         code, module = frame.f_code, _module_of(frame)
         self._nested_code.update(constant for constant in code.co_consts if type(constant) is CodeType)
         if module.startswith(_PLUMBING):
+            self.snapshot.add_names([code.co_name])  # A jitted module's `forward` calls the module's.
             self.snapshot.add_code(code)
             return CodeFacts([], [], [], reflects=False)
         facts = facts_about(code)
