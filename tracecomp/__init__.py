@@ -1,5 +1,6 @@
 """tracecomp: a trace-and-transform compiler for PyTorch that behaves as eager mode does."""
 
+from tracecomp.report import explain
 from tracecomp.runtime.api import jit
 from tracecomp.runtime.budget import BudgetError
 from tracecomp.runtime.function import CompileError
@@ -9,6 +10,7 @@ from tracecomp.runtime.history import last_backward_traces, last_prologue_traces
 __all__ = [
     "BudgetError",
     "CompileError",
+    "explain",
     "grad",
     "jit",
     "last_backward_traces",

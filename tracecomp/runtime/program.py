@@ -27,6 +27,7 @@ class Part:
     outputs: list[Proxy]
     history: list[Trace]  # empty if torch runs it
     node: Node | None = None
+    scope: Scope | None = None  # the one it runs in, once linked
 
 
 class Program:
@@ -93,12 +94,10 @@ class Program:
         if len(calls) == 1 and self.parts[0].history and _is_whole(calls[0], trace):
             return calls[0].sym.fn
 
-        def scope_of(pair: tuple[Part, BoundSymbol]) -> Scope | None:
-            return scopes.get(pair[0].segment.stage) or pair[0].segment.scope
-
-        groups = [
-            (scope, [c for _, c in run]) for scope, run in itertools.groupby(zip(self.parts, calls), scope_of)
-        ]
+        for part in self.parts:
+            part.scope = scopes.get(part.segment.stage) or part.segment.scope
+        runs = itertools.groupby(zip(self.parts, calls), lambda pair: pair[0].scope)
+        groups = [(scope, [call for _, call in run]) for scope, run in runs]
         bsyms = []
         for (scope, group), (inputs, outputs) in zip(
             groups, boundaries([g for _, g in groups], trace.outputs)

@@ -1,0 +1,118 @@
+"""`explain`: what the compiler did with a function, and why."""
+
+import collections
+from typing import Any
+
+from tracecomp.ir import BoundSymbol, Proxy
+from tracecomp.report import steps
+from tracecomp.report.markup import plural, size_text
+from tracecomp.report.tables import Report, Table
+from tracecomp.runtime.api import jitted_function
+from tracecomp.runtime.function import JittedFunction
+from tracecomp.runtime.history import stats
+from tracecomp.runtime.pipeline import Entry
+from tracecomp.transforms.ownership import Bases
+
+
+class Explanation(Report):
+    def __init__(self, title: str, sections: list[Table]) -> None:
+        self.title, self.sections = title, sections
+
+    def tables(self) -> list[Table]:
+        return self.sections
+
+
+def explain(fn: Any) -> Explanation:
+    """Why calls ran eagerly or were traced again and, for the latest compiled call, what it was made into."""
+    function, name = jitted_function(fn), steps.function_name(fn)
+    entry, details = function.last_entry, []
+    if entry is not None:
+        work = [
+            (direction, bsym)
+            for direction, trace in steps.final_traces(fn).items()
+            for bsym in trace.bound_symbols
+            if steps.does_work(bsym)
+        ]
+        details = [_fused(work), _unfused(work), _declined(function), _saved(fn, entry), _compile_time(entry)]
+    counts = stats(fn)
+    summary = (
+        f"{plural(counts.calls, 'call')}, {counts.cache_hits} from the cache, {counts.cache_misses} recorded, "
+        f"{counts.eager_calls} eager; {plural(counts.kernels_built, 'kernel')} built"
+    )
+    sections = [table for table in (_eager_calls(function), _retraces(function), *details) if table.rows]
+    return Explanation(f"explain({name})", [Table(name, (), (), summary), *sections])
+
+
+def _eager_calls(function: JittedFunction) -> Table:
+    rows = [(calls, why.source or "", why.reason, why.remedy) for why, calls in function.fallbacks.items()]
+    return Table("Ran eagerly", ("calls", "line", "because", "remedy"), rows)
+
+
+def _retraces(function: JittedFunction) -> Table:
+    return Table("Traced again", ("trace", "because"), list(enumerate(function.retraces, 2)))
+
+
+def _fused(work: list[tuple[str, BoundSymbol]]) -> Table:
+    rows = collections.Counter(
+        (direction, repr(bsym.sym), len(steps.operations(bsym)), steps.places(bsym.subsymbols))
+        for direction, bsym in work
+        if bsym.sym.is_fusion
+    )
+    note = f"{plural(sum(row[2] * n for row, n in rows.items()), 'operation')} in {plural(rows.total(), 'kernel')}"
+    columns = ("in", "kernel", "operations", "lines", "calls")
+    return Table("Fused", columns, [(*row, calls) for row, calls in rows.items()], note)
+
+
+def _unfused(work: list[tuple[str, BoundSymbol]]) -> Table:
+    groups = collections.defaultdict(list)
+    for direction, bsym in work:
+        if not bsym.sym.is_fusion:
+            groups[direction, repr(bsym.sym), getattr(bsym.sym.executor, "name", "torch")].append(bsym)
+    rows = [(*key, steps.places(bsyms), len(bsyms)) for key, bsyms in groups.items()]
+    note = plural(sum(map(len, groups.values())), "call")
+    return Table("Not fused", ("in", "operator", "executor", "lines", "calls"), rows, note)
+
+
+def _declined(function: JittedFunction) -> Table:
+    groups: dict[tuple[str, ...], list[str]] = collections.defaultdict(list)
+    for refusal in function.log.refusals:
+        groups[refusal.executor, steps.place(refusal.source), refusal.reason].append(refusal.symbol)
+    rows = [(executor, ", ".join(names), *rest) for (executor, *rest), names in groups.items()]
+    return Table("Declined", ("executor", "operators", "line", "because"), rows)
+
+
+def _saved(fn: Any, entry: Entry) -> Table:
+    forward = steps.final_traces(fn)["forward"]
+    base, arguments = Bases(forward.bound_symbols), set(entry.recording.trace.args)
+    makers = {
+        proxy: step
+        for bsym in forward.bound_symbols
+        for step in (bsym, *bsym.subsymbols)
+        for proxy in step.outputs
+    }
+    groups: dict[tuple[str, ...], dict[Proxy, None]] = collections.defaultdict(dict)
+    for part in entry.program.parts:
+        for proxy in map(base, part.node.saved if part.node else ()):
+            held = part.scope.name if part.scope else ""
+            if proxy in arguments:
+                groups["arguments and parameters", "", "", held][proxy] = None
+            else:
+                maker = makers[proxy]
+                groups[maker.sym.name, steps.place(maker.source), proxy.type_text(), held][proxy] = None
+    sizes = {key: sum(map(steps.footprint, proxies)) for key, proxies in groups.items()}
+    order = sorted(groups, key=lambda key: (not key[2], -sizes[key]))
+    rows = [(*key[:3], len(groups[key]), size_text(sizes[key]), key[3]) for key in order]
+    note = f"{size_text(sum(size for key, size in sizes.items() if key[2]))} besides the arguments"
+    width = 6 if any(key[3] for key in groups) else 5
+    columns = ("result of", "line", "type", "tensors", "size", "handed to")
+    return Table("Saved for backward", columns[:width], [row[:width] for row in rows], note)
+
+
+def _compile_time(entry: Entry) -> Table:
+    seconds = entry.program.passes.seconds
+    total = sum(seconds.values())
+    rows = [
+        (name, f"{spent:.3f} s", f"{spent / total:.0%}")
+        for name, spent in sorted(seconds.items(), key=lambda pair: -pair[1])
+    ]
+    return Table("Compile time", ("pass", "time", "share"), rows, f"{total:.2f} s")

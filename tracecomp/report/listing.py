@@ -1,0 +1,86 @@
+"""A trace as highlighted Python, in which subsymbols, generated code and long stretches fold."""
+
+from collections.abc import Sequence
+
+from tracecomp.ir import BoundSymbol, Trace
+from tracecomp.ir.printer import Printer, comment, identifier, source_text
+from tracecomp.report.markup import escape, fold, heading, highlight, plural, span
+
+STRETCH = 120  # statements under one fold
+_FEW_ARGUMENTS = 6
+
+
+def line(markup: str, kind: str = "") -> str:
+    return f'<div class="tc-line{f" tc-{kind}" if kind else ""}">{markup}</div>'
+
+
+def _inner(markup: str) -> str:
+    return f'<div class="tc-inner">{markup}</div>'
+
+
+class Listing:
+    """`budget` is how many characters to highlight. The rest stays plain, which costs a browser far less."""
+
+    def __init__(self, budget: int = 400_000) -> None:
+        self.budget, self.printer = budget, Printer()
+
+    def code(self, text: str) -> str:
+        self.budget -= len(text)
+        return highlight(text) if self.budget > 0 else escape(text)
+
+    def trace(self, trace: Trace) -> str:
+        parameters = trace.parameters or ", ".join(arg.name for arg in trace.args)
+        many = len(trace.args) > _FEW_ARGUMENTS
+        header = self.code(f"def {identifier(trace.function)}({'...' if many else parameters}):")
+        described = [comment(f"{arg!r}  {trace.labels.get(arg, '')}".rstrip()) for arg in trace.args]
+        body = "".join(line(span("comment", text)) for text in described)
+        if many:
+            body = fold(span("comment", f"# {len(trace.args)} arguments"), _inner(body))
+        body += self._stretches(trace.bound_symbols)
+        if not trace.parameters:
+            result = line(self.code(f"return {self.printer.value(trace.output)}"))
+            long = len(trace.outputs) > 4 * _FEW_ARGUMENTS
+            summary = f"{span('keyword', 'return')} ...  {span('comment', f'# {len(trace.outputs)} tensors')}"
+            body += fold(summary, _inner(result)) if long else result
+        return f'<div class="tc-code"><div>{header}</div><div style="margin-left:2ch">{body}</div></div>'
+
+    def _stretches(self, bsyms: Sequence[BoundSymbol]) -> str:
+        if len(bsyms) <= STRETCH * 1.5:
+            return self._statements(bsyms)
+        folds = []
+        for start in range(0, len(bsyms), STRETCH):
+            part = bsyms[start : start + STRETCH]
+            summary = span("comment", f"# statements {start + 1} to {start + len(part)} of {len(bsyms)}")
+            folds.append(fold(summary, self._statements(part), "stretch", is_open=not start))
+        return "".join(folds)
+
+    def _statements(self, bsyms: Sequence[BoundSymbol], with_sources: bool = True) -> str:
+        lines, source = [], None
+        for bsym in bsyms:
+            if with_sources and bsym.source is not None and bsym.source != source:
+                source = bsym.source
+                lines.append(line(span("user", comment(source_text(source)))))
+            lines.append(self._statement(bsym))
+        return "".join(lines)
+
+    def _statement(self, bsym: BoundSymbol) -> str:
+        text, sym = self.code(self.printer.statement(bsym)), bsym.sym
+        if not bsym.subsymbols:
+            return line(text)
+        if self.budget > 0:
+            body = self._statements(bsym.subsymbols, with_sources=sym.is_fusion)
+        else:
+            body = escape("\n".join(self.printer.statement(leaf) for leaf in bsym.leaves()))
+        if sym.source:
+            summary = span("note", f"generated source, {plural(len(sym.source.splitlines()), 'line')}")
+            body += fold(summary, f'<div class="tc-source">{self.code(sym.source)}</div>', "generated")
+        return fold(text, _inner(body), "fusion" if sym.is_fusion else "composite")
+
+
+def trace_note(trace: Trace) -> str:
+    kernels = sum(bsym.sym.is_fusion for bsym in trace.bound_symbols)
+    return plural(len(trace.bound_symbols), "statement") + (f", {kernels} fused" if kernels else "")
+
+
+def trace_html(trace: Trace) -> str:
+    return heading(f"{trace.function}, after {trace.name}", trace_note(trace)) + Listing().trace(trace)

@@ -1,0 +1,53 @@
+"""What the views need to know about the traces that ran."""
+
+from collections.abc import Iterable
+from pathlib import PurePath
+from typing import Any
+
+from tracecomp.ir import BoundSymbol, Kind, Proxy, SourceLine, Trace, layout
+from tracecomp.runtime.api import jitted_function
+from tracecomp.runtime.history import last_backward_traces, last_entry, last_traces
+from tracecomp.transforms.cleanup import DELETE
+
+
+def function_name(fn: Any) -> str:
+    wrapped = jitted_function(fn).__wrapped__
+    return getattr(wrapped, "__qualname__", type(wrapped).__name__)
+
+
+def final_traces(fn: Any) -> dict[str, Trace]:
+    """The forward, and the backward if there is one."""
+    backward = last_backward_traces(fn)
+    return {"forward": last_traces(fn)[-1], **({"backward": backward[-1]} if backward else {})}
+
+
+def saved_tensors(fn: Any) -> list[Proxy]:
+    return list(dict.fromkeys(proxy for node in last_entry(fn).program.nodes for proxy in node.saved))
+
+
+def does_work(bsym: BoundSymbol) -> bool:
+    """Views and `del` do none."""
+    return bsym.sym is not DELETE and (not bsym.sym.aliases or bsym.sym.kind is Kind.STORE)
+
+
+def operations(bsym: BoundSymbol) -> list[str]:
+    """What a fused kernel computes, in order."""
+    return [step.sym.name for step in bsym.subsymbols if step.sym.kind not in (Kind.VIEW, Kind.FACTORY)]
+
+
+def footprint(proxy: Proxy) -> int:
+    """Its bytes in memory, where an expanded element counts once."""
+    return min(proxy.numel(), layout.extent(proxy.shape, proxy.strides)) * proxy.dtype.itemsize
+
+
+def place(source: SourceLine | None) -> str:
+    return f"{PurePath(source.file).name}:{source.line}" if source else ""
+
+
+def places(bsyms: Iterable[BoundSymbol], most: int = 4) -> str:
+    """Such as `model.py:10, 12; loss.py:3`."""
+    files: dict[str, set[int]] = {}
+    for source in (bsym.source for bsym in bsyms if bsym.source):
+        files.setdefault(PurePath(source.file).name, set()).add(source.line)
+    lines = {file: [str(line) for line in sorted(found)] for file, found in files.items()}
+    return "; ".join(f"{file}:{', '.join(n[:most] + ['...'] * (len(n) > most))}" for file, n in lines.items())
