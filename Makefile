@@ -1,0 +1,76 @@
+# Every target makes its virtual environment first. To choose versions:
+#     make test PYTHON=python3.12 TORCH=2.10.0 VENV=.venv-old
+PYTHON ?= python3
+TORCH ?= 2.13.0
+VENV ?= .venv
+# Extra options for the target's program: make test ARGS="-k softmax"
+ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install "torch==$(TORCH)" --editable
+# A stamp file records each finished install, so that only a new pyproject.toml or TORCH repeats it.
+STAMP := $(VENV)/installed-torch-$(TORCH)
+# Workers fill the cores, so each takes one thread.
+PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --dist worksteal
+BENCH_GROUPS ?= kernels models latency
+BENCH_DIR ?= build/bench
+# Python version : torch version
+MATRIX ?= 3.11:2.13.0 3.11:2.14.1 3.12:2.10.0 3.13:2.13.0
+
+.PHONY: help demo test lint notebook opinfo gpu-check test-nvfuser bench matrix
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
+
+demo: $(STAMP)-base ## Train a small GPT, compiled and eagerly, side by side
+	$(BIN)/python -W "ignore:Failed to initialize NumPy" examples/demo.py $(ARGS)
+
+test: $(STAMP)-dev ## Run the tests
+	$(PYTEST) $(ARGS)
+
+lint: $(STAMP)-dev ## Check style, format and types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+notebook: $(STAMP)-notebook ## Open the notebooks in JupyterLab
+	$(BIN)/jupyter lab notebooks $(ARGS)
+
+opinfo: $(STAMP)-dev ## Test every operator in torch's OpInfo table
+	TRACECOMP_OPINFO=all $(PYTEST) tests/test_opinfo.py $(ARGS)
+
+gpu-check: $(STAMP)-dev ## Check the GPU executors on this machine's GPU
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
+
+test-nvfuser: ## Test the nvFuser executor, in an environment of its own
+	scripts/test_nvfuser.sh $(ARGS)
+
+bench: $(STAMP)-dev ## Compare with eager mode and torch.compile; write figures, tables and charts
+	mkdir -p $(BENCH_DIR)
+	for group in $(BENCH_GROUPS); do \
+	    $(BIN)/python benchmarks/compare.py $$group --json $(BENCH_DIR)/$$group.json $(ARGS) && \
+	    $(BIN)/python benchmarks/chart.py $(BENCH_DIR)/$$group.json || exit 1; \
+	done
+
+# PYENV_VERSION makes pyenv's shims find each Python, and does nothing without pyenv.
+matrix: ## Run the tests on each supported pair of Python and torch
+	@failed=; for pair in $(MATRIX); do \
+	    python=$${pair%:*}; torch=$${pair#*:}; \
+	    PYENV_VERSION=$$python $(MAKE) test PYTHON=python$$python TORCH=$$torch \
+	        VENV=.venv-python$$python-torch$$torch || failed="$$failed $$pair"; \
+	done; \
+	test -z "$$failed" || { echo "Failed (Python:torch):$$failed"; exit 1; }
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(STAMP)-base: pyproject.toml | $(BIN)/pip
+	$(INSTALL) .
+	@$(record_install)
+
+$(STAMP)-%: pyproject.toml | $(BIN)/pip
+	$(INSTALL) ".[$*]"
+	@$(record_install)
+
+# The install replaced any other version of torch, so that version's stamps no longer hold.
+record_install = find $(VENV) -maxdepth 1 -name 'installed-torch-*' ! -name '$(notdir $(STAMP))-*' -delete; touch $@
