@@ -93,6 +93,10 @@ for fn in (torch.xlogy, torch.special.xlog1py):
         lambda a, b, fn=fn: (fn(a, positive(b)), fn(2, positive(b)), fn(a, 2)),
         *(MATRIX, (3,)),
     )
+case("power of a number", lambda a: 2**a, MATRIX)
+case("scalar overloads", lambda a: aten.div.Scalar(aten.mul.Scalar(a, 2), 3), MATRIX)
+case("addcmul", functools.partial(torch.addcmul, value=0.3), MATRIX, (3,), (2, 1))
+case("addcdiv", lambda a, b, c: a.addcdiv(b, positive(c), value=0.3), MATRIX, (3,), (2, 1))
 case("clamp of three", torch.clamp, (2, 6), (6,), (2, 1))
 case("where", lambda a, b: torch.where(a > 0, a * b, b), MATRIX, (3,))
 case("cat", lambda a, b, c: torch.cat([a, b, c], 1), MATRIX, (2, 1), (2, 0))

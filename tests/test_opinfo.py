@@ -76,7 +76,7 @@ def distance(got, exact):
 
 
 def assert_same(got, want, exact=None):
-    """Half-precision values may also differ by rounding: if `exact()` is no further from ours than eager's."""
+    """Half-precision values may differ by more if ours are no further from `exact()` than eager's."""
     assert got[1] == want[1]
     for place, (ours, eager) in enumerate(zip(got[0], want[0], strict=True)):
         if eager is None or not (eager.is_floating_point() or eager.is_complex()):

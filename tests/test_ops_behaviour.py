@@ -175,3 +175,16 @@ def test_a_kernel_runs_once_when_only_backward_reads_one_of_its_results():
         name for name in opaque_calls(tracecomp.last_traces(jitted)[-1]) if "topk" in name or "flash" in name
     ]
     assert len(calls) == 2
+
+
+def filled_row(x):
+    result = x.new_zeros(x.shape)
+    result[0, 1:] = x[1, 0, :] * 2
+    return result
+
+
+@pytest.mark.parametrize("fn", [filled_row, lambda x: F.pad(x, (1, 2), "circular")])
+def test_a_fresh_tensor_gains_a_history_through_its_views(fn):
+    x = randn(2, 3, 4).requires_grad_()
+    got, want = (torch.autograd.grad(f(x).square().sum(), x) for f in (jit(fn), fn))
+    torch.testing.assert_close(got, want)

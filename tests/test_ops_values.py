@@ -1,4 +1,4 @@
-"""Where operators are easy to get subtly wrong: special values, promotion, rounding and integer edge cases."""
+"""Where operators are easy to get subtly wrong: special values, promotion, rounding and integers."""
 
 import itertools
 import math
@@ -41,12 +41,17 @@ def assert_matches(fn, *operands, signed_zeros=True):
         assert got[0][zeros].signbit().tolist() == want[0][zeros].signbit().tolist()
 
 
-UNARY = """abs neg sign sgn frac round floor ceil trunc sqrt rsqrt reciprocal exp exp2 expm1 log log2 log10 log1p
-    sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh sigmoid erf erfc logit entr angle square deg2rad
-    isnan isinf isposinf isneginf isfinite signbit nan_to_num logical_not relu relu6 gelu silu mish softplus elu
-    celu selu leaky_relu hardtanh hardsigmoid hardswish hardshrink softshrink logsigmoid softsign"""
-BINARY = """add sub mul div fmod remainder pow atan2 hypot copysign logaddexp logaddexp2 xlogy xlog1py eq ne lt
-    le gt ge logical_and logical_xor"""
+UNARY = """
+    abs neg sign sgn frac round floor ceil trunc sqrt rsqrt reciprocal exp exp2 expm1 log log2 log10 log1p
+    sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh sigmoid erf erfc logit entr angle square
+    deg2rad isnan isinf isposinf isneginf isfinite signbit nan_to_num logical_not relu relu6 gelu silu mish
+    softplus elu celu selu leaky_relu hardtanh hardsigmoid hardswish hardshrink softshrink logsigmoid
+    softsign
+"""
+BINARY = """
+    add sub mul div fmod remainder pow atan2 hypot copysign logaddexp logaddexp2 xlogy xlog1py eq ne lt le
+    gt ge logical_and logical_xor
+"""
 
 
 @pytest.mark.parametrize("name", UNARY.split())
@@ -172,6 +177,13 @@ def test_half_precision_rounds_where_eager_does(name, dtype):
     x[0] = 0.1234
     fn = HALF_PRECISION[name]
     torch.testing.assert_close(jit(fn)(x, y), fn(x, y), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["mul", "div", "fmod", "atan2", "hypot", "logaddexp"])
+def test_half_precision_gradients_round_before_they_are_summed(name):
+    x, y = (3 * torch.randn(2, 4, 64, generator=torch.Generator().manual_seed(0))).bfloat16()
+    got, want = (with_gradients(fn, x, y[0])[1] for fn in (jit(lookup(name)), lookup(name)))
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)

@@ -4,6 +4,7 @@ from tracecomp.ops import (  # noqa: F401  (importing a family registers it)
     activations,
     attention,
     calls,
+    comparisons,
     convolution,
     factories,
     foreach,

@@ -164,6 +164,7 @@ neg, abs, sub, pow, fmod = map(_pointwise, (prims.neg, prims.abs, prims.sub, pri
 add, maximum = (_pointwise(prim, on_bool=prims.bitwise_or) for prim in (prims.add, prims.maximum))
 mul, minimum = (_pointwise(prim, on_bool=prims.bitwise_and) for prim in (prims.mul, prims.minimum))
 div = _pointwise(prims.div, to_float=True)
+log, trunc = (_pointwise(prim, to_float=True) for prim in (prims.log, prims.trunc))
 quotient = _pointwise(prims.div)  # truncates on integers
 atan2, copysign, hypot = (_pointwise(p, to_float=True) for p in (prims.atan2, prims.copysign, prims.hypot))
 eq, ne, lt, le, gt, ge = map(_pointwise, (prims.eq, prims.ne, prims.lt, prims.le, prims.gt, prims.ge))

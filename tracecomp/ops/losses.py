@@ -156,10 +156,9 @@ def _cross_entropy_of_logits(
 ) -> Proxy:
     if any(other is not None and other.dtype is not a.dtype for other in (target, weight, positive)):
         return NotImplemented
-    logits, target = widen(a), widen(target)
-    emphasis = None if positive is None else (widen(positive) - 1) * target + 1
-    losses = (1 - target) * logits - scaled(log_sigmoid(logits), emphasis)
-    return _reduced(scaled(losses, weight), reduction, a.dtype)
+    emphasis = None if positive is None else (positive - 1) * target + 1
+    losses = (1 - target) * a - scaled(lang.convert(log_sigmoid(widen(a)), a.dtype), emphasis)
+    return _reduced(widen(scaled(losses, weight)), reduction, a.dtype)
 
 
 @gradient(aten.binary_cross_entropy_with_logits.default)

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from tracecomp.ir import Proxy
+from tracecomp.ir import Proxy, Symbol
 from tracecomp.ops import lang, prims
 from tracecomp.ops.aten import Rule, aten, composite, gradient, needs_grad
-from tracecomp.ops.dtypes import HALVES, Number, Operand, as_number, computed_in, float_type, result_type
+from tracecomp.ops.dtypes import HALVES, Number, Operand, as_number, float_type, result_type
 from tracecomp.ops.lang import gradient_for, scaled, where
 
 
@@ -63,7 +63,7 @@ def slope(*overloads: Any, of_output: bool = False) -> Callable[[Rule], Rule]:
     return register
 
 
-def _both(name: str) -> tuple[Any, Any]:
+def both(name: str) -> tuple[Any, Any]:
     return getattr(aten, name).Tensor, getattr(aten, name).Scalar
 
 
@@ -184,17 +184,37 @@ def _linear(combine: Callable[..., Proxy], a: Operand, b: Operand, alpha: Number
     )
 
 
-composite(*_both("add"))(functools.partial(_linear, lang.add))
-composite(*_both("sub"))(functools.partial(_linear, lang.sub))
-composite(*_both("rsub"))(lambda a, b, alpha=1: _linear(lang.sub, b, a, alpha))
+composite(*both("add"))(functools.partial(_linear, lang.add))
+composite(*both("sub"))(functools.partial(_linear, lang.sub))
+composite(*both("rsub"))(lambda a, b, alpha=1: _linear(lang.sub, b, a, alpha))
 
 
-@composite(*_both("mul"))
+@composite(*both("mul"))
 def _mul(a: Operand, b: Operand) -> Proxy:
     if not isinstance(a, Proxy) and not isinstance(b, Proxy):
         return NotImplemented
     dtype, operands = _with_exact_scalar(a, b)
     return lang.convert(lang.mul(*operands), dtype)
+
+
+def _as_primitive(prim: Symbol, g: Proxy, out: Proxy, a: Operand, b: Operand) -> Any:
+    """The rule of `prim` on the operands as they came, so that half precision rounds where eager does.
+
+    That matters where a broadcast operand's gradient is a sum that cancels.
+    """
+    assert prim.vjp is not None
+    pairs = zip((a, b), prim.vjp(g, out, a, b))
+    return tuple(gradient_for(operand, result) if needs_grad(operand) else None for operand, result in pairs)
+
+
+for _prim, _overloads in {
+    prims.mul: both("mul"),
+    prims.fmod: [aten.fmod.Tensor],
+    prims.pow: [aten.pow.Tensor_Tensor],
+    prims.atan2: [aten.atan2.default],
+    prims.hypot: [aten.hypot.default],
+}.items():
+    gradient(*_overloads)(functools.partial(_as_primitive, _prim))
 
 
 def _require_divisor(a: Operand, b: Operand) -> None:
@@ -225,7 +245,7 @@ def _floor_divide(a: Operand, b: Operand) -> Proxy:
     return plain if b == 0 else whole
 
 
-@composite(*_both("div"), aten.div.Tensor_mode, aten.div.Scalar_mode)
+@composite(*both("div"), aten.div.Tensor_mode, aten.div.Scalar_mode)
 def _div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Proxy:
     if not isinstance(a, Proxy) and not isinstance(b, Proxy):
         return NotImplemented
@@ -240,23 +260,23 @@ def _div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Proxy:
     return _on_floats(prims.trunc)(lang.quotient(a, b))
 
 
-@gradient(aten.div.Tensor_mode, aten.div.Scalar_mode)
+@gradient(*both("div"), aten.div.Tensor_mode, aten.div.Scalar_mode)
 def _div_gradient(g: Proxy, out: Proxy, a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
     if rounding_mode is not None:
         return tuple(lang.full_like(x, 0) if isinstance(x, Proxy) else None for x in (a, b))
-    return gradient_for(a, g / b), gradient_for(b, -g * (a / b / b))
+    return _as_primitive(prims.div, g, out, a, b)
 
 
 composite(aten.floor_divide.default, aten.floor_divide.Scalar)(functools.partial(_div, rounding_mode="floor"))
 
 
-@elementwise(*_both("fmod"), arity=2)
+@elementwise(*both("fmod"), arity=2)
 def _fmod(a: Operand, b: Operand) -> Proxy:
     _require_divisor(a, b)
     return lang.fmod(a, b)
 
 
-@elementwise(*_both("remainder"), aten.remainder.Scalar_Tensor, arity=2)
+@elementwise(*both("remainder"), aten.remainder.Scalar_Tensor, arity=2)
 def _remainder(a: Operand, b: Operand) -> Proxy:
     rest = _fmod(a, b)
     return where(_signs_differ(rest, b), rest + b, rest)
@@ -264,8 +284,9 @@ def _remainder(a: Operand, b: Operand) -> Proxy:
 
 @gradient(aten.remainder.Tensor)
 def _remainder_gradient(g: Proxy, out: Proxy, a: Operand, b: Operand) -> Any:
-    for_b = gradient_for(b, -g * _floor_divide(*promoted(a, b)[1])) if needs_grad(b) else None
-    return gradient_for(a, g), for_b
+    if not needs_grad(b):
+        return gradient_for(a, g)
+    return gradient_for(a, g), gradient_for(b, -g * lang.convert(_floor_divide(*promoted(a, b)[1]), g.dtype))
 
 
 _SMALL_POWERS: dict[float, Callable[[Proxy], Proxy]] = {
@@ -283,7 +304,9 @@ _SMALL_POWERS: dict[float, Callable[[Proxy], Proxy]] = {
 def power(a: Proxy, exponent: Number) -> Proxy:
     if exponent == 0:
         return lang.full_like(a, 1)
-    return _SMALL_POWERS[exponent](a) if exponent in _SMALL_POWERS else lang.pow(a, exponent)
+    if exponent in _SMALL_POWERS:
+        return lang.convert(_SMALL_POWERS[exponent](lang.widen(a)), a.dtype)
+    return lang.pow(a, exponent)
 
 
 @composite(aten.pow.Tensor_Scalar)
@@ -308,11 +331,17 @@ def _pow(a: Operand, b: Operand) -> Proxy:
     return NotImplemented if result_type(a, b) is torch.bool else lang.pow(a, b)
 
 
+@gradient(aten.pow.Scalar)
+def _exponent_gradient(g: Proxy, out: Proxy, base: Number, exponent: Proxy) -> Any:
+    slopes = out * (math.log(base) if base > 0 else -math.inf if base == 0 else math.nan)
+    return None, g * (where(exponent >= 0, 0, slopes) if base == 0 else slopes)
+
+
 elementwise(aten.maximum.default, arity=2)(lang.maximum)
 elementwise(aten.minimum.default, arity=2)(lang.minimum)
 elementwise(aten.atan2.default, arity=2, to_float=True)(lang.atan2)
 elementwise(aten.hypot.default, arity=2)(lang.hypot)
-elementwise(*_both("copysign"), arity=2, to_float=True)(lang.copysign)
+elementwise(*both("copysign"), arity=2, to_float=True)(lang.copysign)
 elementwise(aten.heaviside.default, arity=2)(lambda a, b: where(a == 0, b, lang.convert(a > 0, a.dtype)))
 
 
@@ -334,8 +363,8 @@ def _log_of_sum(overload: Any, exp: Callable[[Proxy], Proxy], log_of_e: float) -
 
     @gradient(overload)
     def vjp(g: Proxy, out: Proxy, a: Proxy, b: Proxy) -> Any:
-        g, gap = lang.widen(g), lang.widen(b) - lang.widen(a)
-        return gradient_for(a, g / (1 + exp(gap))), gradient_for(b, g / (1 + exp(-gap)))
+        shares = (lang.convert(exp(lang.widen(gap)), gap.dtype) for gap in (b - a, a - b))
+        return tuple(gradient_for(operand, g / (1 + share)) for operand, share in zip((a, b), shares))
 
 
 _log_of_sum(aten.logaddexp.default, prims.exp, 1)
@@ -353,9 +382,8 @@ def _times_log(packet: Any, overloads: tuple[str, ...], log: Callable[[Proxy], P
     @gradient(*targets)
     def vjp(g: Proxy, out: Proxy, a: Any, b: Any) -> Any:
         _, (x, y) = promoted(lang.as_tensor(a, g), lang.as_tensor(b, g), to_float=True)
-        g = lang.widen(g)
-        for_a = where((x == 0) & (y <= pole), 0, decomposition(g, y))
-        return gradient_for(a, for_a), gradient_for(b, g * x / (y - pole))
+        for_a = where((x == 0) & (y <= pole), 0, lang.convert(decomposition(lang.widen(g), y), g.dtype))
+        return gradient_for(a, for_a), gradient_for(b, g * a / (b - pole))
 
 
 _times_log(aten.xlogy, ("Tensor", "Scalar_Self", "Scalar_Other"), prims.log, 0)
@@ -370,6 +398,17 @@ def _addcmul(a: Proxy, b: Proxy, c: Proxy, *, value: Number = 1) -> Proxy:
 @elementwise(aten.addcdiv.default, arity=3, to_float=True)
 def _addcdiv(a: Proxy, b: Proxy, c: Proxy, *, value: Number = 1) -> Proxy:
     return a + scaled(b, value) / c
+
+
+@gradient(aten.addcmul.default)
+def _addcmul_gradient(g: Proxy, out: Proxy, a: Proxy, b: Proxy, c: Proxy, *, value: Number = 1) -> Any:
+    return gradient_for(a, g), gradient_for(b, g * scaled(c, value)), gradient_for(c, g * scaled(b, value))
+
+
+@gradient(aten.addcdiv.default)
+def _addcdiv_gradient(g: Proxy, out: Proxy, a: Proxy, b: Proxy, c: Proxy, *, value: Number = 1) -> Any:
+    for_b, for_c = g * (lang.stored(value, g.dtype) / c), -g * (scaled(b, value) / (c * c))
+    return gradient_for(a, g), gradient_for(b, for_b), gradient_for(c, for_c)
 
 
 @elementwise(aten.lerp.Scalar, arity=2)
@@ -418,55 +457,7 @@ def _where(mask: Proxy, a: Operand, b: Operand) -> Proxy:
     return where(lang.truth(mask), a, b)
 
 
-@composite(*_both("masked_fill"))
+@composite(*both("masked_fill"))
 def _masked_fill(a: Proxy, mask: Proxy, value: Operand) -> Proxy:
     value = lang.convert(value, a.dtype) if isinstance(value, Proxy) else as_number(value, a.dtype)
     return where(mask, value, a)
-
-
-# Comparisons and logic
-
-
-def _ordering(compare: Callable[..., Proxy]) -> Callable[..., Proxy]:
-    def as_integer(operand: Operand) -> Operand:
-        return lang.convert(operand, torch.uint8) if isinstance(operand, Proxy) else int(operand)
-
-    return lambda a, b: (
-        compare(*map(as_integer, (a, b))) if result_type(a, b) is torch.bool else compare(a, b)
-    )
-
-
-for _name in ("eq", "ne"):
-    elementwise(*_both(_name), arity=2)(getattr(lang, _name))
-for _name in ("lt", "le", "gt", "ge"):
-    elementwise(*_both(_name), arity=2)(_ordering(getattr(lang, _name)))
-
-
-def _logical(combine: Callable[..., Proxy]) -> Callable[..., Proxy]:
-    return lambda *operands: combine(*map(lang.truth, operands))
-
-
-for _name in ("and", "or", "xor"):
-    _combine, _packet = getattr(lang, f"bitwise_{_name}"), getattr(aten, f"bitwise_{_name}")
-    elementwise(_packet.Tensor, _packet.Scalar, _packet.Scalar_Tensor, arity=2)(_combine)
-    composite(getattr(aten, f"logical_{_name}").default)(_logical(_combine))
-composite(aten.bitwise_not.default)(prims.bitwise_not)
-composite(aten.logical_not.default)(_logical(prims.bitwise_not))
-
-
-def _shift(packet: Any, operator: Any, shift: Callable[..., Proxy], overflow: Callable[[Any], Any]) -> None:
-    @elementwise(packet.Tensor, packet.Tensor_Scalar, packet.Scalar_Tensor, *operator, arity=2)
-    def decomposition(a: Any, b: Any) -> Proxy:
-        """A count that is negative or too large shifts every bit out, where C leaves it undefined."""
-        a = lang.as_tensor(a, b)
-        bits = 8 * computed_in(a.dtype).itemsize
-        if not isinstance(b, Proxy):
-            return shift(a, b) if 0 <= b < bits else lang.as_tensor(overflow(a), a)
-        valid = (b >= 0) & (b < bits)
-        return where(valid, shift(a, where(valid, b, 0)), overflow(a))
-
-
-_shift(aten.bitwise_left_shift, _both("__lshift__"), lang.shift_left, lambda a: 0)
-_shift(
-    aten.bitwise_right_shift, _both("__rshift__"), lang.shift_right, lambda a: -lang.convert(a < 0, a.dtype)
-)

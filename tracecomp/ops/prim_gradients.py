@@ -55,8 +55,8 @@ _RULES: dict[Any, Any] = {
     prims.sub: lambda g, out, a, b: (g, -g if needs_grad(b) else None),
     prims.mul: lambda g, out, a, b: (g * b if needs_grad(a) else None, g * a if needs_grad(b) else None),
     prims.div: lambda g, out, a, b: (g / b, -g * (a / b / b) if needs_grad(b) else None),
-    prims.fmod: lambda g, out, a, b: (g, -g * prims.trunc(a / b)),
-    prims.hypot: lambda g, out, a, b: (g * (a / out), g * (b / out)),
+    prims.fmod: lambda g, out, a, b: (g, -g * lang.trunc(a / b)),
+    prims.hypot: lambda g, out, a, b: (g * a / out, g * b / out),
     prims.copysign: lambda g, out, a, b: (g * where(as_tensor(a, g) == 0, 0, out / a), lang.full_like(g, 0)),
 }
 for _prim, _rule in _RULES.items():
@@ -71,15 +71,15 @@ def _step_function(g: Proxy, out: Proxy, a: Proxy) -> Proxy:
 @gradient(prims.atan2)
 def _atan2(g: Proxy, out: Proxy, a: Any, b: Any) -> tuple[Proxy, Proxy]:
     norm = a * a + b * b
-    scaled = g * where(norm == 0, 0, 1 / norm)
-    return scaled * b, scaled * -a
+    inverse = where(norm == 0, 0, 1 / norm)
+    return g * b * inverse, g * -a * inverse
 
 
 @gradient(prims.pow)
 def _pow(g: Proxy, out: Proxy, base: Operand, exponent: Operand) -> tuple[Proxy, Proxy]:
     base, exponent = as_tensor(base, g), as_tensor(exponent, g)
     for_base = where(exponent == 0, 0, g * (exponent * base ** (exponent - 1)))
-    return for_base, g * where((base == 0) & (exponent >= 0), 0, out * prims.log(base))
+    return for_base, g * where((base == 0) & (exponent >= 0), 0, out * lang.log(base))
 
 
 @gradient(prims.maximum)

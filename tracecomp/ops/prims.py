@@ -194,6 +194,23 @@ bitwise_or, bitwise_xor = (_pointwise(name, _BITS) for name in ("bitwise_or", "b
 shift_left = _pointwise("shift_left", INTEGERS, operator.lshift)
 shift_right = _pointwise("shift_right", INTEGERS, operator.rshift)
 
+RANDOM_MIXERS = (0x85EBCA6B, 0xC2B2AE35)  # the multipliers of MurmurHash3's finalizer
+
+
+def _run_random_bits(counter: Tensor, first_key: Tensor, second_key: Tensor) -> Tensor:
+    def fold(bits: Tensor, count: int) -> Tensor:
+        return bits ^ ((bits >> count) & ((1 << 32 - count) - 1))
+
+    def mix(bits: Tensor) -> Tensor:
+        first, second = (factor - 2**32 for factor in RANDOM_MIXERS)
+        return fold(fold(fold(bits, 16) * first, 13) * second, 16)
+
+    return mix(mix(counter + first_key) ^ second_key)
+
+
+# 32 random bits for each counter: a pure function, so a mask made from it can be computed again.
+random_bits = _pointwise("random_bits", (torch.int32,), _run_random_bits)
+
 eq, ne = (_pointwise(name, COMPUTED, result=torch.bool) for name in ("eq", "ne"))
 lt, le, gt, ge = (_pointwise(name, _NUMBERS, result=torch.bool) for name in ("lt", "le", "gt", "ge"))
 

@@ -35,6 +35,8 @@ def _bernoulli_gradient(g: Proxy, out: Proxy, a: Proxy, *_: Any, **options: Any)
 
 @composite(aten.native_dropout_backward.default)
 def _dropout_backward(g: Proxy, mask: Proxy, scale: float) -> Proxy:
+    if not g.dtype.is_floating_point:
+        return NotImplemented
     wide = lang.widen(g)
     return lang.convert(wide * lang.convert(mask, wide.dtype) * scale, g.dtype)
 

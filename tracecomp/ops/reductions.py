@@ -10,7 +10,7 @@ import torch
 from tracecomp.ir import Proxy, Size, Symbol
 from tracecomp.ops import lang, prims
 from tracecomp.ops.aten import aten, composite, gradient, symbol_for
-from tracecomp.ops.dtypes import Number, computed_in, float_type
+from tracecomp.ops.dtypes import HALVES, Number, computed_in, float_type
 from tracecomp.ops.lang import where
 from tracecomp.ops.pointwise import power
 
@@ -258,17 +258,21 @@ def _vector_norm_gradient(
     if order == 0:
         return None
     order, dims = 2 if order is None else order, reduced_dims(a, dims)
-    g, norm = _kept(g, a, dims), _kept(out, a, dims)
+    g, norm = (lang.convert(_kept(result, a, dims), g.dtype) for result in (g, out))
     x = lang.convert(a, g.dtype)
     if order == 1:
         result = lang.sign(x) * g
+    elif (
+        order == 2 and g.dtype in HALVES
+    ):  # Rounds as eager does, since `normalize` subtracts this from its like.
+        result = g * where(norm == 0, 0, x / norm)
     elif order == 2:
         result = x * where(norm == 0, 0, g / norm)
     elif math.isinf(order):
         winners = lang.convert(_winners(abs(x), norm), g.dtype)
         result = lang.sign(x) * (g / lang.sum(winners, dims) * winners)
     elif order < 1:
-        result = where(x == 0, 0, lang.sign(x) * power(abs(x), order - 1)) * (g * power(norm, 1 - order))
+        result = where(x == 0, 0, lang.sign(x) * power(abs(x), order - 1)) * g * power(norm, 1 - order)
     else:
         scale = where(norm == 0, 0, g / power(norm, order - 1))
         result = lang.sign(x) * power(abs(x), order - 1) * scale
