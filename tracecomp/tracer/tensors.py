@@ -100,7 +100,14 @@ class TensorTable:
         ref = self.ref(tensor)
         proxy = ref.read()
         if not (grad_enabled and (tensor.requires_grad or (ref.hides_history and proxy.requires_grad))):
-            return prims.stop_gradient(proxy) if proxy.requires_grad else proxy
+            if not proxy.requires_grad:
+                return proxy
+            constant = prims.stop_gradient(proxy)
+            if (
+                grad_enabled and ref.parent is None
+            ):  # Such as zeros_like(x): a later write may give it a history.
+                ref.rename(constant)
+            return constant
         if proxy.requires_grad:
             return proxy
         if not self.tracks_grad:
