@@ -11,8 +11,11 @@ ENTRY_POINT_GROUP = "tracecomp.executors"
 # Loaded on first use, since importing a GPU back end takes seconds.
 _BUILT_IN = {
     "cpu": "tracecomp.executors.cpu:cpu_executor",
+    "triton": "tracecomp.executors.triton:triton_executor",
     "torch": "tracecomp.executors.torch_executor:torch_executor",
 }
+# In order of priority, each with the module that it needs.
+_CUDA_DEFAULTS = {"nvfuser": "nvfuser_direct", "triton": "triton"}
 
 
 def executor_named(name: str) -> Executor:
@@ -30,7 +33,9 @@ def executor_named(name: str) -> Executor:
 
 
 def _default_names(device_types: Collection[str]) -> list[str]:
-    return ["cpu"] if "cpu" in device_types else []
+    on_cuda = _CUDA_DEFAULTS.items() if "cuda" in device_types else ()
+    installed = [name for name, module in on_cuda if importlib.util.find_spec(module)]
+    return installed + ["cpu"] * ("cpu" in device_types)
 
 
 def resolve_executors(

@@ -1,0 +1,110 @@
+"""The Triton executor: it builds the launches of each region, and the function that allocates and runs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from tracecomp.executors.fusion import Fused, FusionFailed, LoopExecutor, Region
+from tracecomp.executors.fusion.loop_ir import Kernel, Limits, Role
+from tracecomp.executors.triton.autotune import autotuned
+from tracecomp.executors.triton.device import Device, Runner
+from tracecomp.executors.triton.generator import Launch, generate
+from tracecomp.executors.triton.tiling import MAX_COLUMN, Tuning
+from tracecomp.ir.printer import define
+
+
+class TritonExecutor(LoopExecutor):
+    """With `autotune`, each region's first call times several launch shapes. None asks TRACECOMP_AUTOTUNE."""
+
+    device_type = "cuda"
+    limits = Limits(min_rows=64, max_column=MAX_COLUMN, uniform_passes=True, fewest_stages=True)
+
+    def __init__(self, name: str = "triton", autotune: bool | None = None) -> None:
+        super().__init__(name)
+        self.autotune = autotune
+
+    def device(self, device: torch.device) -> Device:
+        return _gpu(torch.cuda.current_device() if device.index is None else device.index)
+
+    def start_kernel(self, kernel: Kernel, region: Region) -> Callable[[], Fused]:
+        place = next(proxy.device for bsym in region.bound_symbols for proxy in (*bsym.inputs, *bsym.outputs))
+
+        def start(launches: Sequence[Launch]) -> Callable[[], Fused]:
+            with _as_fusion_failure():
+                waits = [self.device(place).start(launch) for launch in launches]
+
+            def finish() -> Fused:
+                with _as_fusion_failure():
+                    runners = [wait() for wait in waits]
+                fn = _launcher(kernel, region, place, launches, runners)
+                source = "\n\n".join(
+                    f"# {n.programs} programs of {n.warps} warps\n{n.source}" for n in launches
+                )
+                return Fused(fn, source, any(runner.built for runner in runners), exact_strides=True)
+
+            return finish
+
+        plan = functools.partial(generate, kernel, region.name)
+        wanted = os.environ.get("TRACECOMP_AUTOTUNE", "0") not in ("", "0")
+        try:
+            if wanted if self.autotune is None else self.autotune:
+                with _as_fusion_failure():
+                    device = self.device(place)
+                return autotuned(plan, start, device, kernel.written)
+            return start(plan(Tuning()))
+        except FusionFailed as failure:
+            return functools.partial(_raise, failure)
+
+
+def _raise(error: Exception) -> Fused:
+    raise error
+
+
+@functools.cache
+def _gpu(index: int) -> Device:
+    from tracecomp.executors.triton.gpu import Gpu  # Importing Triton takes a second.
+
+    return Gpu(index)
+
+
+@contextlib.contextmanager
+def _as_fusion_failure() -> Iterator[None]:
+    """Triton reports a missing driver, a missing C compiler and a rejected kernel with many error types."""
+    try:
+        yield
+    except Exception as error:
+        raise FusionFailed(f"{type(error).__name__}: {error}") from error
+
+
+def _launcher(
+    kernel: Kernel,
+    region: Region,
+    device: torch.device,
+    launches: Sequence[Launch],
+    runners: Sequence[Runner],
+) -> Callable[..., Sequence[torch.Tensor]]:
+    layouts = {buffer: (proxy.shape, proxy.strides) for buffer, proxy in zip(kernel.outputs, region.outputs)}
+    layouts |= {b: ((b.size,), (1,)) for each in launches for b in each.buffers if b.role is Role.TEMPORARY}
+    lines = [
+        f"{buffer.name} = empty_strided({shape}, {strides}, dtype={buffer.dtype}, device=device)"
+        for buffer, (shape, strides) in layouts.items()
+    ]
+    lines += [f"{each.name}({', '.join(buffer.name for buffer in each.buffers)})" for each in launches]
+    if kernel.written:
+        lines.append(f"increment_version([{', '.join(kernel.inputs[n].name for n in kernel.written)}])")
+    lines.append(f"return ({''.join(f'{buffer.name}, ' for buffer in kernel.outputs)})")
+    header = f"def launch({', '.join(buffer.name for buffer in kernel.inputs)}):"
+    namespace = {
+        **{"torch": torch, "device": device, "empty_strided": torch.empty_strided},
+        "increment_version": torch.autograd.graph.increment_version,
+        **{launch.name: runner.run for launch, runner in zip(launches, runners)},
+    }
+    return define("launch", "\n    ".join([header, *lines]), namespace)
+
+
+triton_executor = TritonExecutor()

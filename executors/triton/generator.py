@@ -1,0 +1,115 @@
+"""Prints a kernel of the loop IR as Triton modules, one for each launch."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tracecomp.executors.fusion.loop_ir import Buffer, Kernel, Role, Stage
+from tracecomp.executors.triton.expressions import pointer_type
+from tracecomp.executors.triton.rewrites import (
+    finish_reductions,
+    forward_stores,
+    loads,
+    recompute_temporaries,
+    stores,
+)
+from tracecomp.executors.triton.stages import StageWriter
+from tracecomp.executors.triton.tiling import Tuning, choose_tiling
+
+_MAX_STAGES_PER_LAUNCH = 8
+_FEW_PROGRAMS = 128  # So small a stage runs as well with another's number of warps.
+_HEADER = """import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from tracecomp.executors.triton import functions as fn
+"""
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """`source` defines the kernel `name`, which takes a pointer for each of `buffers` and then `sizes`."""
+
+    name: str
+    source: str
+    buffers: Sequence[Buffer]
+    sizes: dict[str, int]
+    programs: int
+    warps: int
+    has_checks: bool
+    stages: Sequence[StageWriter]
+
+    @property
+    def signature(self) -> dict[str, str]:
+        pointers = {buffer.name: pointer_type(buffer.dtype) for buffer in self.buffers}
+        return pointers | {name: "i32" if size < 2**31 else "i64" for name, size in self.sizes.items()}
+
+
+def generate(kernel: Kernel, name: str, tuning: Tuning) -> list[Launch]:
+    pending = [stage for stage in map(forward_stores, kernel.stages) if stage.passes]
+    if not kernel.written:
+        pending = recompute_temporaries(pending)
+    errors = [f"{error.__name__}: {message}" for error, message in kernel.errors]
+    writers: list[StageWriter] = []
+    while pending:
+        stage = pending.pop(0)
+        writers.append(StageWriter(stage, choose_tiling(stage, tuning), errors, len(writers)))
+        pending = finish_reductions(writers[-1].partials, pending)
+    groups = _group(writers)
+    return [_launch(f"fused_{name}" + f"_{n}" * (len(groups) > 1), group) for n, group in enumerate(groups)]
+
+
+def _writes_inputs(stage: Stage) -> bool:
+    return any(store.buffer.role is Role.INPUT for store in stores(stage))
+
+
+def _must_follow(later: StageWriter, earlier: StageWriter) -> bool:
+    if _writes_inputs(later.stage) or _writes_inputs(earlier.stage):  # Inputs may share memory.
+        return True
+    written = {store.buffer for store in stores(earlier.stage)} | {each.buffer for each in earlier.partials}
+    return any(access.buffer in written for access in loads(later.stage))
+
+
+def _group(writers: Sequence[StageWriter]) -> list[list[StageWriter]]:
+    """Stages that do not depend on each other share a launch, each with its own range of programs."""
+    levels: dict[StageWriter, int] = {}
+    for writer in writers:
+        levels[writer] = max((n + 1 for other, n in levels.items() if _must_follow(writer, other)), default=0)
+    by_level: dict[int, list[list[StageWriter]]] = defaultdict(list)
+    for writer in sorted(writers, key=lambda writer: -writer.tiling.programs * writer.tiling.tile):
+        groups = by_level[levels[writer]]
+        if (group := next((group for group in groups if _fits(writer, group)), None)) is None:
+            groups.append(group := [])
+        group.append(writer)
+    return [group for level in sorted(by_level) for group in by_level[level]]
+
+
+def _fits(writer: StageWriter, group: Sequence[StageWriter]) -> bool:
+    ours, largest = writer.tiling, group[0].tiling
+    can_adapt = (ours if ours.warps < largest.warps else largest).programs <= _FEW_PROGRAMS
+    return len(group) < _MAX_STAGES_PER_LAUNCH and (ours.warps == largest.warps or can_adapt)
+
+
+def _function(name: str, parameters: Sequence[str], body: Sequence[str]) -> str:
+    return "\n    ".join([f"\n\n@triton.jit\ndef {name}({', '.join(parameters)}):", *body]) + "\n"
+
+
+def _launch(name: str, writers: Sequence[StageWriter]) -> Launch:
+    buffers = sorted({buffer for writer in writers for buffer in writer.buffers}, key=lambda each: each.name)
+    sizes = {size: value for writer in writers for size, value in writer.sizes.items()}
+    starts = list(itertools.accumulate((writer.tiling.programs for writer in writers), initial=0))
+    source, body = _HEADER, ["program = tl.program_id(0)"]
+    if len(writers) == 1:
+        body += writers[0].lines
+    for writer, start, end in zip(writers, starts, starts[1:]) if len(writers) > 1 else ():
+        parameters = [*(buffer.name for buffer in writer.buffers), *writer.sizes]
+        source += _function(f"stage{writer.number}", ["program", *parameters], writer.lines)
+        arguments = ", ".join([f"program - {start}" if start else "program", *parameters])
+        body += [f"{'elif' if start else 'if'} program < {end}:", f"    stage{writer.number}({arguments})"]
+    source += _function(name, [*(buffer.name for buffer in buffers), *sizes], body)
+    warps = max(writer.tiling.warps for writer in writers)
+    has_checks = any(writer.has_checks for writer in writers)
+    return Launch(name, source, buffers, sizes, starts[-1], warps, has_checks, writers)

@@ -1,0 +1,318 @@
+"""Prints one stage as the body of a Triton function.
+
+A program holds a tile with one dimension for each axis whose block is wider than 1. It loops over some row
+axes, and inside those over the axes of each pass. Every value is computed outside the loops it does not need.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+
+from tracecomp.executors.fusion.loop_ir import (
+    Axis,
+    Buffer,
+    Check,
+    Index,
+    Pass,
+    Role,
+    Stage,
+    Store,
+    Value,
+    volume,
+)
+from tracecomp.executors.fusion.nests import COMBINERS
+from tracecomp.executors.triton.expressions import constant, conversion, identity, operation
+from tracecomp.executors.triton.rewrites import SUM_EXP, Partial, online_softmax
+from tracecomp.executors.triton.tiling import Tiling
+
+_AXIS_NAMES = "ijklmnpqrstu"
+
+
+class StageWriter:
+    """`lines` read the variable `program`, which counts from 0, and the `buffers` and `sizes` by name."""
+
+    def __init__(self, stage: Stage, tiling: Tiling, errors: Sequence[str], number: int) -> None:
+        has_long_rows = any(tiling.looped(sweep.axes) for sweep in stage.passes) and len(stage.passes) > 1
+        self.stage = online_softmax(stage) if has_long_rows else stage
+        self.tiling, self.splits, self.errors, self.number = tiling, tiling.splits, errors, number
+        self.lines: list[str] = []
+        self.buffers: dict[Buffer, None] = {}
+        self.sizes: dict[str, int] = {}
+        self.partials: list[Partial] = []
+        self.has_checks = False
+
+        spare = (f"x{count}" for count in itertools.count())
+        self._axes = dict(zip(self.splits, itertools.chain(_AXIS_NAMES, spare)))
+        self._dims = [axis for axis, split in self.splits.items() if split.block > 1]
+        self._row_loops = tiling.looped(stage.rows)
+        indices = [each.index for sweep in stage.passes for each in (*sweep.values, *sweep.stores)]
+        # Counting all points bounds each position, and the copies of a split reduction's results.
+        self._is_wide = max(map(self._reach, [*indices, Index.dense(list(self.splits))])) >= 2**31
+        self._depth = 0
+        self._counter = itertools.count()
+        self._names: dict[Value, str] = {}
+        self._results: dict[tuple[Buffer | None, Index], str] = {}
+        self._accumulators: dict[Store, str] = {}
+        self._write()
+
+    def _add(self, line: str) -> None:
+        self.lines.append("    " * self._depth + line)
+
+    def _assign(self, text: str, stem: str = "v") -> str:
+        name = f"{stem}{next(self._counter)}"
+        self._add(f"{name} = {text}")
+        return name
+
+    # Positions
+
+    def _reach(self, index: Index) -> int:
+        """The greatest value of `index`, in masked lanes too."""
+        ends = [(self.splits[a].padded if a.value is None else a.size, stride) for a, stride in index.terms]
+        return index.offset + sum((end - 1) * stride for end, stride in ends)
+
+    def _widened(self, text: str) -> str:
+        return f"tl.cast({text}, tl.int64)" if self._is_wide else text
+
+    def _shape(self, axes: Collection[Axis]) -> str:
+        return str([self.splits[axis].block if axis in axes else 1 for axis in self._dims])
+
+    def _locate_program(self) -> None:
+        shared = [axis for axis, split in self.splits.items() if split.pieces > 1]
+        for place, axis in enumerate(shared):
+            below = math.prod(self.splits[inner].pieces for inner in shared[place + 1 :])
+            text = "program" + (f" // {below}" if below > 1 else "")
+            text += f" % {self.splits[axis].pieces}" if place else ""
+            self._add(f"{self._axes[axis]}_piece = {self._widened(text)}")
+        for axis, split in self.splits.items():
+            if split.steps == 1:
+                self._define_axis(axis)
+
+    def _block_number(self, axis: Axis) -> str:
+        """Empty if the axis has one block."""
+        name, split = self._axes[axis], self.splits[axis]
+        step = self._widened(f"{name}_step")
+        if split.pieces > 1:
+            return f"({name}_piece * {split.steps} + {step})" if split.steps > 1 else f"{name}_piece"
+        return step if split.steps > 1 else ""
+
+    def _define_axis(self, axis: Axis) -> None:
+        name, split, number = self._axes[axis], self.splits[axis], self._block_number(axis)
+        terms = [_scaled(number, split.block)] if number else []
+        if split.block > 1:
+            spread = ", ".join(":" if dim is axis else "None" for dim in self._dims)
+            terms.append(
+                self._widened(f"tl.arange(0, {split.block})") + f"[{spread}]" * (len(self._dims) > 1)
+            )
+        self._add(f"{name} = {' + '.join(terms)}")
+        if split.padded == axis.size:
+            return
+        bound = str(axis.size)
+        # As an argument, the outermost size leaves the code the same for many batch sizes.
+        if axis is next(iter(self.splits)) and split.steps == 1 and split.pieces > 1:
+            bound = f"size{self.number}"
+            self.sizes[bound] = axis.size
+        self._add(f"{name}_inside = {name} < {bound}")
+
+    def _mask(self, axes: Collection[Axis]) -> str:
+        ragged = [axis for axis, split in self.splits.items() if axis in axes and split.padded != axis.size]
+        return " & ".join(f"{self._axes[axis]}_inside" for axis in ragged)
+
+    def _offset(self, index: Index) -> str:
+        names = [self._axes[axis] if axis.value is None else self._names[axis.value] for axis in index.axes]
+        terms = [_scaled(name, stride) for name, (_, stride) in zip(names, index.terms)]
+        return " + ".join(terms + [str(index.offset)] * bool(index.offset or not terms))
+
+    def _pointer(self, buffer: Buffer, offset: str) -> str:
+        self.buffers[buffer] = None
+        if offset == "0":
+            return buffer.name
+        return f"{buffer.name} + ({offset})" if " " in offset else f"{buffer.name} + {offset}"
+
+    # Values
+
+    def _define(self, values: Iterable[Value], outside: Collection[Axis] = ()) -> None:
+        """Computes those of `values` that do not vary with the axes in `outside`."""
+        for value in values:
+            if value not in self._names and value.axes.isdisjoint(outside):
+                result = self._results.get((value.buffer, value.index))
+                self._names[value] = result or self._assign(self._expression(value))
+
+    def _expression(self, value: Value) -> str:
+        if value.op == "constant":
+            return constant(value.number, value.dtype)
+        if value.op == "index":
+            return f"tl.cast({self._offset(value.index)}, tl.int64)"
+        if value.buffer is not None:
+            return self._load(value.buffer, value)
+        operands = [self._names[operand] for operand in value.operands]
+        if value.op == "convert":
+            return conversion(operands[0], value.operands[0].dtype, value.dtype)
+        return operation(value.op, value.operands[-1].dtype, *operands)
+
+    def _load(self, buffer: Buffer, value: Value) -> str:
+        pointer, mask = self._pointer(buffer, self._offset(value.index)), self._mask(value.index.axes)
+        is_contiguous = bool(self._dims) and value.index.stride(self._dims[-1]) == 1
+        if is_contiguous and self._dims[-1] not in self._shared_by_passes and not value.axes >= {*self._dims}:
+            # Loaded in the tile's shape, a bias takes the tile's wide loads and no trip through shared memory.
+            pointer = f"tl.broadcast_to({pointer}, {self._shape(self._dims)})"
+        return f"tl.load({pointer}, {mask})" if mask else f"tl.load({pointer})"
+
+    @property
+    def _shared_by_passes(self) -> Sequence[Axis]:
+        return self.stage.rows if len(self.stage.passes) > 1 else ()
+
+    def _store(self, buffer: Buffer, index: Index, name: str, first: str = "") -> None:
+        offset = " + ".join(filter(None, (first, self._offset(index))))
+        if self._dims and not any(axis in self._dims for axis in index.axes):
+            offset = (
+                f"{offset} + tl.zeros({self._shape(())}, tl.int32)"  # The value may have the tile's rank.
+            )
+        arguments = self._pointer(buffer, offset), name, self._mask(index.axes)
+        self._add(f"tl.store({', '.join(filter(None, arguments))})")
+
+    # Loops
+
+    def _write(self) -> None:
+        self._locate_program()
+        passes = self.stage.passes
+
+        def each_pass() -> None:
+            for sweep in passes:
+                self._nest([sweep], len(self._row_loops), self._loops(sweep), lambda s=sweep: self._body(s))  # type: ignore[misc]
+
+        self._nest(passes, 0, self._row_loops, each_pass, innermost=False)
+
+    def _loops(self, sweep: Pass) -> list[Axis]:
+        return self._row_loops + self.tiling.looped(sweep.axes)
+
+    def _level(self, store: Store, sweep: Pass) -> int:
+        """How many loops lie outside the reduction's accumulator. All loops inside it are reduced."""
+        kept = [place + 1 for place, axis in enumerate(self._loops(sweep)) if store.index.stride(axis)]
+        return max(kept, default=0)
+
+    def _nest(
+        self,
+        passes: Sequence[Pass],
+        level: int,
+        loops: Sequence[Axis],
+        body: Callable[[], None],
+        innermost: bool = True,
+    ) -> None:
+        """Writes `loops[level:]` around `body`, with the reductions of `passes` that begin at those levels."""
+        if level == len(loops) and not innermost:
+            return body()
+        reductions = [
+            (store, sweep)
+            for sweep in passes
+            for store in sweep.stores
+            if store.reduction and self._level(store, sweep) == level
+        ]
+        if level == len(loops):
+            body()
+        else:
+            for sweep in passes:
+                self._define(sweep.values, outside=self._loops(sweep)[level:])
+            for store, sweep in reductions:
+                start = 0 if store.reduction == SUM_EXP else identity(str(store.reduction), store.value.dtype)
+                shape = self._shape((*self.stage.rows, *sweep.axes))
+                self._accumulators[store] = self._assign(constant(start, store.value.dtype, shape), "acc")
+            with self._loop(loops[level]):
+                self._nest(passes, level + 1, loops, body, innermost)
+        for store, sweep in reductions:
+            self._finish(store, sweep)
+
+    @contextlib.contextmanager
+    def _loop(self, axis: Axis) -> Iterator[None]:
+        self._add(f"for {self._axes[axis]}_step in range({self.splits[axis].steps}):")
+        outside = dict(self._names)
+        self._depth += 1
+        self._define_axis(axis)
+        yield
+        self._depth -= 1
+        self._names = outside
+
+    def _body(self, sweep: Pass) -> None:
+        self._define(sweep.values)
+        if any(store.buffer.role is Role.INPUT for store in sweep.stores):
+            self._add("tl.debug_barrier()  # Another thread may have yet to read what this one overwrites.")
+        # Backwards, so that an online softmax sees the maximum of the terms before the present one.
+        for store in reversed(sweep.stores):
+            if store in self._accumulators:
+                self._accumulate(store, sweep)
+        for statement in sweep.statements:
+            name = self._names[statement.value]
+            if isinstance(statement, Check):
+                self.has_checks, mask = True, self._mask(statement.value.axes)
+                holds = f"{name} | (({mask}) == 0)" if mask else name
+                self._add(f"tl.device_assert({holds}, {self.errors[statement.error]!a})")
+            elif not statement.reduction:
+                self._store(statement.buffer, statement.index, name)
+
+    # Reductions
+
+    def _reduced(self, store: Store, sweep: Pass) -> list[Axis]:
+        loops = (*self.stage.rows, *sweep.axes)
+        return [axis for axis in self.splits if axis in loops and not store.index.stride(axis)]
+
+    def _term(self, store: Store, sweep: Pass) -> str:
+        """The value to reduce, with the identity in lanes that lie outside."""
+        name, mask = self._names[store.value], self._mask(self._reduced(store, sweep))
+        reduction = "amax" if store.reduction == SUM_EXP else str(store.reduction)
+        filler = constant(identity(reduction, store.value.dtype), store.value.dtype)
+        return f"tl.where({mask}, {name}, {filler})" if mask else name
+
+    def _maximum_beside(self, store: Store, sweep: Pass) -> Store:
+        found = (other for other in sweep.stores if other.reduction == "amax" and other.value is store.value)
+        return next(other for other in found if set(other.index.axes) == set(store.index.axes))
+
+    def _accumulate(self, store: Store, sweep: Pass) -> None:
+        total, term = self._accumulators[store], self._term(store, sweep)
+        if store.reduction == SUM_EXP:
+            largest = self._accumulators[self._maximum_beside(store, sweep)]
+            self._add(f"{total} = fn.add_exp({total}, {largest}, {term})")
+        else:
+            self._add(
+                f"{total} = {operation(COMBINERS[str(store.reduction)], store.value.dtype, total, term)}"
+            )
+
+    def _finish(self, store: Store, sweep: Pass) -> None:
+        """Reduces across the tile, and stores the result or this program's part of it."""
+        reduction, dtype, reduced = str(store.reduction), store.value.dtype, self._reduced(store, sweep)
+        text = self._accumulators.get(store) or self._term(store, sweep)
+        if reduction == SUM_EXP:
+            maximum = self._maximum_beside(store, sweep)
+            shift = f"{self._accumulators[maximum]} - {self._results[maximum.buffer, maximum.index]}"
+            reduction, text = "sum", f"{text} * libdevice.exp({shift})"
+        elif store not in self._accumulators and not store.value.axes >= {*reduced} & {*self._dims}:
+            text = f"tl.broadcast_to({text}, {self._shape(self._dims)})"
+        for dim, axis in enumerate(self._dims):
+            if axis in reduced:
+                text = f"tl.reduce({text}, {dim}, fn.{COMBINERS[reduction]}, keep_dims=True)"
+        if reduction == "sum" and dtype.is_floating_point and store not in self._accumulators:
+            text += " + 0.0"  # A sum of negative zeros is positive.
+        name = self._assign(text)
+
+        outer = self._loops(sweep)[: self._level(store, sweep)]
+        first, count, results = [], 1, volume(store.index.axes)
+        for axis in reversed(reduced):
+            split = self.splits[axis]
+            copies = split.pieces * (split.steps if axis in outer else 1)
+            if copies > 1:
+                number = self._block_number(axis) if axis in outer else f"{self._axes[axis]}_piece"
+                first.append(_scaled(number, count * results))
+                count *= copies
+        if count > 1:
+            buffer = Buffer(Role.TEMPORARY, dtype, count * results, f"part{self.number}_{len(self.partials)}")
+            self.partials.append(Partial(store, buffer, count))
+            self._store(buffer, Index.dense(store.index.axes), name, " + ".join(first))
+            return
+        self._results[store.buffer, store.index] = name
+        if store.buffer.role is not Role.LOCAL:
+            self._store(store.buffer, store.index, name)
+
+
+def _scaled(name: str, factor: int) -> str:
+    return name if factor == 1 else f"{name} * {factor}"

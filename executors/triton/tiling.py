@@ -1,0 +1,187 @@
+"""Launch shapes: how each axis of a stage is divided among programs, loop steps and the lanes of a tile.
+
+The choice depends on the stage alone and not on the device, so sums are taken in one order everywhere.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tracecomp.executors.fusion.loop_ir import Axis, Role, Stage, Store, volume
+from tracecomp.executors.fusion.schedule import Access, memory_order
+from tracecomp.executors.triton.rewrites import all_axes, loads, stores
+
+MAX_COLUMN = 8192  # The longest row that stays in registers beside the accumulators of column reductions,
+_MAX_ROW = 16384  # and without them.
+_WARP = 32
+_MAX_WARPS = 16
+_LOAD_BYTES = 16
+_ENOUGH_PROGRAMS = 512  # a few for each multiprocessor of the largest GPUs
+_FEW_STEPS = 8  # A loop this short takes less time than the launch that would finish a split reduction.
+_LEAST_PER_COPY = 16  # Each copy of a split reduction's results covers so many terms, to bound their traffic.
+_LINE = 128  # elements: a run of memory that is read at full speed
+_TRANSPOSE_SIDE = 64
+
+
+class Tuning(NamedTuple):
+    """Factors on what the heuristics choose. Each is a power of two."""
+
+    warps: float = 1
+    per_thread: int = 1
+
+
+@dataclass
+class Split:
+    """A position on an axis is `(piece * steps + step) * block + lane`. Each piece is another program's."""
+
+    size: int
+    block: int = 1
+    steps: int = 1
+
+    @property
+    def blocks(self) -> int:
+        return _divide_up(self.size, self.block)
+
+    @property
+    def pieces(self) -> int:
+        return _divide_up(self.blocks, self.steps)
+
+    @property
+    def padded(self) -> int:
+        return self.pieces * self.steps * self.block
+
+
+@dataclass
+class Tiling:
+    splits: dict[Axis, Split]  # outermost in memory first
+    warps: int = 4
+
+    @property
+    def programs(self) -> int:
+        return math.prod(split.pieces for split in self.splits.values())
+
+    @property
+    def tile(self) -> int:
+        return math.prod(split.block for split in self.splits.values())
+
+    def looped(self, axes: Sequence[Axis]) -> list[Axis]:
+        return [axis for axis, split in self.splits.items() if axis in axes and split.steps > 1]
+
+
+def _divide_up(total: int, part: int) -> int:
+    return -(-total // part)
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def choose_tiling(stage: Stage, tuning: Tuning) -> Tiling:
+    return _Tiler(stage, tuning).run()
+
+
+class _Tiler:
+    def __init__(self, stage: Stage, tuning: Tuning) -> None:
+        self.stage, self.tuning = stage, tuning
+        accesses = [*loads(stage), *[Access(store.buffer, store.index) for store in stores(stage)]]
+        accesses = [a for a in dict.fromkeys(accesses) if a.buffer and a.buffer.role is not Role.LOCAL]
+        self.axes = memory_order(all_axes(stage), accesses)
+        self.tiling = Tiling({axis: Split(axis.size) for axis in self.axes})
+        self.splits = self.tiling.splits
+        most = max((access.elements for access in accesses), default=1)
+        self.large = [access for access in accesses if 4 * access.elements >= most]
+        lanes = self.axes[-1:]
+        widths = [a.buffer.dtype.itemsize for a in accesses if a.buffer and lanes == _unit_stride(a)]
+        self.per_thread = _LOAD_BYTES // min([4, *widths]) * tuning.per_thread
+
+    def run(self) -> Tiling:
+        reductions = [
+            (store, [axis for axis in self.axes if axis in loops and not store.index.stride(axis)])
+            for sweep in self.stage.passes
+            for loops in [(*self.stage.rows, *sweep.axes)]
+            for store in sweep.stores
+            if store.reduction
+        ]
+        reductions.sort(key=lambda pair: -volume(pair[0].index.axes))  # Copies of many results cost most.
+        if len(self.stage.passes) > 1:
+            self._whole_rows([reduced for _, reduced in reductions])
+        elif reductions:
+            self._reduction(reductions)
+        else:
+            self._transposes()
+            self._grow(self.axes, self._elements(4))
+        warps = self.tiling.tile // (_WARP * self.per_thread)
+        self.tiling.warps = min(max(warps, 1), _MAX_WARPS)
+        return self.tiling
+
+    def _elements(self, warps: int) -> int:
+        """The size of a tile that gives each thread of so many warps one full load."""
+        return min(int(warps * self.tuning.warps), _MAX_WARPS) * _WARP * self.per_thread
+
+    def _grow(self, axes: Sequence[Axis], tile: int) -> None:
+        """Widens blocks, innermost first, until the tile has that size or covers `axes`."""
+        for axis in reversed(axes):
+            split = self.splits[axis]
+            block = min(_power_of_two(axis.size), split.block * max(tile // self.tiling.tile, 1))
+            divisor = axis.size & -axis.size
+            if axis is not axes[0] and max(_LINE, split.block) <= divisor < block:
+                block = divisor  # No lane is idle, and the next axis fills the tile.
+            split.block = block
+
+    def _transposes(self) -> None:
+        """Makes the tile square if a large operand is contiguous along another axis than the rest."""
+        for access in self.large:
+            across = _unit_stride(access)
+            if across and across[0] in self.axes[:-1] and access.position.stride(self.axes[-1]):
+                self._grow(self.axes[-1:], _TRANSPOSE_SIDE)
+                self._grow(across, self.tiling.tile * _TRANSPOSE_SIDE)
+                return
+
+    def _reduction(self, reductions: Sequence[tuple[Store, list[Axis]]]) -> None:
+        self._transposes()
+        tile = self._elements(8)
+        for _, reduced in reductions:
+            if self.axes[-1] not in reduced:  # Neighbours in memory go to different results.
+                self._grow(self.axes[self.axes.index(reduced[-1]) + 1 :], _LINE)
+                self._grow(reduced, tile)
+        self._grow(reductions[0][1], tile)
+        self._grow(self.axes, tile // 2)
+        self._share_out(reductions[0][1])
+
+    def _whole_rows(self, reductions: Sequence[list[Axis]]) -> None:
+        rows = [axis for axis in self.axes if axis in self.stage.rows]
+        inner = [axis for axis in self.axes if axis not in rows]
+        columns = [found for reduced in reductions if (found := [axis for axis in reduced if axis in rows])]
+        if rows and self.axes[-1] is rows[-1]:
+            self._grow(rows[-1:], _LOAD_BYTES)
+        length = self.tiling.tile * math.prod(_power_of_two(axis.size) for axis in inner)
+        if length <= (MAX_COLUMN if columns else _MAX_ROW):
+            for axis in inner:
+                self.splits[axis].block = _power_of_two(axis.size)
+            self._grow(rows, self._elements(8 if columns else 4))
+        else:
+            self._grow(inner, self._elements(16 if volume(rows) < 2 * _ENOUGH_PROGRAMS else 8))
+            self._loop(inner, pieces=1)
+        if columns:
+            self._share_out(columns[0])
+
+    def _share_out(self, reduced: Sequence[Axis]) -> None:
+        """Loops over `reduced`, in as many pieces as it takes to keep the device busy."""
+        steps = math.prod(self.splits[axis].blocks for axis in reduced)
+        others = self.tiling.programs // steps
+        pieces = min(_divide_up(_ENOUGH_PROGRAMS, others), volume(reduced) // _LEAST_PER_COPY)
+        is_needless = steps <= _FEW_STEPS or 2 * others >= _ENOUGH_PROGRAMS
+        self._loop(reduced, 1 if is_needless else max(pieces, 1))
+
+    def _loop(self, axes: Iterable[Axis], pieces: int) -> None:
+        for axis in axes:
+            split = self.splits[axis]
+            split.steps = _divide_up(split.blocks, pieces)
+            pieces = max(pieces // split.pieces, 1)
+
+
+def _unit_stride(access: Access) -> list[Axis]:
+    return [axis for axis, stride in access.position.terms if stride == 1 and axis.value is None]
