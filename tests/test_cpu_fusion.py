@@ -87,6 +87,17 @@ def test_large_transposes(dtype, threads):
     compare(claim(cpu_executor, trace), trace, tensors)
 
 
+def test_bfloat16_rounds_after_each_step_as_eager_mode_does():
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)
+    tensors = [every, every[torch.randperm(2**16, generator=torch.Generator().manual_seed(0))]]
+
+    def fn(a, b):
+        return [(step + b) * 3 for step in (a * b, a - b, a / b, -a, a * 4, a * 0.5, a * 1.5)]
+
+    for got, want in zip(run(compiled(fn, *tensors), tensors), fn(*tensors)):
+        torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
 def test_constants_keep_every_bit():
     numbers = (-0.0, 0.1, 1e-45, 1e39, 16777217.0, -math.inf, math.nan)
 

@@ -19,6 +19,7 @@ _TYPE_NAMES = {
     **{torch.int8: "i8", torch.uint8: "u8", torch.int16: "i16", torch.int32: "i32", torch.int64: "i64"},
     torch.bool: "bool",
 }
+_ARITHMETIC = ("add", "sub", "mul", "div", "neg", "abs", "sqrt")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _SMALL_INDEX = 1 << 30
 # Any other primitive is a function of the same name in vector.h.
@@ -67,6 +68,24 @@ def conversion(text: str, source: torch.dtype, target: torch.dtype) -> str:
     """Leaves half precision unrounded, as a store takes it."""
     same = computed(source) == computed(target)
     return text if same else f"{computed(target)}_from_{computed(source)}({text})"
+
+
+def _rounded(text: str, value: Value, dtype: torch.dtype) -> str:
+    """Rounding after each step is most of the work in bfloat16, so it is kept as short as it can be."""
+    if dtype is torch.bfloat16 and value.op in _ARITHMETIC and value.dtype is torch.float32:
+        others = [operand for operand in value.operands if operand.op != "constant"]
+        if others and all(each.op == "convert" and each.operands[0].dtype is dtype for each in others):
+            # Any NaN is an operand's or the processor's own, and so has no low bits to carry from.
+            return text if _is_exact(value) else f"round_plain_bf16({text})"
+    return f"round_{stored(dtype)}({text})" if dtype in HALVES else text
+
+
+def _is_exact(value: Value) -> bool:
+    """Whether the result needs no more bits than the one operand that is not a constant."""
+    numbers = [abs(operand.number) for operand in value.operands if operand.op == "constant"]
+    if value.op == "mul":
+        return any(math.frexp(number)[0] == 0.5 and number >= 1 for number in numbers)
+    return value.op in ("neg", "abs") or (value.op == "add" and 0 in numbers)
 
 
 def is_register(buffer: Buffer) -> bool:
@@ -191,5 +210,5 @@ class Lanes:
         operands = [self.values[operand] for operand in value.operands]
         if value.op == "convert":
             text = conversion(operands[0], value.operands[0].dtype, value.dtype)
-            return f"round_{stored(value.dtype)}({text})" if value.dtype in HALVES else text
+            return _rounded(text, value.operands[0], value.dtype)
         return operation(value.op, value.operands[-1].dtype, *operands)

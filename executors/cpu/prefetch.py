@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tracecomp.executors.fusion.loop_ir import Buffer, Index, Pass, Role, Stage, volume
+from tracecomp.executors.fusion.loop_ir import Axis, Buffer, Index, Pass, Role, Stage, volume
 
 _STREAM_BYTES = 128 * 1024  # Less than this is likely to be in the cache already.
 _NEAR_BYTES = 1536  # how far ahead is far enough
@@ -33,21 +33,25 @@ def _streams(sweep: Pass) -> list[tuple[Buffer, Index]]:
     ]
 
 
-def _ahead(buffer: Buffer, index: Index, step: int = 1, locality: int = 3) -> Prefetch:
-    """Some whole steps further on. Prefetching past the end of a buffer is harmless."""
-    steps = -(-_NEAR_BYTES // (step * buffer.dtype.itemsize))
-    return Prefetch(buffer, Index(index.offset + steps * step, index.terms), locality)
+def _ahead(buffer: Buffer, index: Index, stride: int, points: int, locality: int = 3) -> Prefetch:
+    """Some steps of `stride` further on, where a step takes `points`. Overshooting the buffer is harmless."""
+    steps = -(-_NEAR_BYTES // (points * buffer.dtype.itemsize))
+    return Prefetch(buffer, Index(index.offset + steps * stride, index.terms), locality)
 
 
-def _near(stage: Stage, sweep: Pass, buffer: Buffer, index: Index, is_tiled: bool) -> Prefetch:
-    *outer, inner = (*stage.rows, *sweep.axes)
-    if not is_tiled and inner.size * buffer.dtype.itemsize > 2 * _NEAR_BYTES:
-        return _ahead(buffer, index)
-    return _ahead(buffer, index, next((index.stride(axis) for axis in outer[::-1] if index.stride(axis)), 1))
+def _near(loops: Sequence[Axis], span: int, buffer: Buffer, index: Index) -> Prefetch:
+    """Further along a long vector axis. After a short one, along the loop that stays closest in memory."""
+    steps = [
+        (index.stride(axis), span * volume(loops[place + 1 : -1])) for place, axis in enumerate(loops[:-1])
+    ]
+    soon = [step for step in steps if step[0] and step[1] * buffer.dtype.itemsize <= _FIRST_LEVEL_BYTES]
+    if not soon or span * buffer.dtype.itemsize > 2 * _NEAR_BYTES:
+        return _ahead(buffer, index, 1, 1)
+    return _ahead(buffer, index, *min(soon))
 
 
-def prefetches(stage: Stage, cost: Callable[[Pass], int], is_tiled: bool) -> dict[Pass, list[Prefetch]]:
-    """`is_tiled` says that a row's successor is the same short piece of the next row."""
+def prefetches(stage: Stage, cost: Callable[[Pass], int], tile: int) -> dict[Pass, list[Prefetch]]:
+    """`tile`, unless 0, is how much of the vector axis a row has."""
     found: dict[Pass, list[Prefetch]] = defaultdict(list)
     streams = list(dict.fromkeys(stream for sweep in stage.passes for stream in _streams(sweep)))
     row_bytes = sum(
@@ -56,7 +60,8 @@ def prefetches(stage: Stage, cost: Callable[[Pass], int], is_tiled: bool) -> dic
     )
     if len(stage.passes) == 1 or not stage.rows or row_bytes > _SECOND_LEVEL_BYTES:
         for sweep in stage.passes:
-            found[sweep] = [_near(stage, sweep, *stream, is_tiled) for stream in _streams(sweep)]
+            for stream in _streams(sweep):
+                found[sweep].append(_near((*stage.rows, *sweep.axes), tile or sweep.axes[-1].size, *stream))
         return found
     # Later passes find the row in the cache. All passes share the fetching of the next row, by their length,
     # so that memory is busy throughout.
@@ -67,5 +72,6 @@ def prefetches(stage: Stage, cost: Callable[[Pass], int], is_tiled: bool) -> dic
             able = [sweep for sweep in able if index.stride(sweep.axes[-1]) == 1]
             if able:
                 chosen = min(able, key=lambda sweep: (len(found[sweep]) + 1) / cost(sweep))
-                found[chosen].append(_ahead(buffer, index, step, 3 if row_bytes <= _FIRST_LEVEL_BYTES else 2))
+                locality = 3 if row_bytes <= _FIRST_LEVEL_BYTES else 2
+                found[chosen].append(_ahead(buffer, index, step, volume(loops), locality))
     return found

@@ -65,7 +65,7 @@ class StageWriter:
             outermost = stage.passes[0].axes[-1] if self.rows[0] is self.tiles else self.rows[0]
             if not any(outermost in reduction.kept for reduction in self.columns):
                 self.sized = outermost
-        self.prefetches = prefetches(Stage(self.rows, stage.passes), _cost, self.transposer is not None)
+        self.prefetches = prefetches(Stage(self.rows, stage.passes), _cost, self.span)
         self.size_name = f"size{number}"
         self.value_names = (f"v{number}" for number in itertools.count())
 
@@ -79,7 +79,8 @@ class StageWriter:
             self.span = _TRANSPOSED_TILE
             self.tiles = Axis(-(-axis.size // self.span))
             self.rows = [*[other for other in self.rows if other is not across], self.tiles, across]
-            self.transposer = Transposer(sweep, across, self.span)
+            transposer = Transposer(sweep, across, self.span)
+            self.transposer = transposer if transposer.sources else None
             return
         if axis.size <= _TILE:
             return

@@ -5,19 +5,28 @@
 INLINE vf32 decode_bf16(vu16 bits) { return (vf32)((vu32)i32_from_u16(bits) << 16); }
 
 /* The upper half of each lane is the nearest bfloat16, ties to even. The lower half is not cleared. */
-INLINE vu32 nearest_bf16(vf32 x) {
+INLINE vu32 nearest_plain_bf16(vf32 x) { /* A NaN must have a lower half of zero. */
   vu32 bits = (vu32)x, rounded = bits + 0x7fff;
 #ifdef TC_AVX512
   u16 odd;
   __asm__("vptestmd %2, %1, %0" : "=Yk"(odd) : "v"(bits), "v"(splat_i32(0x10000)));
   __asm__("vpaddd %2, %1, %0%{%3%}" : "+v"(rounded) : "v"(bits), "v"(splat_i32(0x8000)), "Yk"(odd));
+  return rounded;
+#else
+  return rounded + ((bits >> 16) & 1);
+#endif
+}
+INLINE vu32 nearest_bf16(vf32 x) {
+  vu32 rounded = nearest_plain_bf16(x);
+#ifdef TC_AVX512
   /* 0x22 asks for a quiet copy of x where it is NaN, and for no change elsewhere. */
   __asm__("vfixupimmps $0, %2, %1, %0" : "+v"(rounded) : "v"(x), "v"(splat_i32(0x22)));
   return rounded;
 #else
-  return (rounded + ((bits >> 16) & 1)) | (vu32)isnan_f32(x); /* All ones is a NaN. */
+  return rounded | (vu32)isnan_f32(x); /* All ones is a NaN. */
 #endif
 }
+INLINE vf32 round_plain_bf16(vf32 x) { return (vf32)(nearest_plain_bf16(x) & 0xffff0000); }
 INLINE vu16 encode_bf16(vf32 x) { return (vu16)i16_from_i32((vi32)(nearest_bf16(x) >> 16)); }
 INLINE vf32 round_bf16(vf32 x) { return (vf32)(nearest_bf16(x) & 0xffff0000); }
 

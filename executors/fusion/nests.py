@@ -30,7 +30,7 @@ from tracecomp.executors.fusion.loop_ir import (
 from tracecomp.executors.fusion.region import Region
 from tracecomp.ir import BoundSymbol, Kind, Proxy, layout
 from tracecomp.ops import prims
-from tracecomp.ops.dtypes import as_number
+from tracecomp.ops.dtypes import HALVES, as_number
 
 TINY = 4  # A reduction over so few elements is unrolled, and so short an axis is not vectorised.
 COMBINERS = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
@@ -298,7 +298,10 @@ class _Evaluator:
         if sym is prims.copy:
             return self.read(args[0], coordinates)
         if sym is prims.convert:
-            return self.values.apply("convert", dtype, self.read(args[0], coordinates))
+            value = self.read(args[0], coordinates)
+            if value.op == "constant" and value.dtype in HALVES and dtype is torch.float32:
+                return self.constant(value.number, dtype)
+            return self.values.apply("convert", dtype, value)
         if sym is prims.cat:
             return self._cat(bsym, coordinates)
         if sym is prims.gather:
