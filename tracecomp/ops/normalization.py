@@ -233,6 +233,17 @@ def _batch_norm(
     return outs if outs is NotImplemented else outs[:3]
 
 
+@composite(aten.cudnn_batch_norm.default)
+def _cudnn_batch_norm(
+    a: Proxy, weight: Proxy, bias: Any, means: Any, variances: Any, training: bool, *rest: Any
+) -> Any:
+    if training or not a.numel():
+        return NotImplemented  # Only cuDNN knows how much scratch memory it returns.
+    result = _batch_norm_functional(a, weight, bias, means, variances, training, *rest)[0]
+    return result, *(lang.full_like(a, 0, (0,), dtype) for dtype in (weight.dtype, weight.dtype, torch.uint8))
+
+
+@gradient(aten.cudnn_batch_norm.default, auxiliary_outputs=3)
 @gradient(aten._native_batch_norm_legit_functional.default, auxiliary_outputs=4)
 @gradient(aten.native_batch_norm.default, auxiliary_outputs=2)
 def _batch_norm_gradient(

@@ -3,7 +3,6 @@
 A window is pooled one dimension at a time, as a few shifted reads. Wide windows go to torch's kernels.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +10,8 @@ from typing import Any
 
 import torch
 
-from tracecomp.ir import Proxy, Size, Symbol, layout
+from tracecomp import torch_internals
+from tracecomp.ir import Proxy, Shape, Size, Symbol, layout
 from tracecomp.ops import lang, prims
 from tracecomp.ops.aten import aten, composite, gradient, library, symbol_for
 from tracecomp.ops.convolution import image_like, is_channels_last, per_dimension
@@ -91,12 +91,14 @@ def _pooled_shape(a: Proxy, windows: dict[int, _Windows]) -> tuple[Size, ...]:
 def _largest(a: Proxy, windows: dict[int, _Windows]) -> tuple[Proxy, Proxy]:
     """The largest of each window and its position: as in torch, the first of a tie or the last NaN."""
     values, index, step = lang.widen(a), None, 1
+    # Narrow positions take half the registers, and half the memory where they are saved.
+    dtype = torch.int32 if math.prod(window.size for window in windows.values()) < 2**31 else torch.int64
     for dim, window in windows.items():
         best: Any = None
         for tap in range(window.width):
             value = window.read(values, dim, tap)
             place = lang.clamp(window.positions(tap, a.device), 0, window.size - 1)
-            place = lang.along(lang.scaled(place, step), dim, a.ndim)
+            place = lang.along(lang.convert(lang.scaled(place, step), dtype), dim, a.ndim)
             place = place if index is None else place + window.read(index, dim, tap)
             if best is None:
                 best, chosen = value, lang.expand(place, value.shape)
@@ -104,7 +106,7 @@ def _largest(a: Proxy, windows: dict[int, _Windows]) -> tuple[Proxy, Proxy]:
                 chosen = where((value > best) | (value != value), place, chosen)
                 best = lang.maximum(best, value)
         values, index, step = best, chosen, step * window.size
-    return lang.convert(values, a.dtype), chosen
+    return lang.convert(values, a.dtype), lang.convert(chosen, torch.int64)
 
 
 def _sums(a: Proxy, windows: dict[int, _Windows]) -> Proxy:
@@ -134,32 +136,47 @@ def _divisor(a: Proxy, windows: dict[int, _Windows], counts_padding: bool) -> An
     return divisor
 
 
-def _whole(overload: Any) -> Symbol:
-    """Torch's kernel for an operator whose composite does not always fuse."""
-    return Symbol(overload.__name__.split(".")[0], overload, module="kernels")
+def _whole(overload: Any, fn: Any = None, meta: Any = None) -> Symbol:
+    """Torch's kernel for an operator, under a symbol of its own."""
+    return Symbol(torch_internals.operator_name(overload)[1], fn or overload, meta, module="kernels")
+
+
+def _backward_kernel(overload: Any) -> Symbol:
+    """Torch's kernel reads only the layout of the pooled tensor, so that tensor need not be saved."""
+
+    def run(g: torch.Tensor, shape: Shape, strides: Shape, *options: Any) -> torch.Tensor:
+        return overload(g, g.new_empty_strided(shape, strides), *options)
+
+    return _whole(overload, run, lambda g, shape, strides, *_: g.like(shape, strides=strides))
+
+
+def _layout(a: Proxy) -> tuple[Shape, Shape]:
+    return a.shape, image_like(a.shape, a).strides
 
 
 def _with_indices(a: Proxy, shape: Sequence[Size]) -> tuple[Proxy, Proxy]:
     return image_like(tuple(shape), a), image_like(tuple(shape), a, dtype=torch.int64)
 
 
-def _backward_shape(g: Proxy, a: Proxy, *_: Any) -> Proxy:
-    return image_like(a.shape, a)
+def _max_backward_kernel(rank: int, overload: Any) -> Symbol:
+    backward = _backward_kernel(overload)
 
+    @gradient(backward)
+    def vjp(along: Proxy, out: Proxy, *args: Any) -> Proxy:
+        index = args[-1]
+        flat = [lang.reshape(x, (*x.shape[:-rank], math.prod(x.shape[-rank:]))) for x in (along, index)]
+        return lang.reshape(prims.gather(flat[0], along.ndim - rank, flat[1]), index.shape)
 
-def _max_backward_gradient(rank: int, along: Proxy, out: Proxy, g: Proxy, a: Proxy, *rest: Any) -> Any:
-    index = rest[-1]
-    flat = [lang.reshape(x, (*x.shape[:-rank], math.prod(x.shape[-rank:]))) for x in (along, index)]
-    return lang.reshape(prims.gather(flat[0], along.ndim - rank, flat[1]), index.shape), lang.full_like(a, 0)
+    return backward
 
 
 def _register_max_pool(rank: int, forward: Any, backward_overload: Any) -> None:
-    backward, whole = library(backward_overload)(_backward_shape), _whole(forward)
-    gradient(backward)(functools.partial(_max_backward_gradient, rank))
+    backward, whole = _max_backward_kernel(rank, backward_overload), _whole(forward)
 
     @composite(forward)
     def decomposition(a: Proxy, *options: Any) -> Any:
         windows = _windows(rank, a, *options)
+        # Reading the nearest element in place of padding is harmless only if it is in the window anyway.
         exact = all(
             w.dilation == 1 or (w.is_inside(0) and w.is_inside(w.width - 1)) for w in windows.values()
         )
@@ -169,13 +186,12 @@ def _register_max_pool(rank: int, forward: Any, backward_overload: Any) -> None:
 
     @gradient(forward, auxiliary_outputs=1)
     def vjp(g: Proxy, outs: Any, a: Proxy, *options: Any) -> Proxy:
-        return backward(g, a, *options, *(None, [], [0], [1], False)[len(options) :], outs[1])
+        return backward(g, *_layout(a), *options, *(None, [], [0], [1], False)[len(options) :], outs[1])
 
 
 def _register_adaptive_max_pool(rank: int, forward: Any, backward_overload: Any) -> None:
-    backward, whole = library(backward_overload)(_backward_shape), _whole(forward)
-    gradient(backward)(functools.partial(_max_backward_gradient, rank))
-    gradient(forward, auxiliary_outputs=1)(lambda g, outs, a, sizes: backward(g, a, outs[1]))
+    backward, whole = _max_backward_kernel(rank, backward_overload), _whole(forward)
+    gradient(forward, auxiliary_outputs=1)(lambda g, outs, a, sizes: backward(g, *_layout(a), outs[1]))
 
     @composite(forward)
     def decomposition(a: Proxy, sizes: Sequence[Size]) -> Any:
@@ -186,15 +202,12 @@ def _register_adaptive_max_pool(rank: int, forward: Any, backward_overload: Any)
 
 
 def _register_average_pool(rank: int, forward: Any, backward_overload: Any) -> None:
-    backward, whole = library(backward_overload)(_backward_shape), _whole(forward)
-    gradient(backward)(
-        lambda along, out, g, a, *options: (symbol_for(forward)(along, *options), lang.full_like(a, 0))
-    )
-
     def completed(options: tuple[Any, ...]) -> tuple[Any, ...]:
         return options + (None, [], [0], False, True, None)[len(options) :]
 
-    gradient(forward)(lambda g, out, a, *options: backward(g, a, *completed(options)))
+    backward, whole = _backward_kernel(backward_overload), _whole(forward)
+    gradient(backward)(lambda along, out, g, shape, strides, *options: symbol_for(forward)(along, *options))
+    gradient(forward)(lambda g, out, a, *options: backward(g, *_layout(a), *completed(options)))
 
     @composite(forward)
     def decomposition(a: Proxy, *options: Any) -> Proxy:
@@ -207,11 +220,9 @@ def _register_average_pool(rank: int, forward: Any, backward_overload: Any) -> N
 
 
 def _register_adaptive_average_pool(rank: int, forward: Any, backward_overload: Any) -> None:
-    backward, whole = library(backward_overload)(_backward_shape), _whole(forward)
-    gradient(backward)(
-        lambda along, out, g, a: (symbol_for(forward)(along, g.shape[-rank:]), lang.full_like(a, 0))
-    )
-    gradient(forward)(lambda g, out, a, sizes: backward(g, a))
+    backward, whole = _backward_kernel(backward_overload), _whole(forward)
+    gradient(backward)(lambda along, out, g, shape, strides: symbol_for(forward)(along, g.shape[-rank:]))
+    gradient(forward)(lambda g, out, a, sizes: backward(g, *_layout(a)))
 
     @composite(forward)
     def decomposition(a: Proxy, sizes: Sequence[Size]) -> Proxy:
@@ -257,8 +268,7 @@ def _register_upsampling(
 ) -> None:
     backward = library(backward_overload)(lambda g, sizes, shape, *_: image_like(tuple(shape), g))
     gradient(backward)(lambda along, out, g, sizes, shape, *rest: symbol_for(forward)(along, sizes, *rest))
-    whole = _whole(forward)
-    whole.meta = lambda a, sizes, *_: image_like((*a.shape[:2], *sizes), a)
+    whole = _whole(forward, meta=lambda a, sizes, *_: image_like((*a.shape[:2], *sizes), a))
     gradient(whole)(lambda g, out, a, sizes, *rest: backward(g, sizes, a.shape, *rest))
 
     @composite(forward)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tracecomp import torch_internals
 from tracecomp.ir import Effect, Kind, Proxy, Shape, Size, Symbol, layout
 from tracecomp.ops.dtypes import COMPUTED, FLOATS, INTEGERS, Number, Operand
 
@@ -299,7 +300,9 @@ def gather(a: Proxy, dim: int, index: Proxy) -> Proxy:
 
 
 def _run_require(condition: Tensor, error: type[Exception], message: str) -> None:
-    if not condition.all():
+    if condition.is_cuda:  # Reading the answer would stall the stream, so the device asserts, as in eager mode.
+        torch_internals.assert_on_device(condition.all(), f"{error.__name__}: {message}")
+    elif not condition.all():
         raise error(message)
 
 

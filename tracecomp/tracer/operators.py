@@ -24,6 +24,12 @@ _UNTRACKED_WRITERS = (
     *(*_HIDDEN_WRITERS, "batch_norm_update_stats"),
     *("_native_batch_norm_legit", "_batch_norm_with_update", "rrelu_with_noise"),
 )
+_BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)  # cuDNN adds scratch memory
+# The numbers among their results follow from shapes alone, so they need no guard.
+_RETURN_LENGTHS = (
+    aten._scaled_dot_product_flash_attention.default,
+    aten._scaled_dot_product_cudnn_attention.default,
+)
 _LAYOUT_CHANGES = ("t_", "transpose_", "squeeze_", "unsqueeze_", "detach_")
 
 
@@ -75,7 +81,7 @@ class OperatorRecorder:
         result = run_operator(op, args, kwargs)
         if op is aten._local_scalar_dense.default:
             self.guard_value(operands[0], args[0])
-        elif any(
+        elif op not in _RETURN_LENGTHS and any(
             isinstance(x, (int, float, complex)) for x in (result if type(result) is tuple else (result,))
         ):
             self._guard_result(op, operands, options, result)
@@ -254,10 +260,12 @@ class OperatorRecorder:
         result = run_operator(op, args, kwargs)
         fresh = [t for t in tensors_in(result) if not any(t is target for target in targets)]
         output, values = None, None
-        if plain and op is aten.native_batch_norm.default:
+        if plain and op in _BATCH_NORMS and not any(reserve.numel() for reserve in result[3:]):
             functional = symbol_for(aten._native_batch_norm_legit_functional.default)
-            parts = functional.decompose(operands, options, (*result, *targets))
-            output, values = (None, None) if parts is NotImplemented else (parts[:3], parts[3:])
+            parts = functional.decompose(operands, options, (*result[:3], *targets))
+            if parts is not NotImplemented:
+                reserves = [prims.full((0,), 0, tensor.dtype, tensor.device) for tensor in result[3:]]
+                output, values = (*parts[:3], *reserves), parts[3:]
         elif plain and not fresh and shapes == _shapes(targets):
             values = decompose_write(op, operands, options)
         if values is None:
@@ -272,7 +280,6 @@ class OperatorRecorder:
         self._adopt(fresh, output, targets, (operands, options))
         carries = any(proxy.requires_grad for proxy in proxies_in((operands, options)))
         for target, value, shape in zip(targets, values, shapes):
-            value = value if declared else prims.stop_gradient(value)
             value = prims.stop_gradient(value) if carries and not declared else value
             value.requires_grad = carries and declared and is_differentiable(value.dtype)
             self._store(target, value, shape, grad_enabled)
