@@ -12,6 +12,7 @@ ENTRY_POINT_GROUP = "tracecomp.executors"
 _BUILT_IN = {
     "cpu": "tracecomp.executors.cpu:cpu_executor",
     "triton": "tracecomp.executors.triton:triton_executor",
+    "nvfuser": "tracecomp.executors.nvfuser:nvfuser_executor",
     "torch": "tracecomp.executors.torch_executor:torch_executor",
 }
 # In order of priority, each with the module that it needs.

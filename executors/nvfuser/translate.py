@@ -1,0 +1,251 @@
+"""Prints a region as the Python function that fills in its FusionDefinition. That text is what runs."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from tracecomp.executors.fusion import Region
+from tracecomp.executors.nvfuser import patterns
+from tracecomp.executors.nvfuser.support import DTYPES, POINTWISE, REDUCTIONS
+from tracecomp.ir import BoundSymbol, Kind, Proxy, Shape, Symbol, layout
+from tracecomp.ops import prims
+from tracecomp.ops.dtypes import HALVES, Number, rounded
+
+FUNCTION = "define_fusion"
+
+
+@dataclass(frozen=True)
+class _Value:
+    """An nvFuser tensor. It may have size 1 where its proxy is larger: nvFuser broadcasts operands itself."""
+
+    name: str
+    shape: Shape
+    dtype: torch.dtype
+    base: str  # the value that it is a view of, or its own name
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class _Text(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _data_type(dtype: torch.dtype) -> _Text:
+    return _Text(f"DataType.{DTYPES[dtype]}")
+
+
+def _scalar(number: Number, dtype: torch.dtype) -> _Text:
+    number = rounded(number, dtype)
+    literal = repr(number) if math.isfinite(number) else f"float('{number}')"
+    return _Text(f"fd.define_scalar({literal}, {_data_type(dtype)})")
+
+
+def translate(region: Region) -> str:
+    """The text depends on no proxy's name, so that equal regions have equal texts."""
+    return _Translator(region).run()
+
+
+class _Translator:
+    def __init__(self, region: Region) -> None:
+        self.region = region
+        self.producers = {bsym.output: bsym for bsym in region.bound_symbols}
+        self.values: dict[Proxy, _Value] = {}
+        self.lines: list[str] = []
+        self.rules: dict[Symbol, Callable[..., _Value]] = {
+            prims.reshape: self._reshape,
+            prims.permute: self._permute,
+            prims.narrow: self._narrow,
+            prims.full: self._full,
+            prims.iota: self._iota,
+            prims.convert: lambda a, dtype: self._cast(self.values[a], dtype),
+            prims.cat: self._cat,
+            prims.gather: self._gather,
+            **dict.fromkeys((prims.alias, prims.expand, prims.copy), lambda a, *_: self.values[a]),
+        }
+
+    def run(self) -> str:
+        for proxy in self.region.inputs:
+            self.values[proxy] = self._input(proxy)
+        taken = {value.base for value in self.values.values()}
+        for bsym in self.region.bound_symbols:
+            self.values[bsym.output] = self._step(bsym)
+        for proxy in self.region.outputs:
+            self._output(proxy, taken)
+        return "\n    ".join([f"def {FUNCTION}(fd):", *self.lines]) + "\n"
+
+    def _assign(self, expression: str, shape: Sequence[int], dtype: torch.dtype) -> _Value:
+        name = f"T{len(self.lines)}"
+        self.lines.append(f"{name} = {expression}")
+        return _Value(name, tuple(shape), dtype, name)
+
+    def _call(self, op: str, *args: Any, shape: Sequence[int], dtype: torch.dtype) -> _Value:
+        return self._assign(f"fd.ops.{op}({', '.join(map(repr, args))})", shape, dtype)
+
+    def _view(self, op: str, a: _Value, *args: Any, shape: Sequence[int]) -> _Value:
+        return replace(self._call(op, a, *args, shape=shape, dtype=a.dtype), base=a.base)
+
+    # The region's boundary
+
+    def _input(self, proxy: Proxy) -> _Value:
+        shape = distinct_shape(proxy)
+        sizes = f"sizes={list(shape)}, strides={list(proxy.strides)}"
+        definition = f"fd.define_tensor({sizes}, dtype={_data_type(proxy.dtype)}, static_sizes=True)"
+        return self._assign(definition, shape, proxy.dtype)
+
+    def _output(self, proxy: Proxy, taken: set[str]) -> None:
+        value = self._whole(self.values[proxy], proxy.shape)
+        if value.base in taken:  # nvFuser would return a view of an input, or of another output.
+            value = self._computed(value, proxy.shape)
+        taken.add(value.base)
+        if proxy.ndim > 1:
+            order = layout.memory_order(proxy.shape, proxy.strides)
+            ranks = [proxy.ndim - 1 - order.index(dim) for dim in range(proxy.ndim)]  # 0 is the innermost
+            value = self._view("stride_order", value, ranks, shape=proxy.shape)
+        self.lines.append(f"fd.add_output({value})")
+
+    def _computed(self, a: _Value, shape: Shape) -> _Value:
+        """`a` with an element of its own at each position of `shape`, and a view of nothing."""
+        true = _scalar(True, torch.bool)
+        everywhere = self._call(
+            "full", list(shape), true, _data_type(torch.bool), shape=shape, dtype=torch.bool
+        )
+        return self._call("where", everywhere, a, a, shape=shape, dtype=a.dtype)
+
+    def _whole(self, a: _Value, shape: Shape) -> _Value:
+        return a if a.shape == shape else self._computed(a, shape)
+
+    # Arithmetic
+
+    def _step(self, bsym: BoundSymbol) -> _Value:
+        if found := patterns.variance(bsym.output, self.producers):
+            return self._variance(found, bsym.output)
+        if bsym.sym in self.rules:
+            return self.rules[bsym.sym](*bsym.args)
+        if bsym.sym.kind is Kind.REDUCTION:
+            return self._reduce(bsym.sym, *bsym.args)
+        dtype = bsym.inputs[-1].dtype
+        operands = [self.values[x] if isinstance(x, Proxy) else _scalar(x, dtype) for x in bsym.args]
+        result = self._pointwise(POINTWISE[bsym.sym], *operands, dtype=bsym.output.dtype)
+        if bsym.sym is prims.abs and dtype.is_floating_point:  # nvFuser's kernels give -0.0 for abs(0.0).
+            return self._pointwise("add", result, _scalar(0.0, dtype), dtype=dtype)
+        return result
+
+    def _pointwise(self, op: str, *operands: _Value | _Text, dtype: torch.dtype) -> _Value:
+        shapes = [operand.shape for operand in operands if isinstance(operand, _Value)]
+        return self._call(op, *operands, shape=[max(sizes) for sizes in zip(*shapes)], dtype=dtype)
+
+    def _cast(self, a: _Value, dtype: torch.dtype) -> _Value:
+        if (a.dtype in HALVES or dtype in HALVES) and torch.float32 not in (a.dtype, dtype):
+            a = self._cast(a, torch.float32)  # As in torch.
+        # nvFuser drops casts there and back, which may leave a view.
+        return replace(self._call("cast", a, _data_type(dtype), shape=a.shape, dtype=dtype), base=a.base)
+
+    def _along(self, a: Proxy, dims: Sequence[int]) -> _Value:
+        """The value of `a`, at its full size in `dims`."""
+        value = self.values[a]
+        return self._whole(value, tuple(a.shape[d] if d in dims else n for d, n in enumerate(value.shape)))
+
+    def _reduce(self, sym: Symbol, a: Proxy, dims: tuple[int, ...]) -> _Value:
+        value = self._along(a, dims)
+        dims = tuple(dim for dim in dims if a.shape[dim] != 1)
+        if not dims:
+            return value
+        if a.dtype is torch.bool:
+            value = self._cast(value, torch.int32)
+        shape = [1 if dim in dims else size for dim, size in enumerate(value.shape)]
+        result = self._call(REDUCTIONS[sym], value, list(dims), True, shape=shape, dtype=value.dtype)
+        return self._cast(result, a.dtype) if a.dtype is torch.bool else result
+
+    def _variance(self, found: patterns.Variance, result: Proxy) -> _Value:
+        """The mean stays a sum, since a running mean turns an infinite element into NaN."""
+        value = self._along(found.operand, found.dims)
+        shape = [1 if dim in found.dims else size for dim, size in enumerate(value.shape)]
+        call = f"fd.ops.var_mean({value}, {list(found.dims)}, correction={found.correction}, keepdim=True)"
+        return self._assign(f"{call}[0]", shape, result.dtype)
+
+    # Factories
+
+    def _full(self, shape: Shape, number: Number, dtype: torch.dtype, _device: torch.device) -> _Value:
+        ones = [1] * len(shape)
+        return self._call("full", ones, _scalar(number, dtype), _data_type(dtype), shape=ones, dtype=dtype)
+
+    def _iota(self, length: int, _device: torch.device) -> _Value:
+        bounds = [_scalar(number, torch.int64) for number in (length, 0, 1)]
+        return self._call("iota", *bounds, _data_type(torch.int64), shape=[length], dtype=torch.int64)
+
+    # Shapes
+
+    def _reshape(self, a: Proxy, shape: Shape) -> _Value:
+        value, target = self.values[a], list(shape)
+        for old_dims, new_dims in _matching_runs(a.shape, shape):
+            if all(value.shape[dim] == 1 for dim in old_dims):
+                for dim in new_dims:
+                    target[dim] = 1
+            else:
+                wanted = [a.shape[dim] if dim in old_dims else size for dim, size in enumerate(value.shape)]
+                value = self._whole(value, tuple(wanted))
+        return self._with_shape(value, tuple(target))
+
+    def _with_shape(self, a: _Value, shape: Shape) -> _Value:
+        """Dimensions of size 1 come and go by operators of their own, which do not hinder the schedulers."""
+        if a.shape == shape:
+            return a
+        before, after = ([size for size in sizes if size != 1] for sizes in (a.shape, shape))
+        if 1 in a.shape:
+            a = self._view("squeeze", a, [dim for dim, size in enumerate(a.shape) if size == 1], shape=before)
+        if before != after:
+            a = self._view("reshape", a, after, shape=after)
+        return self._view("broadcast", a, [size == 1 for size in shape], shape=shape) if 1 in shape else a
+
+    def _permute(self, a: Proxy, dims: tuple[int, ...]) -> _Value:
+        value = self.values[a]
+        return self._view("permute", value, list(dims), shape=[value.shape[dim] for dim in dims])
+
+    def _narrow(self, a: Proxy, dim: int, start: int, length: int, _step: int) -> _Value:
+        value = self.values[a]
+        if value.shape[dim] in (1, length):
+            return value
+        starts, ends, shape = [0] * a.ndim, list(value.shape), list(value.shape)
+        starts[dim], ends[dim], shape[dim] = start, start + length, length
+        return self._view("slice", value, starts, ends, shape=shape)
+
+    def _cat(self, tensors: Sequence[Proxy], dim: int) -> _Value:
+        pieces = [self._whole(self.values[tensor], tensor.shape) for tensor in tensors]
+        if len(pieces) == 1:
+            return pieces[0]
+        shape = list(pieces[0].shape)
+        shape[dim] = sum(tensor.shape[dim] for tensor in tensors)
+        return self._call("cat", pieces, dim, shape=shape, dtype=pieces[0].dtype)
+
+    def _gather(self, a: Proxy, dim: int, index: Proxy) -> _Value:
+        source, positions = self.values[a], self.values[index]
+        if source.shape[dim] == 1:
+            return source
+        for op, bound in (("maximum", 0), ("minimum", a.shape[dim] - 1)):
+            positions = self._pointwise(op, positions, _scalar(bound, torch.int64), dtype=torch.int64)
+        shape = [max(sizes) for sizes in zip(source.shape, positions.shape)]
+        shape[dim] = positions.shape[dim]
+        return self._call("take_along_axis", source, positions, dim, shape=shape, dtype=a.dtype)
+
+
+def distinct_shape(proxy: Proxy) -> Shape:
+    """The shape in which nvFuser is given an input: without the repeats of an expanded dimension."""
+    return tuple(size if stride else 1 for size, stride in zip(proxy.shape, proxy.strides))
+
+
+def _matching_runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+    """The shortest runs of dimensions that hold the same elements on both sides of a reshape."""
+    left, right = ([dim for dim, size in enumerate(shape) if size != 1] for shape in (old, new))
+    runs = []
+    while left:
+        old_dims, new_dims = [left.pop()], [right.pop()]
+        while excess := math.prod(old[dim] for dim in old_dims) - math.prod(new[dim] for dim in new_dims):
+            shorter, rest = (new_dims, right) if excess > 0 else (old_dims, left)
+            shorter.append(rest.pop())
+        runs.append((old_dims, new_dims))
+    return runs

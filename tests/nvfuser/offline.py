@@ -1,0 +1,161 @@
+"""The nvFuser executor on a machine with no GPU. It needs mock_device.cpp preloaded.
+
+Values come from nvFuser's own expression evaluator, on CPU data. Each definition also goes through the real
+segmenter, scheduler, NVRTC and output allocation, whose strides and aliasing the values are then given.
+"""
+
+import ctypes
+
+import nvfuser_direct
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from tracecomp.executors.nvfuser.executor import NvFuserExecutor, fill
+
+ARCHITECTURES = (80, 90)
+mock = ctypes.CDLL(None)
+
+# The evaluator lacks these operators, which nvFuser names as torch does. In the definition that is evaluated,
+# each becomes a product with a marker, at which torch's operator runs. The definition that is built has them.
+_UNARY = (
+    "sqrt floor trunc round exp2 expm1 log log2 log10 log1p asin acos atan sinh cosh asinh acosh atanh erfc"
+)
+_BINARY = "fmod maximum minimum atan2 bitwise_left_shift bitwise_right_shift"
+_MARKERS = {name: 16_054_321 + place for place, name in enumerate(f"{_UNARY} {_BINARY}".split())}
+_MARKED = {marker: name for name, marker in _MARKERS.items()}
+
+
+class _EvaluableOperators:
+    def __getattr__(self, name):
+        ops = nvfuser_direct.ops
+        if name not in _MARKERS:
+            return getattr(ops, name)
+
+        def marked(a, b=None):
+            if not a.is_tensor():
+                a = ops.full([1] * b.ndim, a, b.dtype())
+            product = ops.mul(a, _MARKERS[name])
+            return product if b is None else ops.add(product, b)
+
+        return marked
+
+
+class _Disguised(torch.Tensor):
+    """CPU data on the meta device, since nvFuser refuses CPU tensors."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, values):
+        layout = {"strides": values.stride(), "storage_offset": values.storage_offset()}
+        self = torch.Tensor._make_wrapper_subclass(
+            cls, values.shape, dtype=values.dtype, device="meta", **layout
+        )
+        self.cpu_values = values
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
+        raise RuntimeError(f"{operator} ran outside the evaluator")
+
+
+def _revealed(value):
+    if isinstance(value, torch.device):
+        return torch.device("cpu")
+    return value.cpu_values if isinstance(value, _Disguised) else value
+
+
+class _OnCpu(TorchDispatchMode):
+    """Runs the evaluator's operators on the CPU, and keeps what nvFuser's validator was about to compare."""
+
+    def __init__(self):
+        super().__init__()
+        self.results = []
+        self.waiting = []  # the first operand and name of each marked binary operator
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        args, kwargs = tree_map(_revealed, (args, kwargs or {}))
+        if operator in (torch.ops.aten.allclose.default, torch.ops.aten.equal.default):
+            self.results.append(args[0])
+            return True
+        result = self._run(operator, args, kwargs)
+        return tree_map(lambda x: _Disguised(x) if isinstance(x, torch.Tensor) else x, result)
+
+    def _run(self, operator, args, kwargs):
+        if operator.overloadpacket is torch.ops.aten.mul and not isinstance(args[1], torch.Tensor):
+            name = _MARKED.get(args[1], "")
+            if name in _UNARY.split():
+                return getattr(torch, name)(args[0])
+            if name:
+                self.waiting.append((args[0].clone(), name))
+                return self.waiting[-1][0]
+        if operator.overloadpacket is torch.ops.aten.add:
+            for first, name in self.waiting:
+                if first is args[0]:
+                    return getattr(torch, name)(first, torch.as_tensor(args[1], dtype=first.dtype))
+        return operator(*args, **kwargs)
+
+
+def evaluate(definition, inputs, like):
+    outputs = [_Disguised(torch.zeros(tensor.shape, dtype=tensor.dtype)) for tensor in like]
+    inputs = [_Disguised(tensor.detach()) for tensor in inputs]
+    with _OnCpu() as mode:
+        nvfuser_direct.validate_with_auto_inferred_outputs(definition.fusion, outputs, inputs)
+    return mode.results
+
+
+class _OnMeta(TorchDispatchMode):
+    """Covers the tensors that nvFuser asks torch's dispatcher for, such as zeroed semaphores."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        return operator(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+
+
+def build(source, inputs, architecture):
+    """Builds and pretends to launch the kernels. Returns the meta outputs and the number of launches."""
+    mock.mock_set_architecture(architecture)
+    before = mock.mock_launches()
+    mock.mock_meta_is_cuda(True)
+    try:
+        inputs = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in inputs]
+        with _OnMeta():
+            outputs = fill(nvfuser_direct.FusionDefinition(), source).execute(inputs, device=0)
+    finally:
+        mock.mock_meta_is_cuda(False)
+    launches = mock.mock_launches() - before
+    assert not launches or mock.mock_loaded_architecture() == architecture
+    storages = [tensor.untyped_storage() for tensor in (*inputs, *outputs)]
+    assert len(set(map(id, storages))) == len(storages), "an output is not new memory"
+    return outputs, launches
+
+
+class OfflineExecutor(NvFuserExecutor):
+    device_type = "cpu"
+
+    def __init__(self, architectures=ARCHITECTURES):
+        super().__init__("nvfuser")
+        self.architectures = architectures
+        self.launches = {}  # by source
+
+    def prepare(self, source, device):
+        definition, allocated = nvfuser_direct.FusionDefinition(), []
+        definition.ops = _EvaluableOperators()
+        fill(definition, source)
+
+        def execute(inputs):
+            if not allocated:
+                for architecture in self.architectures:
+                    allocated[:], self.launches[source] = build(source, inputs, architecture)
+            results = []
+            for values, like in zip(evaluate(definition, inputs, allocated), allocated, strict=True):
+                assert (values.shape, values.dtype) == (like.shape, like.dtype)
+                results.append(torch.empty_strided(like.shape, like.stride(), dtype=like.dtype).copy_(values))
+            return results
+
+        return execute
+
+    def compile(self, region):
+        """Unchecked, so that a result which nvFuser allocates with other strides fails a test."""
+        return super().compile(region)._replace(exact_strides=True)
