@@ -14,6 +14,7 @@ from tracecomp.executors.fusion.loop_ir import Axis, Check, Index, Pass, Role, S
 from tracecomp.executors.fusion.nests import cost_of
 
 # Work is points times their cost.
+_SLIGHT_WORK = 20_000  # Below this, one masked loop is fast enough, and builds in half the time of two.
 _THREADED_WORK = 200_000  # Below this, waking the threads takes longer than it saves.
 _HOT_WORK = 10_000_000  # From here on, faster code is worth a longer build.
 _TILE = 2048  # Long rows are cut into pieces of this many points, so that there are enough to share out.
@@ -29,7 +30,9 @@ def _cost(sweep: Pass) -> int:
 class StageWriter:
     def __init__(self, stage: Stage, number: int) -> None:
         self.stage, self.name, self.scratch = stage, f"stage{number}", f"struct scratch{number}"
-        work = volume(stage.rows) * sum(volume(sweep.axes) * _cost(sweep) for sweep in stage.passes)
+        self.work = work = volume(stage.rows) * sum(
+            volume(sweep.axes) * _cost(sweep) for sweep in stage.passes
+        )
         self.rows = list(stage.rows)
         self.tiles: Axis | None = None
         self.span = 0
@@ -205,7 +208,7 @@ class StageWriter:
 
         vectors = self._interleaving(sweep, varying)
         has_tail = axis.size % (vectors * MAX_LANES) != 0
-        if has_tail and axis.size < 2 * MAX_LANES:
+        if has_tail and (axis.size < 2 * MAX_LANES or self.work < _SLIGHT_WORK):
             body(start, stop, 0)
             spill()
             return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -10,12 +11,15 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tracecomp.executors.base import ClaimLog, Executor, logger
+from tracecomp.executors.foreign import is_foreign
 from tracecomp.executors.fusion.loop_ir import Kernel, Limits
 from tracecomp.executors.fusion.lower import lower
 from tracecomp.executors.fusion.partition import partition
 from tracecomp.executors.fusion.region import Region
+from tracecomp.executors.fusion.specialize import sizes_of, with_sizes_replaced
 from tracecomp.executors.torch_executor import restride, through_torch
 from tracecomp.ir import BoundSymbol, Kind, Proxy, Symbol, Trace, layout
+from tracecomp.ir.sizes import Specializations
 from tracecomp.ops import prims
 from tracecomp.ops.dtypes import STORED
 
@@ -66,7 +70,7 @@ class FusionExecutor(Executor):
         steps = partition(trace, accepts, self.max_region_size)
         keys = {step: step.key() for step in steps if isinstance(step, Region)}
         distinct = {key: region for region, key in keys.items()}
-        started = {key: self.start(region) for key, region in distinct.items()}
+        started = {key: self._start(region, log) for key, region in distinct.items()}
         symbols: dict[Hashable, Symbol] = {}
         failures: list[str] = []
         for key, region in distinct.items():
@@ -81,6 +85,8 @@ class FusionExecutor(Executor):
                 )
                 continue
             fused = result if isinstance(result, Fused) else Fused(result)
+            if not callable(fused.fn):
+                raise TypeError(f"compile(region) must return a function or a Fused, not {fused.fn!r:.60}")
             log.kernels_built += fused.built
             symbols[key] = self._symbol(region, fused)
         if failures:
@@ -90,8 +96,41 @@ class FusionExecutor(Executor):
         bsyms = [_bind(symbols[keys[step]], step) if isinstance(step, Region) else step for step in steps]
         return trace.replace(name=f"{self.name} executor", bound_symbols=bsyms)
 
+    def for_any_size(self, region: Region) -> Region:
+        """What `start` gets for a region with symbolic sizes: by default, one with the running call's sizes.
+
+        Return `region` itself if your code takes sizes at run time. Whatever it then finds out about them,
+        by comparing or converting them, is guarded, and it is started again for sizes that fail.
+        """
+        return with_sizes_replaced(region)
+
+    def _start(self, region: Region, log: ClaimLog) -> Callable[[], Any]:
+        sizes = sizes_of(region)
+        if sizes is None:
+            return self.start(region)
+
+        def start() -> Callable[[], Fused]:
+            own = self.for_any_size(region)
+            wait = self.start(own)
+
+            @functools.cache
+            def finish() -> Fused:
+                result = wait()
+                fused = result if isinstance(result, Fused) else Fused(result)
+                log.kernels_built += fused.built
+                return (
+                    fused if fused.exact_strides else fused._replace(fn=_with_strides(fused.fn, own.outputs))
+                )
+
+            return finish
+
+        variants = Specializations(sizes, start)
+        first = variants.add()
+        return lambda: Fused(lambda *inputs: variants.get()().fn(*inputs), first().source, exact_strides=True)
+
     def _symbol(self, region: Region, fused: Fused) -> Symbol:
-        fn = fused.fn if fused.exact_strides else _with_strides(fused.fn, region.outputs)
+        # The torch executor checks all that a user's executor returns.
+        fn = fused.fn if fused.exact_strides or is_foreign(self) else _with_strides(fused.fn, region.outputs)
         details: dict[str, Any] = {"executor": self, "is_fusion": True, "source": fused.source}
         return Symbol(region.name, fn, module=self.name, exact_strides=True, **details)
 
