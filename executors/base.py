@@ -1,8 +1,9 @@
 """What every executor has in common."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tracecomp.ir import BoundSymbol, SourceLine, Trace
 
@@ -16,12 +17,19 @@ class Refusal(NamedTuple):
     reason: str
 
 
+class Replacement(NamedTuple):
+    executor: str
+    fn: Callable[..., Any]  # takes the arguments of the call that it stands for
+
+
 @dataclass
 class ClaimLog:
-    """What executors did for one jitted function, kept for `explain` and `stats`."""
+    """What executors did for one jitted function, kept for `explain`, `check` and `stats`."""
 
     refusals: dict[Refusal, None] = field(default_factory=dict)  # an ordered set
     kernels_built: int = 0  # by a compiler; kernels found in a cache do not count
+    replacements: dict[BoundSymbol, Replacement] = field(default_factory=dict)  # of calls, before autodiff
+    observers: list[Any] = field(default_factory=list)  # while `check` or `profile` watches
 
     def refuse(self, executor: "Executor", bsym: BoundSymbol, reason: str) -> None:
         self.refusals[Refusal(executor.name, bsym.sym.name, bsym.source, reason)] = None

@@ -1,26 +1,19 @@
 """An executor that puts your own functions in the place of torch's, one call at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 from tracecomp import torch_internals
-from tracecomp.executors.base import ClaimLog, Executor
-from tracecomp.ir import (
-    BoundSymbol,
-    Builder,
-    Effect,
-    Proxy,
-    Symbol,
-    Trace,
-    current_builder,
-    map_proxies,
-    proxies_in,
-)
-from tracecomp.ir.trace import rebind
+from tracecomp.executors.base import ClaimLog, Executor, Replacement
+from tracecomp.executors.custom_operator import Operator
+from tracecomp.executors.foreign import blaming
+from tracecomp.ir import BoundSymbol, Effect, Proxy, Symbol, Trace, current_builder, map_proxies, proxies_in
 from tracecomp.ops import prims
-from tracecomp.ops.aten import symbol_for
+from tracecomp.ops.aten import AtenSymbol, symbol_for
 from tracecomp.ops.calls import call
 from tracecomp.ops.dtypes import is_differentiable
+from tracecomp.transforms.flatten import is_claimed, to_primitives
+from tracecomp.transforms.grad import active_values
 
 
 class _Implementation(NamedTuple):
@@ -29,10 +22,11 @@ class _Implementation(NamedTuple):
 
 
 class OperatorExecutor(Executor):
+    runs_user_code = True
+
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._implementations: dict[Any, list[_Implementation]] = {}
-        self._likes: dict[Symbol, Callable[..., Any]] = {}
 
     def register_operator(
         self,
@@ -41,99 +35,104 @@ class OperatorExecutor(Executor):
         fn: Callable[..., Any],
         meta: Callable[..., Any] | None = None,
         like: Callable[..., Any] | None = None,
+        random: bool = False,
     ) -> Symbol:
-        """Defines a symbol that runs `fn`, which must return new tensors and write to none.
+        """Defines a symbol that runs `fn`, which returns tensors and writes to none of its arguments.
 
         Give one of `meta`, which maps argument proxies to new ones (see `Proxy.like`), and `like`, a function
         of torch operators that means the same. `like` also gives the gradient, unless a rule is registered.
+        Calls of a `random` operator keep their order, and are never merged, dropped or repeated.
         """
         if (meta is None) == (like is None):
             raise TypeError(f"the operator {name!r} needs either meta= or like=")
-
-        def meta_from_like(*args: Any, **kwargs: Any) -> Any:
-            assert like is not None
-            with current_builder().nested():
-                return map_proxies(Proxy.like, call(like, *args, **kwargs))
-
-        sym = Symbol(name, fn, meta or meta_from_like, module=self.name, executor=self, reference=like)
-        if like is not None:
-            self._likes[sym] = like
-        return sym
+        if not isinstance(name, str) or not callable(fn) or not callable(meta or like):
+            raise TypeError(f"register_operator takes a name and functions, not {(name, fn, meta or like)}")
+        return Operator(self, name, fn, meta, like, random)
 
     def register_implementation(
         self, target: Any, replacement: Callable[..., Any], *, checker: Callable[..., Any] | None = None
     ) -> None:
-        """Replaces calls of `target`: a torch function, an operator overload or a primitive.
+        """Replaces calls of `target`: a torch function, an operator from `torch.ops` or a primitive.
 
         `replacement` is a symbol, or a function that calls symbols. It and `checker` get the call's arguments,
         with proxies for tensors. Where `checker` returns False, the call is left to the next executor.
         """
-        if not callable(target) or not callable(replacement):
+        if not callable(replacement) or not (checker is None or callable(checker)):
+            raise TypeError(f"the replacement and the checker must be functions, not {replacement, checker}")
+        overloads = torch_internals.overloads_of(target)
+        if not overloads and not isinstance(target, Symbol) and not torch_internals.is_torch_function(target):
             raise TypeError(
-                f"register_implementation takes two callables, not {target!r} and {replacement!r}"
+                f"{target!r} never appears in a trace; the target must be a function of torch such as "
+                "F.gelu, an operator from torch.ops, or a primitive"
             )
-        key = symbol_for(target) if torch_internals.is_overload(target) else target
-        self._implementations.setdefault(key, []).append(_Implementation(replacement, checker))
+        for key in [symbol_for(overload) for overload in overloads] or [target]:
+            self._implementations.setdefault(key, []).append(_Implementation(replacement, checker))
 
     def claim_calls(self, trace: Trace, log: ClaimLog) -> Trace:
-        return self._rewrite(trace, log, before_grad=True)
+        wrt = [arg for arg in trace.args if arg.requires_grad]
+        active = active_values(to_primitives(trace.bound_symbols), wrt)
+        return trace.rewrite(lambda bsym: self._claim_call(bsym, active, log), nested=True)
 
     def claim(self, trace: Trace, log: ClaimLog) -> Trace:
-        return self._rewrite(trace, log, before_grad=False)
+        return trace.rewrite(lambda bsym: self._claim_step(bsym, log))
 
-    def _rewrite(self, trace: Trace, log: ClaimLog, before_grad: bool) -> Trace:
-        with trace.builder() as builder:
-            changed = self._offer(trace.bound_symbols, builder, log, before_grad)
-        return trace.replace(bound_symbols=builder.bound_symbols) if changed else trace
+    def _choose(self, key: Any, bsym: BoundSymbol, log: ClaimLog) -> Callable[..., Any] | None:
+        for replacement, checker in self._implementations.get(key, ()):
+            with blaming(f"the checker for {bsym.sym}"), current_builder().nested():
+                if checker is None or checker(*bsym.args, **bsym.kwargs):
+                    return replacement
+            log.refuse(self, bsym, "its checker returned False")
+        return None
 
-    def _offer(
-        self, bsyms: Sequence[BoundSymbol], builder: Builder, log: ClaimLog, before_grad: bool
-    ) -> bool:
-        """What is not claimed whole is offered again as its subsymbols. Returns whether anything was claimed."""
-        changed = False
-        for bsym in bsyms:
-            builder.follow(bsym)
-            with builder.nested() as emitted:
-                claimed = self._claim(bsym, log, before_grad)
-                if not claimed and bsym.subsymbols and bsym.sym.executor is None:
-                    claimed = self._offer(bsym.subsymbols, builder, log, before_grad)
-            builder.bound_symbols += emitted if claimed else [bsym]
-            changed |= claimed
-        return changed
+    def _claim_call(self, bsym: BoundSymbol, active: Container[Proxy], log: ClaimLog) -> Any:
+        """Before autodiff only whole calls are claimed. Primitives and library calls wait for what it adds."""
+        sym, needs_gradient = bsym.sym, any(proxy in active for proxy in bsym.outputs)
+        if isinstance(sym, Operator) and sym.executor is self:
+            if not needs_gradient or sym.has_gradient_rule or sym.reference is None or sym.effects:
+                return None
+            return _with_gradient_of(call(sym.reference, *bsym.args, **bsym.kwargs), sym, bsym)
+        # Torch's autograd runs an operator that has no rule of ours, and no executor sees it later.
+        waits = not bsym.subsymbols and (sym.has_gradient_rule or not needs_gradient)
+        if is_claimed(bsym) or waits:
+            return None
+        is_call = not isinstance(sym, AtenSymbol) and sym not in self._implementations
+        replacement = self._choose(sym.fn if is_call else sym, bsym, log)
+        if replacement is None:
+            return None
+        log.replacements[bsym] = Replacement(self.name, replacement)
+        output, steps = _attempt(replacement, bsym, bsym.args, bsym.kwargs)
+        has_rules = all(step.sym.has_gradient_rule or not is_claimed(step) for step in steps)
+        if needs_gradient and not has_rules and Effect.RANDOM not in bsym.effects:
+            return _with_gradient_of(_repeat(bsym), replacement, bsym)
+        current_builder().bound_symbols += steps
+        return output
 
-    def _claim(self, bsym: BoundSymbol, log: ClaimLog, before_grad: bool) -> bool:
-        sym, args, kwargs = bsym.sym, bsym.args, bsym.kwargs
-        if before_grad and sym in self._likes and not sym.has_gradient_rule:
-            rebind(bsym, _with_gradient_of(call(self._likes[sym], *args, **kwargs), sym, bsym))
-            return True
-        # Before autodiff only whole calls are claimed. Operators and primitives wait for what it adds.
-        key = sym.fn if before_grad else sym
-        if sym.executor is not None or (before_grad and sym.module == "aten" and not bsym.subsymbols):
-            return False
-        found = self._implementations.get(key) or (
-            self._implementations.get(sym, ()) if bsym.subsymbols else ()
-        )
-        for replacement, checker in found:
-            if checker is not None and not checker(*args, **kwargs):
-                log.refuse(self, bsym, "its checker returned False")
-                continue
-            with current_builder().nested() as trial:
-                output = replacement(*args, **kwargs)
-            has_rules = all(step.sym.executor is None or step.sym.has_gradient_rule for step in trial)
-            if before_grad and not has_rules and Effect.RANDOM not in bsym.effects:
-                rebind(bsym, _with_gradient_of(_repeat(bsym), replacement, bsym))
-            else:
-                current_builder().bound_symbols += _with_reference(trial, bsym)
-                rebind(bsym, output)
-            return True
-        return False
+    def _claim_step(self, bsym: BoundSymbol, log: ClaimLog) -> Any:
+        replacement = None if is_claimed(bsym) else self._choose(bsym.sym, bsym, log)
+        if replacement is None:
+            return None
+        output, steps = _attempt(replacement, bsym, bsym.args, bsym.kwargs)
+        names = [step.sym.name for step in steps if is_claimed(step)]
+        if not names:
+            current_builder().bound_symbols += steps
+            return output
+        # As one step with the arguments of the original, it can be checked against that.
+        whole = Symbol(names[0], replacement, module=self.name, executor=self, reference=bsym.sym.fn)
+        output = map_proxies(Proxy.like, output)
+        return whole.emit(bsym.args, bsym.kwargs, output, effects=bsym.effects)
 
 
-def _with_reference(steps: list[BoundSymbol], original: BoundSymbol) -> list[BoundSymbol]:
-    """A lone symbol that stands for a call can be checked against that call."""
-    if len(steps) == 1 and steps[0].sym.executor is not None and steps[0].sym.reference is None:
-        steps[0].sym.reference = original.sym.fn
-    return steps
+def _attempt(
+    replacement: Callable[..., Any], bsym: BoundSymbol, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Any, list[BoundSymbol]]:
+    """The output of `replacement`, and its steps, which are not yet in the trace."""
+    with blaming(f"the replacement for {bsym.sym}"), current_builder().nested() as steps:
+        output = replacement(*args, **kwargs)
+        if output is None:
+            raise TypeError("it returned None; use a checker to decline a call")
+    random = bsym.effects & Effect.RANDOM
+    steps = [step.replace(effects=step.effects | random) if is_claimed(step) else step for step in steps]
+    return output, steps
 
 
 def _repeat(bsym: BoundSymbol) -> Any:
@@ -154,15 +153,13 @@ def _repeat(bsym: BoundSymbol) -> Any:
 
 def _with_gradient_of(differentiable: Any, replacement: Callable[..., Any], bsym: BoundSymbol) -> Any:
     """The values of `replacement`, with the gradients of `differentiable`. DCE keeps only what backward reads."""
-    args, kwargs = map_proxies(prims.stop_gradient, (bsym.args, bsym.kwargs))
-    with current_builder().nested() as steps:
-        output = replacement(*args, **kwargs)
-    current_builder().bound_symbols += _with_reference(steps, bsym)
+    output, steps = _attempt(replacement, bsym, *map_proxies(prims.stop_gradient, (bsym.args, bsym.kwargs)))
+    current_builder().bound_symbols += steps
     histories = iter(proxies_in(differentiable))
 
     def join(value: Proxy) -> Proxy:
         history = next(histories, value)
-        same_type = value.type_text() == history.type_text()  # If not, `rebind` has the better message.
+        same_type = value.type_text() == history.type_text()  # If not, `rewrite` has the better message.
         return prims.with_history(value, history) if same_type and is_differentiable(value.dtype) else value
 
     return map_proxies(join, output)

@@ -6,6 +6,8 @@ from tracecomp.ir import Trace
 class Transform:
     """Override either method, or both. The verifier checks whatever they return."""
 
+    runs_user_code = True
+
     @property
     def name(self) -> str:
         return type(self).__name__

@@ -10,6 +10,7 @@ from tracecomp.report.tables import Report, Table
 from tracecomp.runtime.api import jitted_function
 from tracecomp.runtime.function import JittedFunction
 from tracecomp.runtime.history import stats
+from tracecomp.runtime.observe import does_work
 from tracecomp.runtime.pipeline import Entry
 from tracecomp.transforms.ownership import Bases
 
@@ -24,14 +25,14 @@ class Explanation(Report):
 
 def explain(fn: Any) -> Explanation:
     """Why calls ran eagerly or were traced again and, for the latest compiled call, what it was made into."""
-    function, name = jitted_function(fn), steps.function_name(fn)
-    entry, details = function.last_entry, []
+    function = jitted_function(fn)
+    name, entry, details = function.name, function.last_entry, []
     if entry is not None:
         work = [
             (direction, bsym)
             for direction, trace in steps.final_traces(fn).items()
             for bsym in trace.bound_symbols
-            if steps.does_work(bsym)
+            if does_work(bsym)
         ]
         details = [_fused(work), _unfused(work), _declined(function), _saved(fn, entry), _compile_time(entry)]
     counts = stats(fn)

@@ -6,7 +6,7 @@ from tracecomp.ir import BoundSymbol, Trace
 from tracecomp.ir.printer import Printer, comment, identifier, source_text
 from tracecomp.report.markup import escape, fold, heading, highlight, plural, span
 
-STRETCH = 120  # statements under one fold
+_STRETCH = 120  # rows under one fold
 _FEW_ARGUMENTS = 6
 
 
@@ -16,6 +16,18 @@ def line(markup: str, kind: str = "") -> str:
 
 def _inner(markup: str) -> str:
     return f'<div class="tc-inner">{markup}</div>'
+
+
+def in_stretches(rows: Sequence[str], noun: str) -> str:
+    """Many rows fold, all but the first stretch of them."""
+    if len(rows) <= _STRETCH * 1.5:
+        return "".join(rows)
+    folds = []
+    for start in range(0, len(rows), _STRETCH):
+        part = rows[start : start + _STRETCH]
+        summary = span("comment", f"# {noun} {start + 1} to {start + len(part)} of {len(rows)}")
+        folds.append(fold(summary, "".join(part), "stretch", is_open=not start))
+    return "".join(folds)
 
 
 class Listing:
@@ -36,7 +48,7 @@ class Listing:
         body = "".join(line(span("comment", text)) for text in described)
         if many:
             body = fold(span("comment", f"# {len(trace.args)} arguments"), _inner(body))
-        body += self._stretches(trace.bound_symbols)
+        body += in_stretches(self._statements(trace.bound_symbols), "statements")
         if not trace.parameters:
             result = line(self.code(f"return {self.printer.value(trace.output)}"))
             long = len(trace.outputs) > 4 * _FEW_ARGUMENTS
@@ -44,31 +56,22 @@ class Listing:
             body += fold(summary, _inner(result)) if long else result
         return f'<div class="tc-code"><div>{header}</div><div style="margin-left:2ch">{body}</div></div>'
 
-    def _stretches(self, bsyms: Sequence[BoundSymbol]) -> str:
-        if len(bsyms) <= STRETCH * 1.5:
-            return self._statements(bsyms)
-        folds = []
-        for start in range(0, len(bsyms), STRETCH):
-            part = bsyms[start : start + STRETCH]
-            summary = span("comment", f"# statements {start + 1} to {start + len(part)} of {len(bsyms)}")
-            folds.append(fold(summary, self._statements(part), "stretch", is_open=not start))
-        return "".join(folds)
-
-    def _statements(self, bsyms: Sequence[BoundSymbol], with_sources: bool = True) -> str:
-        lines, source = [], None
+    def _statements(self, bsyms: Sequence[BoundSymbol], with_sources: bool = True) -> list[str]:
+        rows, source = [], None
         for bsym in bsyms:
+            quote = ""
             if with_sources and bsym.source is not None and bsym.source != source:
                 source = bsym.source
-                lines.append(line(span("user", comment(source_text(source)))))
-            lines.append(self._statement(bsym))
-        return "".join(lines)
+                quote = line(span("user", comment(source_text(source))))
+            rows.append(quote + self._statement(bsym))
+        return rows
 
     def _statement(self, bsym: BoundSymbol) -> str:
         text, sym = self.code(self.printer.statement(bsym)), bsym.sym
         if not bsym.subsymbols:
             return line(text)
         if self.budget > 0:
-            body = self._statements(bsym.subsymbols, with_sources=sym.is_fusion)
+            body = "".join(self._statements(bsym.subsymbols, with_sources=sym.is_fusion))
         else:
             body = escape("\n".join(self.printer.statement(leaf) for leaf in bsym.leaves()))
         if sym.source:

@@ -45,6 +45,12 @@ def heading(title: str, note: str = "") -> str:
     return f'<div class="tc-title">{escape(title)} {span("note", note)}</div>'
 
 
+def legend(**keys: str) -> str:
+    return (
+        f'<div class="tc-legend">{"".join(span(f"key tc-{kind}", text) for kind, text in keys.items())}</div>'
+    )
+
+
 def size_text(count: float) -> str:
     for unit in ("B", "KiB", "MiB"):
         if count < 1024:

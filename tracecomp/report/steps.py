@@ -1,18 +1,12 @@
 """What the views need to know about the traces that ran."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
 
 from tracecomp.ir import BoundSymbol, Kind, Proxy, SourceLine, Trace, layout
-from tracecomp.runtime.api import jitted_function
 from tracecomp.runtime.history import last_backward_traces, last_entry, last_traces
-from tracecomp.transforms.cleanup import DELETE
-
-
-def function_name(fn: Any) -> str:
-    wrapped = jitted_function(fn).__wrapped__
-    return getattr(wrapped, "__qualname__", type(wrapped).__name__)
+from tracecomp.runtime.node import Node
 
 
 def final_traces(fn: Any) -> dict[str, Trace]:
@@ -21,13 +15,18 @@ def final_traces(fn: Any) -> dict[str, Trace]:
     return {"forward": last_traces(fn)[-1], **({"backward": backward[-1]} if backward else {})}
 
 
+def backward_of(node: Node) -> Trace:
+    """Once `final_traces` has made sure that it is compiled."""
+    return (node.last_backward or node.backwards[node.usual_pattern]).history[-1]
+
+
+def arguments(fn: Any) -> Mapping[Proxy, str]:
+    """The tensors that a call reads, with their paths."""
+    return last_entry(fn).recording.trace.labels
+
+
 def saved_tensors(fn: Any) -> list[Proxy]:
     return list(dict.fromkeys(proxy for node in last_entry(fn).program.nodes for proxy in node.saved))
-
-
-def does_work(bsym: BoundSymbol) -> bool:
-    """Views and `del` do none."""
-    return bsym.sym is not DELETE and (not bsym.sym.aliases or bsym.sym.kind is Kind.STORE)
 
 
 def operations(bsym: BoundSymbol) -> list[str]:

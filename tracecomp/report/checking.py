@@ -1,0 +1,231 @@
+"""`check`: runs all that executors claimed beside its torch reference."""
+
+import collections
+import contextlib
+import functools
+import linecache
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracecomp import torch_internals
+from tracecomp.executors.base import Replacement
+from tracecomp.executors.custom_operator import Operator
+from tracecomp.executors.torch_executor import restride, torch_executor
+from tracecomp.ir import BoundSymbol, Effect, Proxy, proxies_in, substitute
+from tracecomp.ir.proxy import tensors_in
+from tracecomp.ops.dtypes import is_differentiable
+from tracecomp.report import steps
+from tracecomp.report.comparing import Computation, copied, first_difference, seeded_noise
+from tracecomp.report.markup import plural
+from tracecomp.report.tables import Report, Table
+from tracecomp.report.watching import Spectator
+from tracecomp.runtime.api import jitted_function
+from tracecomp.runtime.history import last_entry
+from tracecomp.tracer.modes import RandomState
+from tracecomp.transforms.flatten import is_claimed, to_primitives
+from tracecomp.transforms.grad import active_values
+
+
+class CheckFailed(AssertionError):
+    """What an executor computes differs from what torch does."""
+
+    def __init__(self, executor: str, bsym: BoundSymbol, direction: str, difference: str) -> None:
+        self.executor, self.symbol, self.source = executor, bsym.sym.name, bsym.source
+        self.direction = direction
+        lines = dict.fromkeys(step.source for step in (bsym, *bsym.subsymbols) if step.source)
+        code = "".join(f"\n  {line}  {linecache.getline(*line).strip()}" for line in lines)
+        super().__init__(
+            f"the {executor} executor gets {self.symbol} wrong in {direction}: {difference}{code}"
+        )
+
+    def __reduce__(self) -> Any:
+        return AssertionError, self.args
+
+
+class CheckReport(Report):
+    """What agreed with its reference, and what had none."""
+
+    def __init__(self, name: str, agreed: list[tuple[str, ...]], unchecked: list[tuple[str, ...]]) -> None:
+        self.title, self.agreed, self.unchecked = f"check({name})", agreed, unchecked
+
+    def tables(self) -> list[Table]:
+        def table(title: str, rows: list[tuple[str, ...]], note: str) -> Table:
+            counted = [(*row, calls) for row, calls in collections.Counter(rows).items()]
+            return Table(
+                title, ("in", "executor", "name", "line", "calls"), counted, plural(len(rows), "call") + note
+            )
+
+        rest = table("Not checked", self.unchecked, " with no torch reference, or drawing random numbers")
+        return [table("Agree with torch", self.agreed, ""), *([rest] if self.unchecked else [])]
+
+
+@contextlib.contextmanager
+def _on_the_side() -> Iterator[None]:
+    state = RandomState()
+    try:
+        with (
+            torch_internals.saved_tensor_hooks_hidden(),
+            torch_internals.autocast_disabled(),
+            torch.no_grad(),
+        ):
+            yield
+    finally:
+        state.restore()
+
+
+def _execute(bsym: BoundSymbol, values: dict[Proxy, Tensor]) -> None:
+    """Runs one primitive or library call through torch."""
+    args, kwargs = substitute((bsym.args, bsym.kwargs), values)
+    bsym = bsym.with_all_outputs()
+    pairs = [(bsym.output, bsym.sym.fn(*args, **kwargs))]
+    for output, result in pairs:
+        if isinstance(output, Proxy):
+            values[output] = restride(result, output.strides)
+        elif proxies_in(output):
+            pairs += zip(output, result)
+
+
+def _by_subsymbols(bsym: BoundSymbol, *args: Any) -> list[Tensor]:
+    values = dict(zip(bsym.inputs, tensors_in(args)))
+    for step in bsym.subsymbols:
+        _execute(step, values)
+    return [values[proxy] for proxy in bsym.outputs]
+
+
+def _named(results: Any, arguments: Any) -> dict[str, Tensor | None]:
+    """The arguments count as results, since a kernel may write to them, rightly or not."""
+    groups = {"result {}": results, "tensor argument {}, after the call,": arguments}
+    return {
+        name.format(at): t.detach() for name, tree in groups.items() for at, t in enumerate(tensors_in(tree))
+    }
+
+
+def _values_of(fn: Callable[..., Any]) -> Computation:
+    return lambda arguments: _named(fn(*arguments[0], **arguments[1]), arguments)
+
+
+def _gradients_of(fn: Callable[..., Any], wanted: Sequence[bool]) -> Computation:
+    def run(arguments: Any) -> dict[str, Tensor | None]:
+        leaves = {at: t.requires_grad_() for at, t in enumerate(tensors_in(arguments)) if wanted[at]}
+        with torch.enable_grad():
+            outputs = tensors_in(fn(*arguments[0], **arguments[1]))
+        pairs = [pair for pair in zip(outputs, seeded_noise(outputs)) if pair[0].requires_grad]
+        if not pairs:
+            raise _NotDifferentiable
+        found = torch.autograd.grad(
+            [y for y, _ in pairs], [*leaves.values()], [g for _, g in pairs], allow_unused=True
+        )
+        return {f"the gradient of tensor argument {at}": gradient for at, gradient in zip(leaves, found)}
+
+    return run
+
+
+class _NotDifferentiable(Exception):
+    pass
+
+
+def _if_torch_code(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Autograd can follow a kernel that is written in torch. Others refuse tensors that require grad."""
+    try:
+        return kernel(*args, **kwargs)
+    except RuntimeError:
+        raise _NotDifferentiable from None
+
+
+class _Checker(Spectator):
+    """Checks kernels as they run, and then the calls that were replaced before autodiff."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.agreed: list[tuple[str, ...]] = []
+        self.unchecked: list[tuple[str, ...]] = []
+        self.failure: CheckFailed | None = None  # Raised during the call, it would make that run eagerly.
+        self.at_start: dict[Proxy, Tensor] = {}
+
+    def started(self) -> None:
+        self.agreed, self.unchecked, self.failure = [], [], None
+        self.at_start = copied(self.given)
+
+    def cotangents(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        return seeded_noise(outputs)
+
+    def _note(self, executor: str, bsym: BoundSymbol, direction: str, difference: str | None) -> None:
+        if difference is not None:
+            self.failure = self.failure or CheckFailed(executor, bsym, direction, difference)
+        self.agreed.append((direction, executor, bsym.sym.name, steps.place(bsym.source)))
+
+    def step(self, direction: str, bsym: BoundSymbol, /, *args: Any, **kwargs: Any) -> Any:
+        sym = bsym.sym
+        if sym.executor in (None, torch_executor) or self.failure is not None:
+            return sym.fn(*args, **kwargs)
+        reference = functools.partial(_by_subsymbols, bsym) if sym.is_fusion else sym.reference
+        if reference is None or Effect.RANDOM in bsym.effects:
+            if sym.module != "through_torch":
+                self.unchecked.append((direction, sym.executor.name, sym.name, steps.place(bsym.source)))
+            return sym.fn(*args, **kwargs)
+        before = copied((args, kwargs))
+        result = sym.fn(*args, **kwargs)
+        with _on_the_side():
+            difference = first_difference(_named(result, (args, kwargs)), _values_of(reference), before)
+        self._note(sym.executor.name, bsym, direction, difference)
+        return result
+
+    def replay(
+        self, bsyms: Sequence[BoundSymbol], replacements: dict[BoundSymbol, Replacement], active: set[Proxy]
+    ) -> None:
+        """Runs the trace as it was before executors saw it, so that each replaced call gets its real inputs."""
+        for bsym in bsyms:
+            if Effect.WRITES in bsym.effects or not self.at_start.keys() >= set(bsym.inputs):
+                continue
+            if Effect.RANDOM not in bsym.effects:
+                self._check_call(bsym, replacements.get(bsym), active)
+            if bsym.subsymbols:
+                self.replay(bsym.subsymbols, replacements, active)
+            else:
+                _execute(bsym, self.at_start)
+
+    def _check_call(self, bsym: BoundSymbol, replacement: Replacement | None, active: set[Proxy]) -> None:
+        sym, arguments = bsym.sym, substitute((bsym.args, bsym.kwargs), self.at_start)
+        if replacement is not None:
+            (executor, ours), reference = replacement, sym.fn
+            got = _values_of(ours)(copied(arguments))
+            self._note(executor, bsym, "forward", first_difference(got, _values_of(reference), arguments))
+            where = steps.place(bsym.source)
+            self.unchecked = [row for row in self.unchecked if (row[1], row[3]) != (executor, where)]
+        elif isinstance(sym, Operator) and sym.backward is not None:
+            executor, ours = sym.executor.name, sym
+            reference = sym.reference or functools.partial(_if_torch_code, sym.kernel)
+        else:
+            return
+        wanted = [proxy in active and is_differentiable(proxy.dtype) for proxy in bsym.inputs]
+        if not any(wanted) or self.failure is not None:
+            return
+        with contextlib.suppress(_NotDifferentiable):
+            got = _gradients_of(ours, wanted)(copied(arguments))
+            self._note(
+                executor, bsym, "backward", first_difference(got, _gradients_of(reference, wanted), arguments)
+            )
+
+
+def check(fn: Any, /, *args: Any, **kwargs: Any) -> CheckReport:
+    """Calls `fn` once, forward and backward, and raises CheckFailed for the first claimed step that is wrong."""
+    function, checker, random_state = jitted_function(fn), _Checker(), RandomState()
+    checker.watch(fn, args, kwargs)
+    in_kernel, checker.failure = checker.failure, None
+    traces = last_entry(fn).history
+    unclaimed = next(trace for trace in reversed(traces) if not trace.name.endswith(" executor"))
+    primitives = to_primitives(unclaimed.bound_symbols)
+    if function.log.replacements or any(map(is_claimed, primitives)):
+        active = active_values(primitives, [arg for arg in unclaimed.args if arg.requires_grad])
+        with _on_the_side():
+            random_state.restore()
+            checker.replay(unclaimed.bound_symbols, function.log.replacements, active)
+    if failures := [failure for failure in (in_kernel, checker.failure) if failure is not None]:
+        places = {step.source: at for at, step in reversed(list(enumerate(primitives)))}
+        raise min(
+            failures, key=lambda failure: (failure.direction != "forward", places.get(failure.source, 0))
+        )
+    return CheckReport(function.name, checker.agreed, checker.unchecked)

@@ -1,0 +1,166 @@
+"""Live memory over forward and backward, worked out from the traces."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tracecomp.ir import BoundSymbol, Proxy, Trace
+from tracecomp.report import steps
+from tracecomp.report.markup import View, escape, heading, legend, size_text
+from tracecomp.runtime.history import last_entry
+from tracecomp.runtime.observe import does_work
+from tracecomp.runtime.program import Part
+from tracecomp.transforms.ownership import Bases
+
+_WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 900, 290, 84, 26, 260
+
+
+class Point(NamedTuple):
+    """While one step runs. `live` includes `saved`, and neither counts the call's arguments."""
+
+    direction: str
+    step: str
+    live: int
+    saved: int
+
+
+@dataclass
+class _Lifetime:
+    size: int
+    first: int
+    last: int
+    saved: bool = False
+
+
+class _Timeline:
+    def __init__(self) -> None:
+        self.steps: list[tuple[str, BoundSymbol]] = []
+        self.lifetimes: list[_Lifetime] = []
+
+    def begin(self, proxy: Proxy, saved: bool = False) -> _Lifetime:
+        self.lifetimes.append(_Lifetime(steps.footprint(proxy), len(self.steps), len(self.steps), saved))
+        return self.lifetimes[-1]
+
+    def run(self, direction: str, trace: Trace, lives: dict[Proxy, _Lifetime]) -> None:
+        base = Bases(trace.bound_symbols)
+        for bsym in filter(does_work, trace.bound_symbols):
+            for proxy in map(base, bsym.inputs):
+                if proxy in lives:
+                    lives[proxy].last = len(self.steps)
+            lives.update({proxy: self.begin(proxy) for proxy in bsym.outputs if base(proxy) is proxy})
+            self.steps.append((direction, bsym))
+
+    def points(self) -> list[Point]:
+        def totals(lifetimes: list[_Lifetime]) -> list[int]:
+            changes = [0] * (len(self.steps) + 2)
+            for life in lifetimes:
+                changes[life.first] += life.size
+                changes[life.last + 1] -= life.size
+            return list(itertools.accumulate(changes))
+
+        live, saved = totals(self.lifetimes), totals([life for life in self.lifetimes if life.saved])
+        return [Point(way, repr(bsym.sym), *sizes) for (way, bsym), *sizes in zip(self.steps, live, saved)]
+
+
+def _held_until_backward(part: Part, made_in_scope: set[Proxy]) -> list[Proxy]:
+    """A checkpoint holds its inputs in place of what is saved inside it. Other scopes move that elsewhere."""
+    if part.scope is None:
+        return part.node.saved if part.node else []
+    return [p for p in part.inputs if p not in made_in_scope] if part.scope.name == "checkpoint" else []
+
+
+def _simulate(fn: Any) -> list[Point]:
+    entry, timeline, forward = last_entry(fn), _Timeline(), steps.final_traces(fn)["forward"]
+    base, arguments, parts = Bases(forward.bound_symbols), steps.arguments(fn), entry.program.parts
+    lives: dict[Proxy, _Lifetime] = {}
+    timeline.run("forward", forward, lives)
+    to_the_end = [lives[base(proxy)] for proxy in entry.history[-1].outputs if base(proxy) in lives]
+    in_transit: dict[Proxy, list[_Lifetime]] = {}  # gradients on their way to an earlier node
+    for part in reversed(parts):
+        inside = {proxy for other in parts if other.scope is part.scope for proxy in other.outputs}
+        held = {base(proxy) for proxy in _held_until_backward(part, inside)} & lives.keys()
+        arriving = [life for proxy in part.outputs for life in in_transit.pop(proxy, ())]
+        for life in (*arriving, *(lives[proxy] for proxy in held)):
+            life.last = len(timeline.steps) - 1
+        for proxy in held:
+            lives[proxy].saved = True
+        if part.node is None:
+            continue
+        trace = steps.backward_of(part.node)
+        local = {
+            arg: lives[base(arg)] if base(arg) in held else timeline.begin(arg, arg in set(part.node.saved))
+            for arg in trace.args
+            if base(arg) not in arguments
+        }
+        timeline.run("backward", trace, local)
+        own = Bases(trace.bound_symbols)
+        for proxy, gradient in zip(part.node.wrt, trace.output):
+            if gradient is not None and own(gradient) in local:
+                waiting = to_the_end if proxy in arguments else in_transit.setdefault(proxy, [])
+                waiting.append(local[own(gradient)])
+    for life in to_the_end:
+        life.last = len(timeline.steps) - 1
+    return timeline.points()
+
+
+class MemoryPlot(View):
+    title = "live memory"
+
+    def __init__(self, fn: Any) -> None:
+        self.points = _simulate(fn)
+        self.peak = max((point.live for point in self.points), default=0)
+
+    def __repr__(self) -> str:
+        saved = max((point.saved for point in self.points), default=0)
+        return f"live memory: {size_text(self.peak)} at the peak, {size_text(saved)} saved for backward"
+
+    def _x(self, step: float) -> float:
+        return round(_LEFT + step * (_WIDTH - _LEFT - 10) / len(self.points), 1)
+
+    def _y(self, size: float) -> float:
+        return round(_BOTTOM - size * (_BOTTOM - _TOP) / max(self.peak, 1), 1)
+
+    def _area(self, kind: str, tops: list[int], bottoms: list[int]) -> str:
+        there = "".join(f"V{self._y(size)}H{self._x(at + 1)}" for at, size in enumerate(tops))
+        back = "".join(f"V{self._y(size)}H{self._x(at)}" for at, size in reversed(list(enumerate(bottoms))))
+        return f'<path class="tc-{kind}" d="M{_LEFT} {self._y(bottoms[0])}{there}{back}Z"/>'
+
+    def _axes(self) -> str:
+        step = 2 ** max((self.peak // 3).bit_length() - 1, 0)
+        parts = [
+            f'<path class="tc-grid" d="M{_LEFT} {self._y(size)}H{_WIDTH - 10}"/>'
+            f'<text class="tc-note" x="{_LEFT - 6}" y="{self._y(size) + 4}" text-anchor="end">{size_text(size)}</text>'
+            for size in range(0, self.peak + 1, step)
+        ]
+        start = 0
+        for direction, group in itertools.groupby(point.direction for point in self.points):
+            count = len(list(group))
+            parts.append(
+                f'<path class="tc-edge" d="M{self._x(start)} {_TOP - 4}V{_BOTTOM + 20}"/>'
+                f'<text x="{self._x(start) + 6}" y="{_BOTTOM + 18}">{direction}: {count}</text>'
+            )
+            start += count
+        return "".join(parts)
+
+    def html(self) -> str:
+        if not self.points:
+            return heading("The call allocates nothing")
+        live, saved = [point.live for point in self.points], [point.saved for point in self.points]
+        at = live.index(self.peak)
+        side = "end" if at > len(live) / 2 else "start"
+        label = escape(f"peak {size_text(self.peak)}, in {self.points[at].step}")
+        shapes = (
+            f"{self._axes()}{self._area('fused', live, saved)}{self._area('kept', saved, [0] * len(saved))}"
+            f'<circle cx="{self._x(at + 0.5)}" cy="{_TOP}" r="3"/>'
+            f'<text x="{self._x(at + 0.5)}" y="{_TOP - 10}" text-anchor="{side}">{label}</text>'
+        )
+        return (
+            legend(kept="saved for backward", fused="temporaries, results and gradients")
+            + f'<svg class="tc-plot" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{label}">{shapes}</svg>'
+            + '<div class="tc-note">One step is a kernel or a library call. Arguments and parameters are not counted.</div>'
+        )
+
+
+def memory_plot(fn: Any) -> MemoryPlot:
+    """The bytes that the latest compiled call holds at each step of forward and backward."""
+    return MemoryPlot(fn)

@@ -1,0 +1,99 @@
+"""`profile`: time, bytes and bandwidth for each kernel and library call."""
+
+import collections
+import linecache
+import time
+from typing import Any, NamedTuple
+
+import torch
+
+from tracecomp.ir import BoundSymbol, SourceLine
+from tracecomp.report import steps
+from tracecomp.report.markup import plural, size_text
+from tracecomp.report.tables import Report, Table
+from tracecomp.report.watching import Spectator
+from tracecomp.runtime.api import jitted_function
+
+_REPEATS = 5
+
+
+class Measurement(NamedTuple):
+    """The uses of one kernel or library call, for one line."""
+
+    direction: str
+    name: str
+    source: SourceLine | None
+    calls: int
+    seconds: float
+    nbytes: int  # of its inputs and outputs, each counted once
+
+
+class Profile(Report):
+    def __init__(self, name: str, rows: list[Measurement]) -> None:
+        self.title, self.rows = f"profile({name})", sorted(rows, key=lambda row: -row.seconds)
+        self.seconds = sum(row.seconds for row in rows)
+
+    def _cost(self, rows: list[Measurement]) -> tuple[str, ...]:
+        seconds, size = sum(row.seconds for row in rows), sum(row.nbytes for row in rows)
+        share, bandwidth = seconds / self.seconds, size / seconds / 1e9
+        return _time_text(seconds), f"{share:.0%}", size_text(size), f"{bandwidth:.1f} GB/s"
+
+    def tables(self) -> list[Table]:
+        lines = collections.defaultdict(list)
+        for row in self.rows:
+            lines[row.source].append(row)
+        by_line = [
+            (
+                *self._cost(rows),
+                steps.place(source),
+                linecache.getline(*source).strip()[:80] if source else "",
+            )
+            for source, rows in sorted(lines.items(), key=lambda pair: -sum(row.seconds for row in pair[1]))
+        ]
+        by_kernel = [
+            (*self._cost([r]), r.calls, r.direction, r.name, steps.place(r.source)) for r in self.rows
+        ]
+        note = f"{_time_text(self.seconds)} in {plural(sum(row.calls for row in self.rows), 'call')}"
+        cost = ("time", "share", "bytes", "bandwidth")
+        return [
+            Table("Kernels and library calls", (*cost, "calls", "in", "name", "line"), by_kernel, note),
+            Table("Source lines", (*cost, "line", "code"), by_line),
+        ]
+
+
+def _time_text(seconds: float) -> str:
+    return f"{seconds * 1e6:.0f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+
+
+class _Stopwatch(Spectator):
+    def __init__(self) -> None:
+        super().__init__()
+        self.times: dict[tuple[str, BoundSymbol], list[float]] = collections.defaultdict(list)
+
+    def step(self, direction: str, bsym: BoundSymbol, /, *args: Any, **kwargs: Any) -> Any:
+        devices = {proxy.device for proxy in (*bsym.inputs, *bsym.outputs) if proxy.device.type == "cuda"}
+        start = _time_when_idle(devices)
+        result = bsym.sym.fn(*args, **kwargs)
+        self.times[direction, bsym].append(_time_when_idle(devices) - start)
+        return result
+
+
+def _time_when_idle(devices: set[torch.device]) -> float:
+    for device in devices:
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def profile(fn: Any, /, *args: Any, **kwargs: Any) -> Profile:
+    """Calls `fn` six times, each with a backward if it has one, and keeps the best time of each step."""
+    _Stopwatch().watch(fn, args, kwargs)
+    stopwatch = _Stopwatch()
+    for _ in range(_REPEATS):
+        stopwatch.watch(fn, args, kwargs)
+    groups = collections.defaultdict(list)
+    for (direction, bsym), times in stopwatch.times.items():
+        calls = max(len(times) // _REPEATS, 1)  # A checkpointed step runs twice.
+        size = sum(map(steps.footprint, {*bsym.inputs, *bsym.outputs}))
+        groups[direction, repr(bsym.sym), bsym.source] += [(max(min(times), 1e-9), size)] * calls
+    rows = [Measurement(*key, len(uses), *map(sum, zip(*uses))) for key, uses in groups.items()]  # type: ignore
+    return Profile(jitted_function(fn).name, rows)
