@@ -55,8 +55,8 @@ its result's shape depends on data. So do some calls on empty tensors.
 
 {library}
 
-The rules for cuDNN's batch norm and for the flash, efficient and cuDNN attention kernels have run only against
-CPU stand-ins with the same schemas, not on a GPU.
+The rules for cuDNN's batch norm and for the flash, efficient and cuDNN attention kernels have run only
+against CPU stand-ins with the same schemas, not on a GPU.
 
 ## Where results can differ from eager mode's
 
@@ -64,10 +64,10 @@ CPU stand-ins with the same schemas, not on a GPU.
 - In half precision each operator computes in float32 and rounds its result once. Some of torch's kernels and
   most of its gradient formulas also round in between, so results can differ in the last bits.
 - When `maximum`, `minimum` or `clamp` compares 0.0 with -0.0, either may win. That is so in eager mode too.
-- Where eager mode's answer for NaN or infinity depends on the kernel that it picks, as for `gelu(inf)` and the
-  gradient of `hardtanh` at NaN, ours is that of its scalar code.
-- In a second derivative through a jitted call, a leaf that acts only through a mask, such as the bias in front
-  of a `relu`, can get None where eager mode gives zeros.
+- Where eager mode's answer for NaN or infinity depends on the kernel that it picks, as for `gelu(inf)` and
+  the gradient of `hardtanh` at NaN, ours is that of its scalar code.
+- In a second derivative through a jitted call, a leaf that acts only through a mask, such as the bias in
+  front of a `relu`, can get None where eager mode gives zeros.
 - `empty` and its relatives give zeros.
 
 ## Adding an operator

@@ -34,10 +34,14 @@ def entries(dtype):
 
 
 def samples(op, dtype, count):
-    """The first `count`, in a fixed shuffle, of the samples that are not empty."""
+    """`count` samples, picked by a fixed shuffle."""
     torch.manual_seed(0)
     differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    found = list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=differentiable), 60))
+    found = list(
+        itertools.islice(
+            op.sample_inputs("cpu", dtype, requires_grad=differentiable), 60 if EVERYTHING else 12
+        )
+    )
     return [found[index] for index in torch.randperm(len(found))[:count]]
 
 
@@ -163,11 +167,11 @@ def test_nearly_all_entries_compile_and_hundreds_lower_to_primitives():
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 def test_other_dtypes_through_torch(dtype):
-    sweep(entries(dtype)[:: 1 if EVERYTHING else 3], dtype, ["torch"], 3 if EVERYTHING else 1)
+    sweep(entries(dtype)[:: 1 if EVERYTHING else 5], dtype, ["torch"], 3 if EVERYTHING else 1)
 
 
 @pytest.mark.parametrize("shard", range(SHARDS if EVERYTHING else 1))
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_generated_kernels(dtype, shard):
-    ops = entries(dtype)[shard::SHARDS] if EVERYTHING else entries(dtype)[DTYPES.index(dtype) :: 30]
+    ops = entries(dtype)[shard::SHARDS] if EVERYTHING else entries(dtype)[DTYPES.index(dtype) :: 45]
     sweep(ops, dtype, None, 3 if EVERYTHING else 1)

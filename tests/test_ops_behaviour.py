@@ -188,3 +188,9 @@ def test_a_fresh_tensor_gains_a_history_through_its_views(fn):
     x = randn(2, 3, 4).requires_grad_()
     got, want = (torch.autograd.grad(f(x).square().sum(), x) for f in (jit(fn), fn))
     torch.testing.assert_close(got, want)
+
+
+def test_an_empty_operand_gets_a_gradient():
+    x, y = randn(0, 3).requires_grad_(), randn(3).requires_grad_()
+    jit(lambda x, y: F.pad(x, (0, 0, 1, 1)) * y)(x, y).sum().backward()
+    assert x.grad.shape == x.shape
