@@ -23,6 +23,7 @@
  * Numbers   iota_T() = 0, 1, 2...; neg_T, abs_T, pow_T, fmod_T; reduce_sum_T, reduce_prod_T, reduce_max_T
  *           and reduce_min_T (to a scalar, in a fixed order). Maxima and minima propagate NaN.
  * Integers  div_T (truncating) and fmod_T give 0 for a zero divisor; shift_left_T, shift_right_T.
+ *           random_bits_i32(counter, first_key, second_key) is the primitive of that name.
  * Floats    sqrt rsqrt reciprocal floor ceil trunc round fma copysign signbit isnan, and in vector_math.h
  *           exp exp2 expm1 log log2 log10 log1p tanh sigmoid erf erfc sin cos tan asin acos atan sinh cosh
  *           asinh acosh atanh lgamma atan2 nextafter hypot; each as NAME_f32 and NAME_f64.

@@ -268,6 +268,15 @@ INLINE u64 integer_power(i64 base, i64 exponent) {
 }
 INTEGER_BASICS(i8, u8) INTEGER_BASICS(u8, u8) INTEGER_BASICS(i16, u16) INTEGER_BASICS(i32, u32) INTEGER_BASICS(i64, u64)
 
+INLINE vu32 mix_bits(vu32 bits) {
+  bits = (bits ^ (bits >> 16)) * 0x85ebca6bu;
+  bits = (bits ^ (bits >> 13)) * 0xc2b2ae35u;
+  return bits ^ (bits >> 16);
+}
+INLINE vi32 random_bits_i32(vi32 counter, vi32 first_key, vi32 second_key) {
+  return (vi32)mix_bits(mix_bits((vu32)counter + (vu32)first_key) ^ (vu32)second_key);
+}
+
 /* ---- Conversions ---- */
 
 #define DIRECT(D, S) INLINE v##D D##_from_##S(v##S x) { return CONVERT(x, D); }

@@ -1,4 +1,4 @@
-"""The Triton executor: GPU kernels printed from the loop IR. Triton is imported when the first one is built."""
+"""The Triton executor: GPU kernels printed from the loop IR. The first build imports Triton."""
 
 from tracecomp.executors.triton.executor import TritonExecutor, triton_executor
 

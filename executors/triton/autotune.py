@@ -29,7 +29,7 @@ def autotuned(
     device: Device,
     written: Sequence[int],
 ) -> Callable[[], Fused]:
-    """As `start(plan(tuning))`, with the best tuning. `written` lists the inputs that the region overwrites."""
+    """As `start(plan(tuning))`, with the best tuning. The region overwrites the inputs in `written`."""
     entry = cache.key(device.name, repr(_identity(plan(CANDIDATES[0])))) + ".tuning"
     if known := _BY_TEXT.get(cache.read("triton", entry) or b""):
         return start(plan(known))

@@ -50,7 +50,10 @@ def compile_launch(launch: Launch, target: Any, misaligned: frozenset[int] = fro
     source = ASTSource(getattr(load(launch.source), launch.name), launch.signature, {}, hints)
     options = _OPTIONS | {"num_warps": launch.warps, "debug": launch.has_checks}
     start = time.time()
-    kernel = triton.compile(source, target=target, options=options)
+    try:
+        kernel = triton.compile(source, target=target, options=options)
+    except SystemError:  # In some releases of Python, `ast.parse` fails if another thread interrupts it.
+        kernel = triton.compile(source, target=target, options=options)
     return Binary(kernel, any(os.path.getmtime(path) >= start for path in kernel.metadata_group.values()))
 
 

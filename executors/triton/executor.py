@@ -42,9 +42,7 @@ class TritonExecutor(LoopExecutor):
                 with _as_fusion_failure():
                     runners = [wait() for wait in waits]
                 fn = _launcher(kernel, region, place, launches, runners)
-                source = "\n\n".join(
-                    f"# {n.programs} programs of {n.warps} warps\n{n.source}" for n in launches
-                )
+                source = "\n".join(launch.listing for launch in launches)
                 return Fused(fn, source, any(runner.built for runner in runners), exact_strides=True)
 
             return finish

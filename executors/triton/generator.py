@@ -17,7 +17,7 @@ from tracecomp.executors.triton.rewrites import (
     stores,
 )
 from tracecomp.executors.triton.stages import StageWriter
-from tracecomp.executors.triton.tiling import Tuning, choose_tiling
+from tracecomp.executors.triton.tiling import Tuning, choose_tiling, launch_warps
 
 _MAX_STAGES_PER_LAUNCH = 8
 _FEW_PROGRAMS = 128  # So small a stage runs as well with another's number of warps.
@@ -41,6 +41,10 @@ class Launch:
     warps: int
     has_checks: bool
     stages: Sequence[StageWriter]
+
+    @property
+    def listing(self) -> str:
+        return f"# {self.programs} programs of {self.warps} warps\n{self.source}"
 
     @property
     def signature(self) -> dict[str, str]:
@@ -110,6 +114,6 @@ def _launch(name: str, writers: Sequence[StageWriter]) -> Launch:
         arguments = ", ".join([f"program - {start}" if start else "program", *parameters])
         body += [f"{'elif' if start else 'if'} program < {end}:", f"    stage{writer.number}({arguments})"]
     source += _function(name, [*(buffer.name for buffer in buffers), *sizes], body)
-    warps = max(writer.tiling.warps for writer in writers)
+    warps = launch_warps([writer.tiling for writer in writers])
     has_checks = any(writer.has_checks for writer in writers)
     return Launch(name, source, buffers, sizes, starts[-1], warps, has_checks, writers)

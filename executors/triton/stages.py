@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from tracecomp.executors.fusion.loop_ir import (
     Axis,
@@ -24,6 +24,7 @@ from tracecomp.executors.fusion.loop_ir import (
     volume,
 )
 from tracecomp.executors.fusion.nests import COMBINERS
+from tracecomp.executors.fusion.schedule import Access
 from tracecomp.executors.triton.expressions import constant, conversion, identity, operation
 from tracecomp.executors.triton.rewrites import SUM_EXP, Partial, online_softmax
 from tracecomp.executors.triton.tiling import Tiling
@@ -43,6 +44,8 @@ class StageWriter:
         self.sizes: dict[str, int] = {}
         self.partials: list[Partial] = []
         self.has_checks = False
+        self.loaded: dict[str, Access] = {}  # by the line that loads it
+        self.stored: list[Access] = []
 
         spare = (f"x{count}" for count in itertools.count())
         self._axes = dict(zip(self.splits, itertools.chain(_AXIS_NAMES, spare)))
@@ -139,6 +142,8 @@ class StageWriter:
             if value not in self._names and value.axes.isdisjoint(outside):
                 result = self._results.get((value.buffer, value.index))
                 self._names[value] = result or self._assign(self._expression(value))
+                if value.buffer is not None and not result:
+                    self.loaded[self.lines[-1].strip()] = Access(value.buffer, value.index)
 
     def _expression(self, value: Value) -> str:
         if value.op == "constant":
@@ -154,15 +159,12 @@ class StageWriter:
 
     def _load(self, buffer: Buffer, value: Value) -> str:
         pointer, mask = self._pointer(buffer, self._offset(value.index)), self._mask(value.index.axes)
-        is_contiguous = bool(self._dims) and value.index.stride(self._dims[-1]) == 1
-        if is_contiguous and self._dims[-1] not in self._shared_by_passes and not value.axes >= {*self._dims}:
-            # Loaded in the tile's shape, a bias takes the tile's wide loads and no trip through shared memory.
+        lanes = self._dims[-1] if self._dims else None
+        is_row = len(self.stage.passes) > 1 and lanes in self.stage.rows
+        if lanes and not is_row and value.index.stride(lanes) == 1 and not value.axes >= {*self._dims}:
+            # In the tile's shape, a bias gets wide loads and needs no trip through shared memory.
             pointer = f"tl.broadcast_to({pointer}, {self._shape(self._dims)})"
         return f"tl.load({pointer}, {mask})" if mask else f"tl.load({pointer})"
-
-    @property
-    def _shared_by_passes(self) -> Sequence[Axis]:
-        return self.stage.rows if len(self.stage.passes) > 1 else ()
 
     def _store(self, buffer: Buffer, index: Index, name: str, first: str = "") -> None:
         offset = " + ".join(filter(None, (first, self._offset(index))))
@@ -170,6 +172,7 @@ class StageWriter:
             offset = (
                 f"{offset} + tl.zeros({self._shape(())}, tl.int32)"  # The value may have the tile's rank.
             )
+        self.stored.append(Access(buffer, Index.dense([Axis(buffer.size)]) if first else index))
         arguments = self._pointer(buffer, offset), name, self._mask(index.axes)
         self._add(f"tl.store({', '.join(filter(None, arguments))})")
 
@@ -177,13 +180,14 @@ class StageWriter:
 
     def _write(self) -> None:
         self._locate_program()
-        passes = self.stage.passes
-
-        def each_pass() -> None:
-            for sweep in passes:
-                self._nest([sweep], len(self._row_loops), self._loops(sweep), lambda s=sweep: self._body(s))  # type: ignore[misc]
-
-        self._nest(passes, 0, self._row_loops, each_pass, innermost=False)
+        with contextlib.ExitStack() as rows:
+            for level in range(len(self._row_loops)):
+                rows.enter_context(self._level_of_nest(self.stage.passes, level))
+            for sweep in self.stage.passes:
+                with contextlib.ExitStack() as inner:
+                    for level in range(len(self._row_loops), len(self._loops(sweep))):
+                        inner.enter_context(self._level_of_nest([sweep], level))
+                    self._body(sweep)
 
     def _loops(self, sweep: Pass) -> list[Axis]:
         return self._row_loops + self.tiling.looped(sweep.axes)
@@ -193,39 +197,20 @@ class StageWriter:
         kept = [place + 1 for place, axis in enumerate(self._loops(sweep)) if store.index.stride(axis)]
         return max(kept, default=0)
 
-    def _nest(
-        self,
-        passes: Sequence[Pass],
-        level: int,
-        loops: Sequence[Axis],
-        body: Callable[[], None],
-        innermost: bool = True,
-    ) -> None:
-        """Writes `loops[level:]` around `body`, with the reductions of `passes` that begin at those levels."""
-        if level == len(loops) and not innermost:
-            return body()
-        reductions = [
-            (store, sweep)
-            for sweep in passes
-            for store in sweep.stores
-            if store.reduction and self._level(store, sweep) == level
-        ]
-        if level == len(loops):
-            body()
-        else:
-            for sweep in passes:
-                self._define(sweep.values, outside=self._loops(sweep)[level:])
-            for store, sweep in reductions:
-                start = 0 if store.reduction == SUM_EXP else identity(str(store.reduction), store.value.dtype)
-                shape = self._shape((*self.stage.rows, *sweep.axes))
-                self._accumulators[store] = self._assign(constant(start, store.value.dtype, shape), "acc")
-            with self._loop(loops[level]):
-                self._nest(passes, level + 1, loops, body, innermost)
-        for store, sweep in reductions:
-            self._finish(store, sweep)
+    def _reductions_at(self, passes: Sequence[Pass], level: int) -> list[tuple[Store, Pass]]:
+        found = [(store, sweep) for sweep in passes for store in sweep.stores if store.reduction]
+        return [pair for pair in found if self._level(*pair) == level]
 
     @contextlib.contextmanager
-    def _loop(self, axis: Axis) -> Iterator[None]:
+    def _level_of_nest(self, passes: Sequence[Pass], level: int) -> Iterator[None]:
+        """One loop, with the accumulators that live across it."""
+        axis, reductions = self._loops(passes[0])[level], self._reductions_at(passes, level)
+        for sweep in passes:
+            self._define(sweep.values, outside=self._loops(sweep)[level:])
+        for store, sweep in reductions:
+            start = 0 if store.reduction == SUM_EXP else identity(str(store.reduction), store.value.dtype)
+            shape = self._shape((*self.stage.rows, *sweep.axes))
+            self._accumulators[store] = self._assign(constant(start, store.value.dtype, shape), "acc")
         self._add(f"for {self._axes[axis]}_step in range({self.splits[axis].steps}):")
         outside = dict(self._names)
         self._depth += 1
@@ -233,6 +218,8 @@ class StageWriter:
         yield
         self._depth -= 1
         self._names = outside
+        for store, sweep in reductions:
+            self._finish(store, sweep)
 
     def _body(self, sweep: Pass) -> None:
         self._define(sweep.values)
@@ -250,6 +237,8 @@ class StageWriter:
                 self._add(f"tl.device_assert({holds}, {self.errors[statement.error]!a})")
             elif not statement.reduction:
                 self._store(statement.buffer, statement.index, name)
+        for store, _ in self._reductions_at([sweep], len(self._loops(sweep))):
+            self._finish(store, sweep)
 
     # Reductions
 
@@ -279,7 +268,7 @@ class StageWriter:
             )
 
     def _finish(self, store: Store, sweep: Pass) -> None:
-        """Reduces across the tile, and stores the result or this program's part of it."""
+        """Reduces across the tile."""
         reduction, dtype, reduced = str(store.reduction), store.value.dtype, self._reduced(store, sweep)
         text = self._accumulators.get(store) or self._term(store, sweep)
         if reduction == SUM_EXP:
@@ -293,8 +282,11 @@ class StageWriter:
                 text = f"tl.reduce({text}, {dim}, fn.{COMBINERS[reduction]}, keep_dims=True)"
         if reduction == "sum" and dtype.is_floating_point and store not in self._accumulators:
             text += " + 0.0"  # A sum of negative zeros is positive.
-        name = self._assign(text)
+        self._store_result(store, sweep, self._assign(text))
 
+    def _store_result(self, store: Store, sweep: Pass, name: str) -> None:
+        """Where programs or outer loops share a result, each writes a copy for a later stage to reduce."""
+        dtype, reduced = store.value.dtype, self._reduced(store, sweep)
         outer = self._loops(sweep)[: self._level(store, sweep)]
         first, count, results = [], 1, volume(store.index.axes)
         for axis in reversed(reduced):

@@ -24,6 +24,7 @@ _FEW_STEPS = 8  # A loop this short takes less time than the launch that would f
 _LEAST_PER_COPY = 16  # Each copy of a split reduction's results covers so many terms, to bound their traffic.
 _LINE = 128  # elements: a run of memory that is read at full speed
 _TRANSPOSE_SIDE = 64
+_FEW_POINTS = 1 << 15  # A launch this small is bound by latency, not by bandwidth.
 
 
 class Tuning(NamedTuple):
@@ -81,6 +82,13 @@ def _power_of_two(size: int) -> int:
 
 def choose_tiling(stage: Stage, tuning: Tuning) -> Tiling:
     return _Tiler(stage, tuning).run()
+
+
+def launch_warps(tilings: Sequence[Tiling]) -> int:
+    """A small launch spreads its tiles over more threads, which also makes its code shorter."""
+    if sum(tiling.programs * tiling.tile for tiling in tilings) <= _FEW_POINTS:
+        return min(max(max(tiling.tile for tiling in tilings) // _WARP, 1), _MAX_WARPS)
+    return max(tiling.warps for tiling in tilings)
 
 
 class _Tiler:
@@ -179,7 +187,9 @@ class _Tiler:
     def _loop(self, axes: Iterable[Axis], pieces: int) -> None:
         for axis in axes:
             split = self.splits[axis]
-            split.steps = _divide_up(split.blocks, pieces)
+            least = _divide_up(split.blocks, pieces)
+            even = (steps for steps in range(least, least * 3 // 2 + 1) if split.blocks % steps == 0)
+            split.steps = next(even, least)
             pieces = max(pieces // split.pieces, 1)
 
 

@@ -1,0 +1,318 @@
+"""The values of generated Triton kernels, against eager mode and the torch executor."""
+
+import math
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fusion_cases import CASES, INTEGERS, SPECIAL, Case, check, fusions
+from random_programs import build_trace, claim, compare, random_program, run
+from triton_support import DEVICE, ON_GPU, compile_all, moved, needs_gpu, new_executor, on_device
+
+import tracecomp
+from tracecomp.executors.triton import autotune, tiling
+from tracecomp.ir import Kind
+from tracecomp.ops import lang, prims
+from tracecomp.ops.dtypes import STORED
+
+pytestmark = pytest.mark.filterwarnings("error:tracecomp")
+
+
+@pytest.fixture
+def executor():
+    """Without a GPU, every kernel that the test interpreted is also compiled."""
+    executor = new_executor()
+    yield executor
+    if not ON_GPU and executor.interpreter.launches:
+        compile_all(executor.interpreter.launches, architectures=[90])
+
+
+def agrees(executor, fn, *tensors, **tolerances):
+    """Compares `fn`, a function of proxies, with the torch executor, and returns its kernels' source."""
+    tensors = [on_device(tensor) for tensor in tensors]
+    trace = build_trace(fn, *tensors)
+    claimed = claim(executor, trace)
+    compare(claimed, trace, tensors, **tolerances)
+    return source_of(claimed)
+
+
+def source_of(trace):
+    return "\n".join(bsym.sym.source for bsym in fusions(trace))
+
+
+def sources(executor, fn, inputs):
+    """Compares `fn` with eager mode, and returns the source of its forward and of its backward."""
+    jitted = check(Case(fn.__name__, fn, inputs), [executor], DEVICE)
+    return [
+        source_of(traces(jitted)[-1]) for traces in (tracecomp.last_traces, tracecomp.last_backward_traces)
+    ]
+
+
+def launches(source):
+    return source.count("tl.program_id")
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_case(case):
+    check(case, [executor := new_executor()], DEVICE)
+    if not ON_GPU:
+        compile_all(executor.interpreter.launches, architectures=[80, 90])
+
+
+@pytest.mark.parametrize("tiny_tiles", [False, True], ids=["real-tiles", "tiny-tiles"])
+def test_random_programs(tiny_tiles, monkeypatch):
+    """With tiny tiles, small tensors take the loops and split reductions of large ones."""
+    if tiny_tiles:
+        shrunk = {"_WARP": 1, "_MAX_WARPS": 4, "_MAX_ROW": 8, "MAX_COLUMN": 8, "_LINE": 4, "_FEW_STEPS": 1}
+        for name, value in (shrunk | {"_LEAST_PER_COPY": 2, "_ENOUGH_PROGRAMS": 16}).items():
+            monkeypatch.setattr(tiling, name, value)
+    for seed in range(12):
+        trace, tensors = random_program(100 * tiny_tiles + seed)
+        trace, tensors = moved(trace, DEVICE), [on_device(tensor) for tensor in tensors]
+        compare(claim(new_executor(), trace), trace, tensors)
+
+
+def edge_values(dtype):
+    if dtype.is_floating_point:
+        return torch.tensor((*SPECIAL, 1.5, 1e-42), dtype=torch.float64).to(dtype)
+    if dtype is torch.bool:
+        return torch.tensor([False, True])
+    limits = torch.iinfo(dtype)
+    return torch.tensor([0, 1, -1, 2, -3, 7, limits.bits - 1, limits.bits, limits.min, limits.max]).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bool, *INTEGERS], ids=str)
+def test_every_pointwise_primitive(dtype, executor):
+    binary = {"add", "sub", "mul", "div", "fmod", "pow", "maximum", "minimum", "atan2", "copysign", "hypot"}
+    binary |= {"eq", "ne", "lt", "le", "gt", "ge", "bitwise_and", "bitwise_or", "bitwise_xor"}
+    arities = dict.fromkeys([*binary, "shift_left", "shift_right"], 2) | {"random_bits": 3}
+    symbols = [s for s in prims.PRIMITIVES.values() if s.kind is Kind.POINTWISE]
+    symbols = [s for s in symbols if s not in (prims.where, prims.convert, prims.copy)]
+
+    def fn(a, b):
+        results = []
+        for sym in symbols:
+            try:
+                results.append(sym(*(a, b, a)[: arities.get(sym.name, 1)]))
+            except ValueError:  # It does not take this dtype.
+                continue
+        assert len(results) >= 6
+        return results + [1 / -a] if dtype.is_floating_point else results
+
+    pairs = torch.cartesian_prod(*[edge_values(dtype)] * 2)
+    if dtype.is_floating_point:
+        # Torch's fmod on the CPU gives NaN where the quotient overflows.
+        pairs = pairs[(pairs[:, 0] / pairs[:, 1]).isinf() <= (pairs[:, 0].isinf() | (pairs[:, 1] == 0))]
+    agrees(executor, fn, pairs[:, 0].contiguous(), pairs[:, 1].contiguous())
+
+
+def test_every_conversion(executor):
+    dtypes = sorted(STORED, key=str)
+    values = torch.tensor(
+        [0, -0.0, 1, -1, 0.5, 2.75, -100.25, 127, 1.00390625, 1.01171875], dtype=torch.float64
+    )
+
+    def fn(*tensors):
+        return [prims.convert(x, dtype) for x in tensors for dtype in dtypes if dtype is not x.dtype]
+
+    agrees(
+        executor,
+        fn,
+        *[values.abs().to(d) if d is torch.uint8 else values.to(d) for d in dtypes],
+        rtol=0,
+        atol=0,
+    )
+
+
+def test_constants_keep_every_bit(executor):
+    numbers = (-0.0, 0.1, 1e-45, 1e39, 16777217.0, -math.inf, math.nan)
+    dtypes = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+    tensors = [on_device(torch.ones(2, dtype=dtype)) for dtype in (torch.bool, torch.int64, *dtypes)]
+
+    def fn(mask, whole, *floats):
+        chosen = [lang.where(mask, lang.full_like(x, number), x) for x in floats for number in numbers]
+        return *chosen, whole + -(2**63), whole * (2**63 - 1)
+
+    results = run(claim(executor, build_trace(fn, *tensors)), tensors)[: -len(tensors)]
+    expected = [torch.tensor(n, dtype=torch.float64).to(dtype).item() for dtype in dtypes for n in numbers]
+    assert [repr(result[0].item()) for result in results] == list(
+        map(repr, [*expected, 1 - 2**63, 2**63 - 1])
+    )
+
+
+def test_long_rows_take_an_online_softmax(executor):
+    def inputs():
+        x = torch.randn(6, 17_001) * 5
+        x[1, :9000], x[2], x[3, 5], x[4, 9000] = -math.inf, -math.inf, math.nan, math.inf
+        return [x]
+
+    forward, _ = sources(executor, lambda x: x.softmax(1), inputs)
+    assert "fn.add_exp" in forward and forward.count("    for ") == 2 and launches(forward) == 1
+
+
+def test_a_long_row_is_overwritten_only_after_its_last_use(executor):
+    def fn(x, y):
+        kept = prims.tanh(x) * prims.exp(y)
+        result = kept - lang.mean(kept, [1])
+        prims.copy_(x, y + 1)
+        return result
+
+    source = agrees(executor, fn, torch.randn(2, 17_001), torch.randn(2, 17_001))
+    assert launches(source) == 1 and source.count("    for ") == 2
+
+
+def test_layer_norm_backward_splits_its_column_sums(executor):
+    def inputs():
+        return [torch.randn(shape).bfloat16() for shape in ((203, 520), (520,), (520,))]
+
+    forward, backward = sources(executor, lambda x, w, b: F.layer_norm(x, (520,), w, b), inputs)
+    assert "for " not in forward and launches(forward) == 1
+    assert "part0_1" in backward and launches(backward) == 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "dims"), [((70_001,), [0]), ((3, 20_001), [1]), ((3001, 20), [0]), ((301, 5, 21), [0, 2])]
+)
+def test_split_reductions_are_accurate_and_repeatable(shape, dims, executor):
+    x = on_device(torch.full(shape, 0.1) + torch.rand(shape) * 1e-6)
+    claimed = claim(executor, build_trace(lambda x: (lang.sum(x, dims), lang.reduce(prims.amin, x, dims)), x))
+    (total, least, _), (again, _, _) = run(claimed, [x]), run(claimed, [x])
+    assert launches(source_of(claimed)) == 2 and "atomic" not in source_of(claimed)
+    torch.testing.assert_close(total.double(), x.double().sum(dims, keepdim=True), rtol=1e-6, atol=0)
+    assert torch.equal(total, again) and torch.equal(least, x.amin(dims, keepdim=True))
+
+
+def test_a_transposed_operand_is_read_in_square_tiles(executor):
+    source = agrees(
+        executor, lambda a, b: a + lang.transpose(b), torch.randn(130, 200), torch.randn(200, 130)
+    )
+    assert "tl.arange(0, 64)[:, None]" in source and "tl.arange(0, 64)[None, :]" in source
+
+
+def test_offsets_past_two_to_the_31_take_64_bits(executor):
+    x = torch.empty_strided(
+        (3, 40), (2**30 + 8, 1), dtype=torch.uint8, device=DEVICE
+    )  # Most is never touched.
+    x.copy_(torch.arange(120).view(3, 40))
+    claimed = claim(executor, build_trace(lambda x: (x + 1, lang.reduce(prims.amax, x, [0])), x))
+    assert "tl.int64" in source_of(claimed)
+    torch.testing.assert_close(claimed.python_callable()(x), (x + 1, x.amax(0, keepdim=True)))
+    assert "tl.int64" not in agrees(executor, lambda x: x + 1, x.contiguous())
+
+
+def test_any_storage_offset_is_read_and_written_correctly(executor):
+    jitted = tracecomp.jit(lambda x, y: x.add_(y) * 2, executors=[executor], fallback="error")
+    for first, second in ((0, 0), (1, 0), (8, 3)):
+        memory, other = (torch.randn(1100, device=DEVICE).bfloat16() for _ in range(2))
+        expected, version = memory.clone(), memory._version
+        result = jitted(memory[first : first + 1024], other[second : second + 1024])
+        assert torch.equal(result, expected[first : first + 1024].add_(other[second : second + 1024]) * 2)
+        assert torch.equal(memory, expected) and memory._version > version
+    assert tracecomp.stats(jitted).cache_misses == 1
+
+
+@pytest.mark.skipif(ON_GPU, reason="a failed assertion would end the CUDA context")
+def test_a_check_is_an_assertion_that_idle_lanes_pass(executor):
+    from tracecomp.executors.triton.interpreter import DeviceAssertionFailed
+
+    message = 'bad """ \\ \n\'value\''
+
+    def fn(x):
+        prims.require(x > 0, IndexError, message)
+
+    x = torch.ones(1100)
+    step = claim(executor, build_trace(fn, x)).python_callable()
+    step(x)
+    x[-1] = 0
+    with pytest.raises(DeviceAssertionFailed) as caught:
+        step(x)
+    assert str(caught.value) == f"IndexError: {message}"
+
+
+def test_autotuning_keeps_the_fastest_on_disk_and_writes_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRACECOMP_CACHE_DIR", str(tmp_path))
+    executor, timed = new_executor(autotune=True), []
+    device = executor.device(DEVICE)
+    real_seconds = device.seconds
+
+    def seconds(run):
+        timed.append(real_seconds(run))
+        return abs(len(timed) - 2)  # The second candidate wins.
+
+    monkeypatch.setattr(device, "seconds", seconds)
+    x = torch.zeros(1 << 16, device=DEVICE)
+    trace = build_trace(lambda x: prims.copy_(x, x + 1), x)
+    step = claim(executor, trace).python_callable()
+    step(x), step(x)
+    assert len(timed) == len(autotune.CANDIDATES) and x.eq(2).all()
+    again = claim(executor, trace)
+    again.python_callable()(x)
+    assert len(timed) == len(autotune.CANDIDATES) and x.eq(3).all()
+    assert "256 programs of 2 warps" in source_of(again)
+
+
+@needs_gpu
+def test_launches_go_to_the_current_stream():
+    jitted = tracecomp.jit(lambda x: (x * 2).softmax(-1), executors=["triton"], fallback="error")
+    x, stream = torch.zeros(64, 512, device=DEVICE), torch.cuda.Stream()
+    fresh, busy = torch.randn_like(x), torch.randn(8192, 8192, device=DEVICE)
+    jitted(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        busy @ busy  # A kernel on another stream would overtake this, and see zeros.
+        result = jitted(x.copy_(fresh))
+    torch.cuda.synchronize()
+    torch.testing.assert_close(result, (fresh * 2).softmax(-1))
+
+
+@needs_gpu
+@pytest.mark.parametrize("rng", ["eager", "fused"])
+def test_a_cuda_graph_captures_forward_and_backward(rng):
+    def fn(x, labels):
+        return F.cross_entropy(x * 2, labels), F.dropout(x.detach(), 0.5)
+
+    jitted = tracecomp.jit(fn, executors=["triton"], fallback="error", rng=rng)
+    x, labels = (
+        torch.randn(64, 500, device=DEVICE, requires_grad=True),
+        torch.randint(500, (64,), device=DEVICE),
+    )
+
+    def step(fn):
+        loss, dropped = fn(x, labels)
+        return loss.detach(), *torch.autograd.grad(loss, x), dropped
+
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step(jitted)
+    with torch.cuda.graph(graph, stream=stream):
+        *results, dropped = step(jitted)
+    masks = []
+    for _ in range(2):
+        x.detach().normal_()
+        graph.replay()
+        torch.testing.assert_close(results, list(step(fn)[:2]))
+        masks.append(dropped == 0)
+    assert not torch.equal(*masks)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_kernel_runs_on_its_tensors_device():
+    x = torch.randn(1000, device="cuda:1")
+    torch.testing.assert_close(tracecomp.jit(torch.sin, executors=["triton"], fallback="error")(x), x.sin())
+    assert torch.cuda.current_device() == 0
+
+
+@needs_gpu
+def test_a_bad_label_asserts_on_the_device():
+    script = """
+import torch, tracecomp
+jitted = tracecomp.jit(torch.nn.functional.cross_entropy, executors=["triton"], fallback="error")
+x, labels = torch.randn(4, 9, device="cuda"), torch.zeros(4, dtype=torch.int64, device="cuda")
+print("good", jitted(x, labels).item(), flush=True)
+jitted(x, labels + 9).item()
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "good" in result.stdout and result.returncode and "Target is out of bounds" in result.stderr
