@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -57,6 +58,10 @@ def foreign_function_modes() -> list[Any]:
     return [mode for mode in modes if not isinstance(mode, DeviceContext)]
 
 
+pop_function_mode: Callable[[], Any] = _C._pop_torch_function_stack
+push_function_mode: Callable[[Any], None] = _C._push_on_torch_function_stack
+
+
 def call_under_mode(fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """Calls a torch function written in Python so that the active mode sees the calls inside it, if possible."""
     redispatch = getattr(torch.overrides, "redispatch_function", None)
@@ -109,11 +114,27 @@ def has_backward_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def is_registered(handle: Any) -> bool:
+    """Whether the hook that `handle` would remove is still in place."""
+    return handle.id in (handle.hooks_dict_ref() or ())
+
+
 # Operators
+
+assert_on_device: Callable[[torch.Tensor, str], None] = torch.ops.aten._assert_async.msg
 
 
 def is_overload(value: Any) -> bool:
     return isinstance(value, torch._ops.OpOverload)
+
+
+def is_operator_namespace(value: Any) -> bool:
+    """`torch.ops`, or a namespace in it. Their attributes are a cache, filled on first use."""
+    return value is torch.ops or isinstance(value, torch._ops._OpNamespace)
 
 
 def operator_name(overload: Any) -> tuple[str, str, str]:
@@ -133,6 +154,19 @@ def written_arguments(overload: Any) -> tuple[int | str, ...]:
         for position, argument in enumerate(overload._schema.arguments)
         if argument.alias_info is not None and argument.alias_info.is_write
     )
+
+
+@functools.cache
+def argument_kinds(overload: Any) -> list[tuple[str, str]]:
+    """Each argument's name, and whether it takes a "size", a "number" to compute with, or something else."""
+
+    def kind(declared: Any) -> str:
+        while declared.kind() in ("OptionalType", "ListType"):
+            declared = declared.getElementType()
+        kinds = {"SymIntType": "size", "NumberType": "number", "FloatType": "number", "TensorType": "number"}
+        return kinds.get(declared.kind(), "")
+
+    return [(argument.name, kind(argument.real_type)) for argument in overload._schema.arguments]
 
 
 @functools.cache
@@ -191,3 +225,23 @@ def empty_with_allocator(
         storage = torch.UntypedStorage(size, allocator=allocator)
         # `data` drops the version count that `set_` leaves.
         return empty_strided_cpu((0,), (1,), dtype).set_(storage, 0, shape, strides).data
+
+
+# Extensions and profiling
+
+# Generated code reads this attribute itself, since a call would cost several times as much.
+PROFILER_FLAG = (torch.autograd.profiler, "_is_profiler_enabled")
+
+
+def overloads_of(value: Any) -> list[Any]:
+    """The overloads that an entry of `torch.ops`, or a result of `custom_op`, stands for."""
+    value = getattr(value, "_opoverload", value) if isinstance(value, torch.library.CustomOpDef) else value
+    if isinstance(value, torch._ops.OpOverloadPacket):
+        return [getattr(value, variant) for variant in value.overloads()]
+    return [value] if is_overload(value) else []
+
+
+def is_torch_function(value: Any) -> bool:
+    """Whether a TorchFunctionMode could see calls of `value`."""
+    owner = getattr(value, "__objclass__", value)
+    return inspect.isroutine(value) and str(getattr(owner, "__module__", "")).split(".")[0] == "torch"

@@ -63,11 +63,17 @@ def augmented_forward(trace: Trace, wrt: Iterable[Proxy]) -> AugmentedForward:
                 continue
             record = _augment(bsym)
             builder.bound_symbols += record.steps
-            residuals.update(dict.fromkeys(record.bsym.outputs, record))
+            residuals.update(dict.fromkeys(_made_by(record.bsym), record))
     active = active_values(to_primitives(builder.bound_symbols), active)
     return AugmentedForward(
         trace.replace(name="grad", bound_symbols=builder.bound_symbols), residuals, active
     )
+
+
+def _made_by(bsym: BoundSymbol) -> list[Proxy]:
+    """Its outputs, without the inputs that it passes through: their gradient needs no rule."""
+    inputs = set(bsym.inputs)
+    return [proxy for proxy in bsym.outputs if proxy not in inputs]
 
 
 def _augment(bsym: BoundSymbol) -> Residuals:
@@ -88,7 +94,7 @@ def backward(forward: AugmentedForward, cotangents: dict[Proxy, Proxy]) -> dict[
     gradients, done = _Gradients(forward.active, cotangents), set()
     with _rules_see(forward.active):
         for bsym in reversed(forward.trace.bound_symbols):
-            record = next((forward.residuals[p] for p in bsym.outputs if p in forward.residuals), None)
+            record = next((forward.residuals[p] for p in _made_by(bsym) if p in forward.residuals), None)
             if record is not None and record not in done:
                 done.add(record)
                 current_builder().follow(bsym)
@@ -138,7 +144,8 @@ def _pull_back(record: Residuals, gradients: _Gradients) -> None:
             if output is not None and (gradient := gradients.take(output)) is not None:
                 gradients.add(given, gradient)
         covered = record.rule_output
-    cotangent = map_proxies(gradients.take, covered)
+    passed_through = set(bsym.inputs)
+    cotangent = map_proxies(lambda proxy: None if proxy in passed_through else gradients.take(proxy), covered)
     if bsym.subsymbols or record.rule_output is not None:
         _pull_back_inner_values(record, gradients)
     if not proxies_in(cotangent):
@@ -148,7 +155,9 @@ def _pull_back(record: Residuals, gradients: _Gradients) -> None:
     if sym.backward is None:
         raise NotImplementedError(f"{sym} has no gradient rule")
     given = [c if isinstance(c, Proxy) else None for c in _flat(cotangent)]
-    result = sym.backward(*record.values, *given)
+    if not gradients.active.isdisjoint(proxies_in(bsym.kwargs)):
+        raise InvalidTrace(f"{sym} has a gradient rule, so it must get its tensors by position")
+    result = sym.backward(*record.values, *given, **({} if record.rule_output is not None else bsym.kwargs))
     result = tuple(result) if isinstance(result, (tuple, list)) else (result,)
     tensors = [arg for arg in bsym.args if proxies_in(arg)]
     if len(result) not in (len(tensors), len(bsym.args)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from tracecomp.ir import BoundSymbol, Proxy, Trace, layout, map_proxies
+from tracecomp.ir import BoundSymbol, Proxy, Size, Trace, layout, map_proxies
 from tracecomp.ops import boundary, prims
 
 
@@ -47,6 +47,10 @@ def _emit_copy(value: Proxy, copy: Proxy) -> None:
         prims.copy.emit((value, copy.strides), {}, copy)
 
 
+def _bytes(proxy: Proxy) -> Size:
+    return proxy.numel() * proxy.dtype.itemsize
+
+
 def give_own_memory(trace: Trace, owners: Sequence[Proxy], overwritten: Collection[Proxy]) -> Trace:
     """Copies each of `owners` that would share memory with an argument or with another of them.
 
@@ -54,7 +58,7 @@ def give_own_memory(trace: Trace, owners: Sequence[Proxy], overwritten: Collecti
     """
     base, taken, chosen = Bases(trace.bound_symbols), set(trace.args), set()
     for owner in sorted(dict.fromkeys(owners), key=lambda proxy: base(proxy) is not proxy):
-        if base(owner) in taken or base(owner).nbytes != owner.nbytes:
+        if base(owner) in taken or _bytes(base(owner)) != _bytes(owner):
             chosen.add(owner)
         else:
             taken.add(base(owner))
@@ -63,9 +67,9 @@ def give_own_memory(trace: Trace, owners: Sequence[Proxy], overwritten: Collecti
     trace = _redefine(trace, chosen, as_copy=True)
     writes = [bsym for bsym in trace.bound_symbols if bsym.sym is prims.copy_]
     at_risk = [b.args[1] for b in writes if base(b.args[1]) in overwritten and b.args[1] not in chosen]
-    if not at_risk:
+    if not writes:
         return trace
-    with trace.builder() as builder:
+    with trace.builder() as builder:  # The writes go last, after every copy of what they overwrite.
         builder.bound_symbols += [bsym for bsym in trace.bound_symbols if bsym.sym is not prims.copy_]
         copies = {p: prims.copy(p, layout.dense_strides(p.shape, p.strides)) for p in dict.fromkeys(at_risk)}
         builder.bound_symbols += [

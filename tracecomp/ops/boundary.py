@@ -73,7 +73,9 @@ def take_strided(base: Proxy, shape: Shape, strides: Shape, offset: int) -> Prox
 
 
 def _run_strided_scatter(base: Tensor, value: Tensor, strides: Shape, offset: int) -> Tensor:
-    return torch.as_strided_scatter(base.clone(), value, value.shape, strides, offset)
+    result = base.clone()  # `as_strided_scatter` gives `base` a wrong gradient.
+    result.as_strided(value.shape, strides, offset).copy_(value)
+    return result
 
 
 strided_scatter = Symbol("strided_scatter", _run_strided_scatter, _same_layout, "boundary")
@@ -87,15 +89,24 @@ def _run_guard_result(op: Any, expected: str, where: str, *args: Any, **kwargs: 
 guard_result = Symbol("guard_result", _run_guard_result, module="boundary", effects=_GUARD)
 
 
+def _run_check_shapes(op: Any, where: str, expected: list[Shape], results: Any) -> None:
+    shapes: list[Shape] = []
+    map_leaves(Tensor, lambda tensor: shapes.append(tensor.shape), results)
+    if shapes != expected:
+        raise prims.GuardFailed(f"the shape of {op}'s result, at {where}, is no longer {expected}")
+
+
+# Follows an operator that does not say whether its shapes depend on data. For nearly all, they do not.
+check_shapes = Symbol("check_shapes", _run_check_shapes, module="boundary", effects=Effect.RAISES)
+
+
 @functools.cache
 def data_dependent(op: Any) -> Symbol:
     """`op`, whose output shapes depend on data, guarded to give the recorded ones."""
 
     def run(where: str, expected: list[Shape], *args: Any, **kwargs: Any) -> Any:
-        result, shapes = op(*args, **kwargs), []
-        map_leaves(Tensor, lambda tensor: shapes.append(tensor.shape), result)
-        if shapes != expected:
-            raise prims.GuardFailed(f"the shape of {op}'s result, at {where}, is no longer {expected}")
+        result = op(*args, **kwargs)
+        _run_check_shapes(op, where, expected, result)
         return result
 
     return Symbol(symbol_for(op).name, run, module="guarded", effects=_GUARD)

@@ -1,22 +1,28 @@
 """A jitted function: finds the trace that fits a call, makes one, or runs the call eagerly."""
 
 import functools
+import inspect
 import threading
 import time
+import traceback
 import types
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tracecomp import torch_internals
 from tracecomp.executors.base import ClaimLog, logger
+from tracecomp.executors.foreign import is_users_mistake
 from tracecomp.ir import InvalidTrace, SourceLine
 from tracecomp.ops.prims import GuardFailed
+from tracecomp.runtime import progress
 from tracecomp.runtime.budget import BudgetError
 from tracecomp.runtime.call_mode import CallMode, current_mode
 from tracecomp.runtime.options import Options
 from tracecomp.runtime.pipeline import Entry, compile_recording
 from tracecomp.tracer import Raised, Untraceable, is_recording, record
+from tracecomp.tracer.dynamic import SizeHistory
 from tracecomp.tracer.modes import RandomState
 
 MAX_TRACES = 64
@@ -67,6 +73,8 @@ class JittedFunction:
         self.fallbacks: dict[Fallback, int] = {}  # with the number of calls
         self._traces = self._failures = 0
         self._may_log = True
+        # A budget is a promise about bytes, which only static sizes can keep.
+        self._sizes_seen = SizeHistory(options.dynamic if options.memory_budget is None else False)
         self._lock = threading.RLock()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -85,6 +93,10 @@ class JittedFunction:
             if holder is self:
                 return fn.__qualname__
         return JittedFunction, (fn, self.options)
+
+    @property
+    def name(self) -> str:
+        return getattr(self.__wrapped__, "__qualname__", type(self.__wrapped__).__name__)
 
     def __repr__(self) -> str:
         return f"<jitted {self.__wrapped__!r}>"
@@ -127,7 +139,7 @@ class JittedFunction:
             misses.append((entry, str(failure)))
             outcome = _MISS
         except Exception as error:
-            if CallMode(*mode).saved_tensor_hooks:  # It may come from a hook, which must not run twice.
+            if is_users_mistake(error) or _may_come_from_pack_hook(error):
                 raise
             logger.debug("a compiled call raised", exc_info=True)
             outcome = Fallback(
@@ -190,7 +202,8 @@ class JittedFunction:
             return next(reversed(self.fallbacks), Fallback("recording it keeps failing", "See explain()"))
         self.counts.cache_misses += 1
         try:
-            entry = self._record_and_compile(mode, args, kwargs)
+            with progress.showing(f"compiling {self.name}"):
+                entry = self._record_and_compile(mode, args, kwargs)
         except Untraceable as failure:
             fallback = Fallback(failure.reason, failure.remedy, failure.source, isinstance(failure, Raised))
             if failure.prologue is not None:
@@ -208,17 +221,28 @@ class JittedFunction:
 
     def _record_and_compile(self, mode: CallMode, args: Any, kwargs: Any) -> Entry:
         try:
+            return self._compile_with(self._sizes_seen, mode, args, kwargs)
+        except Untraceable as failure:
+            if not failure.had_variables:
+                raise
+            logger.info("sizes stay static, since with symbolic ones %s", failure.reason)
+            _forget_frames(failure)
+        return self._compile_with(SizeHistory(dynamic=False), mode, args, kwargs)
+
+    def _compile_with(self, history: SizeHistory, mode: CallMode, args: Any, kwargs: Any) -> Entry:
+        recording = None
+        try:
             start = time.perf_counter()
-            recording = record(self.__wrapped__, args, kwargs, self._may_log)
+            recording = record(self.__wrapped__, args, kwargs, self._may_log, history)
             seconds = time.perf_counter() - start
             entry = compile_recording(recording, mode, self.options, self.log)
         except (InvalidTrace, BudgetError):
             raise
         except Exception as error:
             logger.debug("compiling failed", exc_info=True)
-            raise Untraceable(
-                f"compiling it raised {type(error).__name__}: {error}", "Please report this"
-            ) from error
+            failure = Untraceable(f"compiling it raised {type(error).__name__}: {error}", "Please report this")
+            failure.had_variables = history.dynamic is not False and (not recording or bool(recording.sizes.variables))
+            raise failure from error
         entry.program.passes.seconds["record"] = seconds
         return entry
 
@@ -232,10 +256,9 @@ class JittedFunction:
         return result
 
     def _report(self, fallback: Fallback) -> None:
-        code = getattr(self.__wrapped__, "__code__", None)
+        code = getattr(inspect.unwrap(self.__wrapped__), "__code__", None)
         source = fallback.source or (code and SourceLine(code.co_filename, code.co_firstlineno))
-        name = getattr(self.__wrapped__, "__qualname__", type(self.__wrapped__).__name__)
-        where = f" ({source})" if source else ""
+        name, where = self.name, f" ({source})" if source else ""
         if self.options.fallback == "error":
             raise CompileError(f"{name} cannot be compiled: {fallback.reason}{where}. {fallback.remedy}.")
         fallback = fallback._replace(source=source, tentative=False)
@@ -250,6 +273,15 @@ def _passes(prologue: Callable[..., Any], args: Any, kwargs: Any) -> bool:
         return type(prologue(args, kwargs)) is not str
     except Exception:
         return False
+
+
+def _may_come_from_pack_hook(error: Exception) -> bool:
+    """Such an error is the hook's answer, as is checkpoint's early stop, so the call is not tried again."""
+    hooks = torch_internals.top_saved_tensor_hooks()
+    if hooks is None:
+        return False
+    code = getattr(hooks[0], "__code__", None)
+    return code is None or any(frame.f_code is code for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _forget_frames(failure: BaseException) -> None:

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracecomp import torch_internals
-from tracecomp.ir.proxy import map_leaves
+from tracecomp.ir.proxy import map_leaves, tensors_in
 from tracecomp.runtime.api import jit
 from tracecomp.runtime.function import JittedFunction
 from tracecomp.runtime.module import JittedModule
-from tracecomp.tracer.operators import tensors_in
+from tracecomp.tracer.graph_edits import leaves_of
 
 
 def _compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -27,27 +26,14 @@ def _variable(tensor: Tensor) -> Tensor:
     return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
 
 
-def _has_other_leaves(outputs: list[Tensor], variables: list[Tensor]) -> bool:
-    """Whether anyone else could want to differentiate `outputs`."""
-    with torch_internals.function_modes_disabled():
-        pending: list[Any] = [output.grad_fn for output in outputs if output.grad_fn is not None]
-    ours, seen = set(map(id, variables)), set(pending)
-    for node in pending:
-        if hasattr(node, "variable") and id(node.variable) not in ours:
-            return True
-        following = {parent for parent, _ in node.next_functions if parent is not None} - seen
-        seen |= following
-        pending += following
-    return False
-
-
 def _linearize(call: Callable[[Any], Any], primals: Any) -> tuple[Any, Callable[[Any, bool], Any]]:
     outer_grad = torch.is_grad_enabled()
     with torch.enable_grad():
         variables = map_leaves(Tensor, _variable, primals)
         result = call(variables)
     inputs, outputs = tensors_in(variables), tensors_in(result)
-    nested = outer_grad and _has_other_leaves(outputs, inputs)
+    # With other leaves, someone else may want to differentiate the results.
+    nested = outer_grad and not set(map(id, leaves_of(outputs))) <= set(map(id, inputs))
 
     def pull_back(cotangent: Any, retain_graph: bool) -> Any:
         given = tensors_in(cotangent)

@@ -12,6 +12,20 @@ from tracecomp.runtime.options import Options
 PICKLE_FORMAT = 1
 
 
+class _Forward:
+    """A jitted module's compiled forward. On its class, the plain one, whose signature libraries read."""
+
+    def __get__(self, module: Any, cls: Any) -> Any:
+        return cls.__bases__[-1].forward if module is None else module._tracecomp[2][-1]
+
+    def __set__(self, module: Any, replacement: Any) -> None:
+        """Libraries wrap `forward` in this way. In the shared `__dict__`, the wrapper would call itself."""
+        module._tracecomp[2][1:] = [replacement]
+
+    def __delete__(self, module: Any) -> None:
+        del module._tracecomp[2][1:]
+
+
 class JittedModule:
     """Mixed into a subclass of the module's own class, so that `generate` and the like call the fast forward.
 
@@ -28,18 +42,13 @@ class JittedModule:
     def __wrapped__(self) -> nn.Module:
         return self._tracecomp[0]
 
-    @property
-    def forward(self) -> Any:
-        return self._tracecomp[2][-1]
+    forward = _Forward()
 
-    @forward.setter
-    def forward(self, replacement: Any) -> None:
-        """Libraries wrap `forward` in this way. In the shared `__dict__`, the wrapper would call itself."""
-        self._tracecomp[2][1:] = [replacement]
-
-    @forward.deleter
-    def forward(self) -> None:
-        del self._tracecomp[2][1:]
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "__class__" and not issubclass(value, JittedModule):  # As lazy modules do, once they have sizes.
+            self.__wrapped__.__class__ = value
+        else:
+            super().__setattr__(name, value)
 
     def __reduce_ex__(self, _protocol: Any) -> Any:
         module, function, _ = self._tracecomp

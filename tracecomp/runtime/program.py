@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from tracecomp.executors.torch_executor import torch_executor
-from tracecomp.ir import BoundSymbol, Effect, Proxy, Scope, Symbol, Trace
+from tracecomp.ir import BoundSymbol, Effect, Proxy, Scope, Trace
 from tracecomp.ops import prims
 from tracecomp.runtime.bridge import Bridge
 from tracecomp.runtime.node import Memory, Node
+from tracecomp.runtime.observe import Subroutine, observable
 from tracecomp.runtime.passes import Passes
+from tracecomp.runtime.symbolic import SymbolicBridge, run_scope
 from tracecomp.transforms.cleanup import free_after_last_use
 from tracecomp.transforms.ownership import Bases, detach_aliases
 from tracecomp.transforms.segments import Dataflow, Segment, boundaries, split
@@ -49,6 +51,7 @@ class Program:
         overwritten = {base(bsym.args[0]) for bsym in trace.bound_symbols if bsym.sym is prims.copy_}
         owners = {proxy for proxy in trace.outputs if proxy not in flow.views}
         memory = Memory(owners, overwritten, set(unsaved), set(trace.args).difference(unsaved))
+        self._unsaved = memory.unsaved
         ends = boundaries([segment.bound_symbols for segment in segments], trace.outputs)
         self.parts = [self._plan(segment, *end, memory) for segment, end in zip(segments, ends)]
 
@@ -91,11 +94,12 @@ class Program:
         """`recomputed` gives a scope to whole stages."""
         scopes, trace = recomputed or {}, self.flow.trace
         calls = [self._call(part, place) for place, part in enumerate(self.parts)]
-        if len(calls) == 1 and self.parts[0].history and _is_whole(calls[0], trace):
+        if len(calls) == 1 and self.parts[0].history and not scopes and _is_whole(calls[0], trace):
             return calls[0].sym.fn
 
         for part in self.parts:
-            part.scope = scopes.get(part.segment.stage) or part.segment.scope
+            added = scopes.get(part.segment.stage) if _can_run_twice(part) else None
+            part.scope = added or part.segment.scope
         runs = itertools.groupby(zip(self.parts, calls), lambda pair: pair[0].scope)
         groups = [(scope, [call for _, call in run]) for scope, run in runs]
         bsyms = []
@@ -106,29 +110,48 @@ class Program:
                 bsyms += group
                 continue
             block = self._callable(Trace(inputs, group, tuple(outputs), function="block", names=trace.names))
-            sym = Symbol(scope.name, functools.partial(scope.run, block), exact_strides=True)
+            sizes = self.passes.sizes
+            run = scope.run if sizes is None else functools.partial(run_scope, sizes, scope)
+            if scope in scopes.values():
+                run = functools.partial(_on_copies, run, [proxy in self._unsaved for proxy in inputs])
+            sym = Subroutine(scope.name, functools.partial(run, block), effects=Effect.GUARDS, exact_strides=True)
             bsyms.append(BoundSymbol(sym, inputs, {}, tuple(outputs)))
         return self._callable(trace.replace(bound_symbols=bsyms, name="link"))
 
     def _callable(self, trace: Trace) -> Callable[..., Any]:
         with self.passes.timed("print"):
-            return free_after_last_use(torch_executor.claim(trace, self.passes.log)).python_callable()
+            trace = free_after_last_use(torch_executor.claim(trace, self.passes.log))
+            return observable(trace, self.passes.log.observers)
 
     def _call(self, part: Part, place: int) -> BoundSymbol:
         if part.segment.by_torch:
             return part.segment.bound_symbols[0]
         fn: Callable[..., Any]
+        guarded = any(Effect.GUARDS in bsym.effects for bsym in part.segment.bound_symbols)
+        guards = Effect.GUARDS if guarded else Effect.NONE
         if part.node is not None:
-            fn = Bridge(part.node, functools.partial(_compile_again, self.passes))
+            again, sizes = functools.partial(_compile_again, self.passes), self.passes.sizes
+            fn = Bridge(part.node, again) if sizes is None else SymbolicBridge(part.node, again, sizes)
             hidden = [None] * (len(part.node.outputs) - len(part.outputs))
             return BoundSymbol(
-                Symbol(f"node{place}", fn, exact_strides=True), part.inputs, {}, (*part.outputs, *hidden)
+                Subroutine(f"node{place}", fn, effects=guards, exact_strides=True), part.inputs, {}, (*part.outputs, *hidden)
             )
-        fn = self.passes.lower(part.history).python_callable()
+        fn = self.passes.lower(part.history)
         fn = functools.partial(_without_grad, fn) if self.needs_no_grad else fn
         return BoundSymbol(
-            Symbol(f"part{place}", fn, exact_strides=True), part.inputs, {}, tuple(part.outputs)
+            Subroutine(f"part{place}", fn, effects=guards, exact_strides=True), part.inputs, {}, tuple(part.outputs)
         )
+
+
+def _can_run_twice(part: Part) -> bool:
+    """Writes, and views of the caller's tensors, have to be made once and on the tensors themselves."""
+    bsyms = part.segment.bound_symbols
+    return not any(Effect.WRITES in b.effects or (part.segment.by_torch and b.sym.aliases) for b in bsyms)
+
+
+def _on_copies(run: Callable[..., Any], changing: list[bool], block: Any, *tensors: torch.Tensor) -> Any:
+    """A block that is run again in backward needs its own copy of what may be written to before that."""
+    return run(block, *[prims.run_copy(t, t.stride()) if flag else t for t, flag in zip(tensors, changing)])
 
 
 def _is_whole(call: BoundSymbol, trace: Trace) -> bool:

@@ -14,14 +14,16 @@ from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 
 from tracecomp import torch_internals
 from tracecomp.ir import Effect, Proxy, Scope, Symbol, proxies_in
-from tracecomp.ir.proxy import map_leaves
+from tracecomp.ir.proxy import map_leaves, tensors_in
+from tracecomp.ir.sizes import map_symbolic, pin
 from tracecomp.ops.dtypes import is_differentiable
 from tracecomp.ops.functional import argument_at
 from tracecomp.ops.prims import GuardFailed
+from tracecomp.tracer.dynamic import symbolic_sizes_in
 from tracecomp.tracer.errors import Untraceable
 from tracecomp.tracer.memory import Ref
-from tracecomp.tracer.objects import is_atom
-from tracecomp.tracer.operators import tensors_in, written_places
+from tracecomp.tracer.objects import is_atom, is_importable, same
+from tracecomp.tracer.operators import written_places
 from tracecomp.tracer.recorder import Recorder
 from tracecomp.tracer.tensors import check_supported
 from tracecomp.tracer.watcher import OnReturn
@@ -35,6 +37,17 @@ def checkpoint_scope(preserve_rng_state: bool = True) -> Scope:
 def _run_saving_on_cpu(hooks: save_on_cpu, block: Callable[..., Any], *inputs: Tensor) -> Any:
     with hooks:
         return block(*inputs)
+
+
+class _Kept:
+    """Carries a list or a dict of the caller's through a trace, which would otherwise copy it."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _unwrap(argument: Any) -> Any:
+    return argument.value if type(argument) is _Kept else argument
 
 
 def _summary(result: Any) -> Any:
@@ -51,7 +64,7 @@ def _function_symbol(function: Any, dirty: list[int], result: Any, random: bool,
     expected, contexts = _summary(result), _autocast_contexts()
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        args = tuple(arg.clone() if place in dirty else arg for place, arg in enumerate(args))
+        args = tuple(arg.clone() if place in dirty else _unwrap(arg) for place, arg in enumerate(args))
         with contextlib.ExitStack() as stack:
             for context in contexts:
                 stack.enter_context(context())
@@ -69,9 +82,11 @@ class AutogradParts:
         self.recorder, self.tensors, self.watcher = recorder, recorder.tensors, recorder.watcher
         self.builder, self.snapshot = recorder.builder, recorder.tensors.snapshot
         self._scope_owner: Any = None
+        self._state_before_checkpoint: tuple[Any, ...] = ()
         self.watcher.interceptors = {
             torch.autograd.Function.apply.__func__.__code__: self._on_function,  # type: ignore[attr-defined]
             torch_internals.checkpoint_generator_code(): self._on_checkpoint,
+            torch.autograd.backward.__code__: self._on_backward,
             saved_tensors_hooks.__enter__.__code__: self._on_hooks_entered,
             saved_tensors_hooks.__exit__.__code__: self._on_hooks_left,
         }
@@ -93,11 +108,27 @@ class AutogradParts:
         self.watcher.muted = frame
         options = frame.f_locals
         if "new_frame" in options:
-            self._close_scope(frame)
+            if self._close_scope(frame) and torch.is_grad_enabled():
+                self._check_block_left_python_alone()
         elif options["context_fn"] is not torch_checkpoint.noop_context_fn:
             raise Untraceable("it calls checkpoint with a context_fn", "Use memory_budget= instead")
         else:
+            if self._scope_owner is None:
+                self._state_before_checkpoint = self._changes_so_far()
             self._open_scope(frame, checkpoint_scope(options["preserve_rng_state"]))
+
+    def _changes_so_far(self) -> tuple[Any, ...]:
+        containers = [items for _, items in self.snapshot.changed_containers()]
+        return (*containers, *self.snapshot.assignments())
+
+    def _check_block_left_python_alone(self) -> None:
+        before, self._state_before_checkpoint = self._state_before_checkpoint, ()
+        if not same(before, self._changes_so_far()):
+            raise Untraceable("a checkpointed block changes Python state, and would do so again in backward")
+
+    def _on_backward(self, frame: FrameType) -> None:
+        if self.recorder.observer is None:
+            raise Untraceable("it calls torch.autograd.backward", "Call the tensor's backward method")
 
     def _on_hooks_entered(self, frame: FrameType) -> None:
         hooks = frame.f_locals["self"]
@@ -113,33 +144,45 @@ class AutogradParts:
             return None
         variables = frame.f_locals
         function = variables["cls"]
-        if function.__module__.startswith("torch.nn.modules"):
-            raise Untraceable(
-                "a module in it has a backward hook", "Put the hook on the jitted module itself"
-            )
         with self.recorder.emitting(), torch_internals.function_modes_disabled():
             args, kwargs = variables["args"], variables["kwargs"]
             args = tuple(self.tensors.stand_in(arg) if isinstance(arg, Tensor) else arg for arg in args)
+            args = map_symbolic(pin, args)
             variables["args"] = args  # A profile hook's writes to f_locals reach the frame.
             call = _FunctionCall(self.recorder, function, args, kwargs)
-            for argument in (*args, *kwargs.values()):
+            for argument in (function, *args, *kwargs.values()):
                 if not tensors_in(argument):
                     self._pin(argument)
         self.recorder.observer, self.watcher.names_seen = call.observe, set()
+        if function.__module__.startswith("torch.nn.modules"):
+            return functools.partial(self._on_module_hooks, call, frame.f_back)
         return call.finish
+
+    def _on_module_hooks(self, call: "_FunctionCall", caller: Any, results: Any) -> None:
+        """A module's backward hooks go on the node of an identity Function, by a callback of its caller's."""
+        call.finish(results)
+        if self.watcher.failure is None:
+            self.watcher.muted = caller
+            with self.recorder.emitting(), torch_internals.function_modes_disabled():
+                carrier = next(tensor for tensor in results if tensor.requires_grad)
+                self.recorder.edits.add_node_hooks(caller.f_locals["fn"], carrier)
 
     def _pin(self, value: Any) -> None:
         """`value` is kept in the trace, so later calls must mean the same object by it."""
-        if is_atom(value) or isinstance(value, (type, types.BuiltinFunctionType)):
+        if is_atom(value) or isinstance(value, types.BuiltinFunctionType):
             return
         if node := self.snapshot.node_of(value):
-            return self.snapshot.pin(node)
-        if isinstance(value, types.MethodType):
+            return None if isinstance(value, type) else self.snapshot.pin(node)
+        if isinstance(value, type):  # If the call has defined it, its methods may close over the call's values.
+            members = () if is_importable(value) else vars(value).values()
+            parts = [m.__func__ if type(m) is staticmethod else m for m in members if isinstance(m, (staticmethod, Tensor))]
+        elif isinstance(value, types.MethodType):
             parts = [value.__self__]
         elif isinstance(value, functools.partial):
             parts = [value.func, *value.args, *value.keywords.values()]
         elif isinstance(value, types.FunctionType):
-            parts = [*(cell.cell_contents for cell in value.__closure__ or ()), *(value.__defaults__ or ())]
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            parts = [part for part in (*cells, *(value.__defaults__ or ())) if not isinstance(part, type)]
         elif type(value) in (list, tuple):
             parts = list(value)
         else:
@@ -157,8 +200,15 @@ class _FunctionCall:
         self.grad_enabled, self.source = torch.is_grad_enabled(), recorder.builder.source
         operand = functools.partial(self.tensors.operand, grad_enabled=self.grad_enabled)
         self.operands, self.options = map_leaves(Tensor, operand, (args, kwargs))
+        self.operands = tuple(map(self._keep, args, self.operands))
+        for size in symbolic_sizes_in(proxies_in((self.operands, self.options))):
+            pin(size)  # Nothing tells how its results' shapes follow from them.
         self.written: set[int] = set()  # storages
         self.random = False
+
+    def _keep(self, argument: Any, operand: Any) -> Any:
+        shared = isinstance(argument, (list, dict)) and self.tensors.snapshot.node_of(argument)
+        return _Kept(argument) if shared and not tensors_in(argument) else operand
 
     def observe(self, op: Any, args: Any, kwargs: Any) -> None:
         self.random |= torch.Tag.nondeterministic_seeded in op.tags
@@ -194,6 +244,9 @@ class _FunctionCall:
             ]
             if shared := names.intersection(changed):
                 raise Untraceable(f"{self.function.__name__} uses `{shared.pop()}`, which the call changes")
+            filled = [(a, b) for a, b in zip(self.args, self.operands) if type(b) in (list, dict)]
+            if any(len(now) != len(before) for now, before in filled):
+                raise Untraceable(f"{self.function.__name__} adds to a container that it is given")
             if result is None:
                 raise Untraceable(f"{self.function.__name__} raised or returned nothing")
             self._emit(result)

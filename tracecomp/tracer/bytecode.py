@@ -1,55 +1,101 @@
 """The names that a code object can read, found without interpreting it."""
 
 import dis
+import itertools
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import CodeType
 
 _GLOBAL_ACCESS = {dis.opmap[name] for name in ("STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")}
 _LOAD_GLOBAL, _IMPORT_NAME = dis.opmap["LOAD_GLOBAL"], dis.opmap["IMPORT_NAME"]
 _BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
-_NEXT_ARGUMENT = ("LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "PRECALL", "CALL")
+_SIMPLE_LOADS = ("LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
+_LOADS_BY_NAME = ("LOAD_ATTR", "LOAD_DEREF", "LOAD_GLOBAL")
+_NAMED_ACCESS = {*dis.hasname, *dis.hasfree} - {dis.opmap.get(name) for name in ("LOAD_CLOSURE", "MAKE_CELL")}
+_MATCH_CLASS = dis.opmap["MATCH_CLASS"]
+_FORMAT_FIELD = re.compile(r"\{\w*\.([\w.]+)")
 
 
 @dataclass(frozen=True)
 class CodeFacts:
-    globals: list[str]
-    imports: list[str]
-    attributes: list[str]  # with string constants, which may reach getattr
-    reflects: bool  # takes an object's attributes as a whole
+    globals: Sequence[str] = ()
+    imports: Sequence[str] = ()
+    attributes: Sequence[str] = ()  # with string constants, which may reach getattr
+    consumed: Sequence[str] = ()  # attributes and variables that it does more with than call `append`
+    reflects: bool = False  # takes an object's attributes as a whole
+    follows_paths: bool = False  # may do so to any depth
 
 
 def facts_about(code: CodeType) -> CodeFacts:
     used_globals, imports, raw, extension = {}, [], code.co_code, 0
+    follows_paths = "attrgetter" in code.co_names
     for opcode, low in zip(raw[::2], raw[1::2]):  # Many times faster than `dis`.
         argument = extension | low
         extension = argument << 8 if opcode == dis.EXTENDED_ARG else 0
         if opcode == _LOAD_GLOBAL:
-            used_globals[code.co_names[argument >> 1]] = None
+            used_globals[name := code.co_names[argument >> 1]] = None
+            follows_paths |= name == "getattr" and not argument & 1  # It is passed on, not called.
         elif opcode in _GLOBAL_ACCESS:
             used_globals[code.co_names[argument]] = None
         elif opcode == _IMPORT_NAME:
             imports.append(code.co_names[argument])
+    strings = _names_in_strings(code)
+    reflects = (
+        follows_paths
+        or _MATCH_CLASS in raw[::2]
+        or not {"__dict__", "__getattribute__"}.isdisjoint(code.co_names)
+    )
+    consumed = [*_consumed_names(code), *strings]
+    return CodeFacts(
+        list(used_globals), imports, [*code.co_names, *strings], consumed, reflects, follows_paths
+    )
+
+
+def _names_in_strings(code: CodeType) -> list[str]:
     constants = [part for c in code.co_consts for part in (c if type(c) in (tuple, frozenset) else (c,))]
-    strings = [
-        name for text in constants if type(text) is str and " " not in text for name in text.split(".")
+    texts = [text for text in constants if type(text) is str]
+    paths = [text for text in texts if " " not in text]
+    paths += [field for text in texts for field in _FORMAT_FIELD.findall(text)]
+    return [name for path in paths for name in path.split(".")]
+
+
+def _steps(code: CodeType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+
+
+def _consumed_names(code: CodeType) -> Sequence[str]:
+    passes_cells_on = code.co_freevars and any(type(constant) is CodeType for constant in code.co_consts)
+    if "append" not in code.co_names and not passes_cells_on:
+        return code.co_names + code.co_freevars
+    return [
+        step.argval
+        for step, following in itertools.pairwise(_steps(code))
+        if step.opcode in _NAMED_ACCESS and not (step.opname in _LOADS_BY_NAME and _loads_append(following))
     ]
-    reflects = not {"__dict__", "__getattribute__", "attrgetter"}.isdisjoint(code.co_names)
-    return CodeFacts(list(used_globals), imports, [*code.co_names, *strings], reflects)
+
+
+def _loads_append(step: dis.Instruction) -> bool:
+    """As a method that is called at once. From Python 3.12, LOAD_ATTR has a flag for that."""
+    is_method = step.opname == "LOAD_METHOD" or (step.opname == "LOAD_ATTR" and "self" in step.argrepr)
+    return is_method and step.argval == "append"
 
 
 def computes_attribute_names(code: CodeType) -> bool:
-    """False if each getattr in `code` takes its name straight from a constant or a local variable."""
-    steps = [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
+    """False if each getattr in `code` takes its name straight from a constant or a variable."""
+    steps = _steps(code)
     calls = [at for at, step in enumerate(steps) if step.opname == "LOAD_GLOBAL" and step.argval in _BY_NAME]
-    for at in calls:
-        name = at + 2  # After the builtin and the object.
-        while steps[name].opname == "LOAD_ATTR":
-            name += 1
-        if steps[name].opname not in _NEXT_ARGUMENT[:3]:
-            return True
-        after = name + 1 + (steps[name + 1].opname in _NEXT_ARGUMENT[:4])  # Skips a simple default.
-        if steps[name].opname != "LOAD_CONST" and steps[after].opname not in ("PRECALL", "CALL"):
-            return True
-        if steps[after].opname.startswith(("BINARY", "FORMAT", "BUILD_STRING", "CONVERT", "LOAD_METHOD")):
-            return True
-    return not calls
+    return not calls or not all(_has_plain_name(steps[at + 1 :]) for at in calls)
+
+
+def _has_plain_name(steps: list[dis.Instruction]) -> bool:
+    """`steps` start with the arguments of a getattr."""
+    name, *rest = itertools.dropwhile(lambda step: step.opname == "LOAD_ATTR", steps[1:])
+    if name.opname not in _SIMPLE_LOADS:
+        return False
+    above = 0  # values on the stack, above the name
+    for step in rest:
+        above += dis.stack_effect(step.opcode, step.arg, jump=False)
+        if above <= 0:  # Either the getattr itself, or something that makes another name out of this one.
+            return above < 0 and step.opname in ("PRECALL", "CALL")
+    return False

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tracecomp.ir import InvalidTrace, Proxy, Symbol, proxies_in
+from tracecomp.ir.sizes import hints
 
 # They read nothing that the prologue does not guard.
 METADATA = {
@@ -19,21 +20,19 @@ METADATA = {
 }
 
 _READS_MEMORY = "reads a tensor's memory directly"
-_HOOKS = "changes the autograd graph of one call"
 REFUSED = {
     **dict.fromkeys(("numpy", "__array__", "data_ptr", "untyped_storage", "storage"), _READS_MEMORY),
     **dict.fromkeys(("__repr__", "__format__", "__reduce_ex__", "__deepcopy__", "__dlpack__"), _READS_MEMORY),
     **dict.fromkeys(("apply_", "map_", "map2_", "set_", "share_memory_", "is_set_to"), _READS_MEMORY),
-    **dict.fromkeys(
-        ("backward", "register_hook", "retain_grad", "register_post_accumulate_grad_hook"), _HOOKS
-    ),
+    "register_post_accumulate_grad_hook": "changes how gradients accumulate",
     **dict.fromkeys(
         ("grad_fn", "_version", "_base", "_is_view", "retains_grad"), "inspects autograd's state"
     ),
 }
 
 # They take Python sequences, and read the numbers out of any tensor inside one without an operator.
-CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
+NUMBER_READERS = {"tolist", "__float__", "__int__", "__index__", "__complex__"}
 # They go through other torch functions that users expect to see, and to be able to replace.
 TRANSPARENT = {"multi_head_attention_forward"}
 
@@ -44,6 +43,12 @@ def reads_only_metadata_of_others(name: str) -> bool:
         or name.startswith("new")
         or name in ("to", "type", "broadcast_tensors")
     )
+
+
+def obeys_cudnn_flags(op: Any, operands: list[Tensor]) -> bool:
+    """Whether its kernel, or that kernel's precision, is chosen by those flags each time that it runs."""
+    affected = any(part in op.__name__ for part in ("conv", "cudnn", "mm", "attention"))
+    return affected and any(tensor.is_cuda for tensor in operands)
 
 
 def name_of(fn: Any) -> str:
@@ -69,7 +74,7 @@ EQUIVALENTS: dict[Any, Callable[..., Any]] = {Tensor.__bool__: _truth, torch.nn.
 
 def check_custom_result(sym: Symbol, output: Any, results: list[Tensor]) -> list[Proxy]:
     proxies = proxies_in(output)
-    promised, got = ([(tuple(x.shape), x.dtype) for x in side] for side in (proxies, results))
+    promised, got = ([(hints(x.shape), x.dtype) for x in side] for side in (proxies, results))
     if promised != got:
         raise InvalidTrace(f"the shape rule of {sym} promises {promised}, but its function returns {got}")
     return proxies

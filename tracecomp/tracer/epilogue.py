@@ -2,20 +2,46 @@
 
 import collections
 import enum
+import functools
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from tracecomp.ir import Trace
+from tracecomp.ir.sizes import FUNCTIONS, is_symbolic
 from tracecomp.tracer import objects
 from tracecomp.tracer.errors import Untraceable
 from tracecomp.tracer.objects import MISSING, DictFields
 from tracecomp.tracer.snapshot import Snapshot
 from tracecomp.tracer.source import Source
 
-_SHARED = (type, types.ModuleType, types.BuiltinFunctionType, enum.Enum)
+
+class Replay(NamedTuple):
+    """A call that the epilogue repeats on the real objects."""
+
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    result: Any = None  # what it returned in the rehearsal
+
+
+def _outlives_calls(value: Any) -> bool:
+    """Whether it is code or a constant that the rehearsal cannot have made for itself."""
+    if isinstance(value, types.BuiltinFunctionType):
+        return value.__self__ is None or isinstance(value.__self__, (types.ModuleType, type))
+    if isinstance(value, type):
+        return objects.is_importable(value)
+    if isinstance(value, types.FunctionType):
+        return "<locals>" not in value.__code__.co_qualname or (
+            "<locals>" not in value.__qualname__ and objects.is_importable(value)
+        )
+    return isinstance(value, (types.ModuleType, enum.Enum))
+_FUNCTION_SLOTS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
+_BUILT_IN_SLOTS: dict[type, list[Any]] = {
+    types.CellType: [vars(types.CellType)["cell_contents"]],
+    types.FunctionType: [vars(types.FunctionType)[name] for name in _FUNCTION_SLOTS],
+}
 
 
 class Epilogue:
@@ -30,22 +56,41 @@ class Epilogue:
         self._built: dict[int, tuple[Any, str]] = {}
         self._unfilled: collections.deque[tuple[Any, str]] = collections.deque()
 
-    def write(self, result: Any) -> Trace:
+    def write(self, result: Any, replays: list[Replay]) -> Trace:
         for node, before in self.snapshot.arrays:
             if node.value.tobytes() != before.tobytes():
                 raise Untraceable(f"it writes to the numpy array {node.path}")
+        for replay in replays:
+            self._replay(replay)
+        self._place = "returns"
         returned = self._value(result)
         self._fill_all()
         for node, items in self.snapshot.changed_containers():
             self._place = f"stores in {node.path}"
-            self._refill(self._fetch(node.expression), items)
+            if node.is_unread:
+                added = self._items(node.appended_items(items))
+                self.source.statements.append(f"{self._fetch(node.expression)}.extend({added})")
+            else:
+                self._refill(self._fetch(node.expression), items)
             self._fill_all()
         for store, changes in self.snapshot.changed_fields():
             for key, value in changes.items():
                 self._place = f"stores in {store.node.path}" + (f".{key}" if type(key) is str else "")
                 self._store(type(store.fields), self._fetch(store.expression), key, value)
                 self._fill_all()
+        if (sizes := self.snapshot.variables.sizes).variables:
+            self.source.statements.insert(0, sizes.unpacking("objects[-1]"))
+            self.source.constants.update(FUNCTIONS)
         return self.source.as_trace("epilogue", "tensors, objects", returned)
+
+    def _replay(self, replay: Replay) -> None:
+        self._place = "gives autograd"
+        call = f"{self.source.constant(replay.fn)}{self._items(replay.args)}"
+        if replay.result is None:
+            self._fill_all()
+            self.source.statements.append(call)
+        else:  # A hook may refer to its own handle, so its closure is filled later.
+            self._built[id(replay.result)] = replay.result, self.source.assign(call)
 
     def _fill_all(self) -> None:
         while self._unfilled:
@@ -72,6 +117,8 @@ class Epilogue:
     def _value(self, value: Any) -> str:
         if isinstance(value, Tensor):
             value = self.original(value)
+        if is_symbolic(value):
+            return value.text if value.sizes is self.snapshot.variables.sizes else repr(value.hint)
         if type(value) in (str, int):
             return repr(value)
         if objects.is_atom(value) or value is MISSING:
@@ -90,13 +137,18 @@ class Epilogue:
             made = f"tensors[{len(self.tensors) - 1}]"
             if kind is not Tensor:
                 raise Untraceable(f"it {self._place} a new {kind.__name__}", "Make it beforehand")
-        elif issubclass(kind, _SHARED) or (
-            kind is types.FunctionType and "<locals>" not in value.__qualname__
-        ):
+        elif _outlives_calls(value):
             return constant(value)
+        elif kind is types.BuiltinFunctionType:
+            return self.source.assign(f"getattr{self._items((value.__self__, value.__name__))}")
+        elif kind is functools.partial:
+            keywords = "".join(f"{key!r}: {self._value(item)}, " for key, item in value.keywords.items())
+            made = self.source.assign(f"{constant(kind)}(*{self._items((value.func, *value.args))}, **{{{keywords}}})")
+        elif kind is types.FunctionType:
+            made = self._function(value)
         elif kind is tuple:
             return self.source.assign(self._items(value))
-        elif kind.__module__ == "torch.return_types":
+        elif kind is Size or kind.__module__ == "torch.return_types":
             return self.source.assign(f"{constant(kind)}({self._items(value)})")
         elif kind is types.MethodType:
             return self.source.assign(f"{constant(kind)}{self._items((value.__func__, value.__self__))}")
@@ -105,13 +157,29 @@ class Epilogue:
         self._unfilled.append((value, made))
         return made
 
+    def _function(self, function: types.FunctionType) -> str:
+        """A closure made during the call gets this call's values."""
+        fixed = map(self.source.constant, (function.__code__, function.__globals__))
+        parts = map(self._value, (function.__name__, function.__defaults__, function.__closure__))
+        made = self.source.assign(f"{self.source.constant(types.FunctionType)}({', '.join((*fixed, *parts))})")
+        if function.__kwdefaults__:
+            self.source.statements.append(f"{made}.__kwdefaults__ = {self._value(function.__kwdefaults__)}")
+        return made
+
     def _empty_instance(self, value: Any) -> str:
         kind, constant = type(value), self.source.constant
         base = objects.native_base(kind)
         if kind in (list, dict):
             return repr(kind())
+        if kind is types.CellType:
+            return f"{constant(kind)}()"
         if base in (tuple, frozenset):
             return f"{base.__name__}.__new__({constant(kind)}, {self._items(base.__iter__(value))})"
+        if kind is types.CellType:
+            return f"{constant(kind)}()"
+        if kind is types.FunctionType:  # Such as a hook that a model installs on its first call.
+            code, cells = constant(value.__code__), self._items(value.__closure__ or ())
+            return f"{constant(kind)}({code}, {constant(value.__globals__)}, closure={cells})"
         if kind is collections.deque:
             return f"{constant(kind)}(maxlen={value.maxlen})"
         if kind is collections.defaultdict:
@@ -139,5 +207,5 @@ class Epilogue:
             owner = self.source.assign(f"object.__getattribute__({target}, '__dict__')")
             for key, member in members.items():
                 self._store(DictFields, owner, key, member)
-        for slot in objects.slots_of(kind).values():
+        for slot in _BUILT_IN_SLOTS.get(kind) or objects.slots_of(kind).values():
             self._store(objects.DescriptorFields, target, slot, objects.DescriptorFields(value).get(slot))

@@ -17,11 +17,20 @@ class Untraceable(BaseException):
     ) -> None:
         super().__init__(reason)
         self.reason, self.remedy, self.source = reason, remedy, source
+        self.had_variables = False  # If so, it may work with static sizes.
         self.prologue = prologue  # passes for calls that are bound to fail in the same way
 
 
 class Raised(Untraceable):
     """The function, or an operator in it, raised. That says nothing about the next call."""
+
+
+class Unsupported(Untraceable):
+    """Similar calls will meet the same obstacle whatever their data, so they are not rehearsed."""
+
+
+class FilledCache(Raised):
+    """The function put a tensor into an `lru_cache`. Rehearsed again, it finds that tensor as an input."""
 
 
 class NeedsAutograd(Untraceable):

@@ -5,9 +5,10 @@ A write gives the buffer a new value, and a view is taken again from that value 
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,6 +18,13 @@ from tracecomp.ops.aten import aten, symbol_for
 from tracecomp.ops.dtypes import is_differentiable
 from tracecomp.tracer.errors import Untraceable
 from tracecomp.tracer.snapshot import Node
+
+
+class Piece(NamedTuple):
+    """One result of an `unsafe_split`, as recurrent cells make. Autograd counts its versions apart."""
+
+    split: object
+    place: int
 
 
 @dataclass(eq=False)
@@ -29,6 +37,9 @@ class Input:
     write_modes: set[str] = field(default_factory=set)
     layout_changes: list[tuple[Any, Any, Any]] = field(default_factory=list)  # such as t_()
     offset_matters: bool = False
+    writes: list[tuple[Ref, Proxy]] = field(default_factory=list)  # each target, and the value stored in it
+    gets_new_data: bool = False  # by assignment to `.data`
+    is_rebased: bool = False  # stands for a view of another input, which has the memory of several
 
 
 @dataclass(eq=False)
@@ -39,7 +50,8 @@ class Buffer:
     offset: int = 0
     input: Input | None = None
     version: int = 0
-    saved: bool = False  # by eager autograd
+    saved: set[Piece | None] = field(default_factory=set)  # by eager autograd; None is the whole of it
+    packed: list[weakref.ref[torch.Tensor]] = field(default_factory=list)  # if autograd really keeps them
     frozen: str = ""  # why a write could not be reproduced
 
 
@@ -54,6 +66,17 @@ class Ref:
     proxy: Proxy | None = None
     version: int = -1
     hides_history: bool = False  # made below autograd, so the tensor's requires_grad says nothing
+    piece: Piece | None = None  # of the buffer, that it lies in
+
+    def is_saved(self) -> bool:
+        """Whether eager autograd has saved memory that a write to this tensor may change."""
+        mine, packed = self.piece, self.buffer.packed
+        if packed and all(tensor() is None for tensor in packed):  # A backward has released them.
+            return False
+        return any(
+            mine is None or other is None or other == mine or other.split is not mine.split
+            for other in self.buffer.saved
+        )
 
     def chain(self) -> list[Ref]:
         refs = [self]
@@ -89,6 +112,8 @@ class Ref:
             raise Untraceable(
                 "it writes a value that requires grad through a detached alias", "Clone it first"
             )
+        if buffer.input is not None:
+            buffer.input.writes.append((self, value))
         old, gains_history = buffer.value, value.requires_grad
         for ref in chain[:-1]:
             assert ref.parent is not None

@@ -28,7 +28,7 @@ def is_numpy(value: Any, kind: str) -> bool:
 def is_atom(value: Any) -> bool:
     """Immutable all the way down, and compared by value."""
     kind = type(value)
-    if kind in (tuple, frozenset):
+    if kind in (tuple, frozenset, torch.Size):
         return all(map(is_atom, value))
     if kind is slice:
         return is_atom((value.start, value.stop, value.step))
@@ -51,6 +51,18 @@ def same(left: Any, right: Any) -> bool:
     return is_atom(right) and repr(left) == repr(right)
 
 
+def is_immutable_type(cls: type) -> bool:
+    return bool(cls.__flags__ & 1 << 8)  # Py_TPFLAGS_IMMUTABLETYPE
+
+
+def is_importable(value: Any) -> bool:
+    """Whether its name leads to this class or function, which then was not made by the call."""
+    holder: Any = sys.modules.get(value.__module__)
+    for name in value.__qualname__.split("."):
+        holder = getattr(holder, "__dict__", {}).get(name)
+    return holder is value or (isinstance(value, type) and is_immutable_type(value))
+
+
 def native_base(cls: type) -> type:
     """The class written in C that gives instances of `cls` their memory layout."""
     return next(k for k in cls.__mro__ if isinstance(vars(k).get("__new__"), types.BuiltinFunctionType))
@@ -70,6 +82,8 @@ def instance_dict(value: Any) -> dict[str, Any] | None:
 
 
 def slots_of(cls: type) -> dict[str, Any]:
+    if cls is types.CellType:
+        return {"cell_contents": vars(cls)["cell_contents"]}
     owners = (k for k in reversed(cls.__mro__) if "__slots__" in vars(k))
     return {n: d for k in owners for n, d in vars(k).items() if type(d) is types.MemberDescriptorType}
 

@@ -7,14 +7,18 @@ import torch
 from torch import Tensor
 
 from tracecomp import torch_internals
-from tracecomp.ir import Effect, Proxy, layout, proxies_in
-from tracecomp.ir.proxy import map_leaves
+from tracecomp.ir import Effect, Proxy, layout, map_proxies, proxies_in
+from tracecomp.ir.proxy import map_leaves, tensors_in
+from tracecomp.ir.sizes import is_symbolic, map_symbolic, pin
 from tracecomp.ops import boundary, prims
 from tracecomp.ops.aten import ShapeRuleMismatch, aten, symbol_for
 from tracecomp.ops.dtypes import STORED, is_differentiable
 from tracecomp.ops.functional import Place, argument_at, decompose_write, on_copies
+from tracecomp.tracer import data_sizes
+from tracecomp.tracer.dynamic import like_observed
 from tracecomp.tracer.errors import Raised, Untraceable
-from tracecomp.tracer.memory import Ref
+from tracecomp.tracer.memory import Piece, Ref
+from tracecomp.tracer.size_arguments import SizeArguments
 from tracecomp.tracer.tensors import TensorTable, check_supported
 
 # Their schemas do not say that, in training, they update the running statistics.
@@ -31,12 +35,6 @@ _RETURN_LENGTHS = (
     aten._scaled_dot_product_cudnn_attention.default,
 )
 _LAYOUT_CHANGES = ("t_", "transpose_", "squeeze_", "unsqueeze_", "detach_")
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_leaves(Tensor, found.append, tree)
-    return found
 
 
 def written_places(op: Any, args: Any) -> tuple[Place, ...]:
@@ -63,6 +61,7 @@ class OperatorRecorder:
         self.cut = ""  # set while the user's call is `detach` or `.data`
         self.operands: dict[int, Proxy] = {}  # of the user's call, by tensor id
         self.consumed: set[int] = set()
+        self.symbolic: SizeArguments | None = None  # set while the user's call has symbolic sizes
 
     def record(self, op: Any, args: Any, kwargs: Any, grad_enabled: bool) -> Any:
         given = tensors_in((args, kwargs))
@@ -75,6 +74,7 @@ class OperatorRecorder:
         if op.is_view or op is aten._unsafe_view.default or "unsafe_split" in op.__name__:
             return self._view(op, args, kwargs, grad_enabled)
         operands, options = map_leaves(Tensor, lambda t: self._operand(t, grad_enabled), (args, kwargs))
+        operands, options = self._lift(op, operands, options)
         plain = not any(tensor.is_neg() or tensor.is_conj() for tensor in given)
         if places := written_places(op, args):
             return self._write(op, places, args, kwargs, operands, options, grad_enabled, plain)
@@ -90,6 +90,37 @@ class OperatorRecorder:
             if op is aten.clone.default and not plain:  # Torch resolves a lazy conjugate or negation so.
                 self.tensors.ref(result).hides_history = True
         return result
+
+    def _lift(self, op: Any, operands: Any, options: Any) -> tuple[Any, Any]:
+        return (operands, options) if self.symbolic is None else self.symbolic.lift(op, operands, options)
+
+    def _pin_sizes(self) -> None:
+        if self.symbolic is not None:
+            self.symbolic.pin_all()
+
+    def _describe(self, sym: Any, operands: Any, options: Any, result: Any) -> Any:
+        """Proxies for what an opaque operator returned. Without a shape rule, its sizes have to be static."""
+        if self.symbolic is not None and sym.meta is not None:
+            expected, tensors = proxies_in(sym.meta(*operands, **options)), tensors_in(result)
+            proxies = [like_observed(*pair) for pair in zip(expected, tensors)]
+            if len(expected) == len(tensors) and all(proxy is not None for proxy in proxies):
+                return map_leaves(Tensor, lambda _: proxies.pop(0), result)
+        if tensors_in(result):
+            self._pin_sizes()
+        return map_leaves(Tensor, Proxy.describing, result)
+
+    def _emit_sized_by_data(self, op: Any, operands: Any, options: Any, result: Any) -> Any:
+        variables = self.tensors.snapshot.variables
+        found = data_sizes.shape_with_count(op, operands, result)
+        count = found and variables.size_from_data(result.shape[found[1]], self.where)
+        if found and is_symbolic(count):
+            shape = [count if dim == found[1] else size for dim, size in enumerate(found[0])]
+            output = like_observed(operands[0].like(shape), result)
+            if output is not None:
+                return data_sizes.counting(op, count, found[1]).emit(operands, options, output)
+        self._pin_sizes()
+        output = map_leaves(Tensor, Proxy.describing, result)
+        return boundary.data_dependent(op).emit((self.where, _shapes(result), *operands), options, output)
 
     def note_generators(self, values: Any) -> None:
         for value in values:
@@ -117,10 +148,13 @@ class OperatorRecorder:
                 ) from None
             if output is not NotImplemented:
                 return output
-        output = map_leaves(Tensor, Proxy.describing, result)
-        if torch.Tag.dynamic_output_shape in op.tags and _shape_depends_on_data(op, operands, options):
-            return boundary.data_dependent(op).emit((self.where, _shapes(result), *operands), options, output)
-        return sym.emit(operands, options, output, effects=Effect.NONE if sym.meta else Effect.RAISES)
+        if _shape_depends_on_data(op, operands, options):
+            return self._emit_sized_by_data(op, operands, options, result)
+        output = self._describe(sym, operands, options, result)
+        output = sym.emit(operands, options, output, effects=Effect.NONE if sym.meta else Effect.RAISES)
+        if results and not sym.meta and torch_internals.operator_name(op)[0] != "aten":
+            boundary.check_shapes.emit((op, self.where, _shapes(result), proxies_in(output)), {}, None)
+        return output
 
     def _adopt(self, result: Any, output: Any, given: list[Tensor], operands: Any) -> None:
         """Enters the new tensors that an operator returned."""
@@ -167,16 +201,21 @@ class OperatorRecorder:
             return result
         source = self._operand(base, grad_enabled)
         cut = "detach" if source is not parent.read() else ""
+        (source, *rest), kwargs = self._lift(op, (source, *rest), kwargs)
         if op is aten.as_strided.default:
+            self._pin_sizes()
+            map_symbolic(pin, (parent.buffer.value.shape, parent.buffer.value.strides))
             self._strided_view(result, parent, cut, explicit_offset=len(args) > 3 and args[3] is not None)
             return result
         plain = not (base.is_neg() or base.is_conj())
         output = self._emit(op, (source, *rest), kwargs, result, plain)
-        likes = map_leaves(Tensor, _metadata, result)
+        likes, split = map_leaves(Tensor, _metadata, result), object()
         for place, (tensor, proxy) in enumerate(zip(tensors_in(result), proxies_in(output), strict=True)):
             take = functools.partial(self._take_again, op, rest, kwargs, likes, plain, place, bool(cut))
             ref = self.tensors.add_view(tensor, parent, take, cut)
             ref.proxy, ref.version = proxy, parent.buffer.version
+            if "unsafe_split" in op.__name__ and parent.piece is None:
+                ref.piece = Piece(split, place)
             proxy.requires_grad = source.requires_grad and is_differentiable(proxy.dtype)
         return result
 
@@ -225,6 +264,7 @@ class OperatorRecorder:
         self.tensors.refs[tensor] = self.tensors.ref(view)
         self.operands.clear()
         if found is not None:
+            self._pin_sizes()
             found.layout_changes.append((op, args[1:], kwargs))
         return run_operator(op, args, kwargs)
 
@@ -272,7 +312,12 @@ class OperatorRecorder:
             output = map_leaves(
                 Tensor, lambda t: Proxy.describing(t) if any(t is f for f in fresh) else None, result
             )
-            copies = map_leaves(Tensor, Proxy.describing, tuple(written))
+            if fresh or shapes != _shapes(targets):
+                self._pin_sizes()
+                copies = map_leaves(Tensor, Proxy.describing, tuple(written))
+            else:
+                before = tuple(argument_at(operands, options, place) for place in places)
+                copies = map_proxies(lambda proxy: proxy.like(strides=proxy.strides), before)
             on_copies(op, places).emit(operands, options, (output, copies))
             values = proxies_in(copies)
             if torch.Tag.dynamic_output_shape in op.tags:
@@ -288,6 +333,8 @@ class OperatorRecorder:
 
     def _store(self, target: Tensor, value: Proxy, old_shape: Any, grad_enabled: bool) -> None:
         ref = self.tensors.ref(target)
+        if ref.read().requires_grad and not (target.requires_grad or value.requires_grad):
+            grad_enabled = False  # It was detached inside a torch function, such as `embedding`.
         if target.shape == old_shape:
             ref.write(value, grad_enabled)
         elif ref.buffer.input is None and 0 in old_shape:
@@ -308,6 +355,8 @@ def _shapes(tree: Any) -> list[tuple[int, ...]]:
 
 
 def _shape_depends_on_data(op: Any, operands: Any, options: Any) -> bool:
+    if torch.Tag.dynamic_output_shape not in op.tags:
+        return op is aten._pack_padded_sequence.default  # It lacks the tag.
     if op is aten.index.Tensor:
         return any(index.dtype in (torch.bool, torch.uint8) for index in proxies_in(operands[1]))
     return options.get("output_size") is None

@@ -1,28 +1,17 @@
 """Completes the prologue, once the rehearsal has shown which tensors and settings mattered."""
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tracecomp.ir import Trace, layout
+from tracecomp.ir.sizes import FUNCTIONS, Sizes, hint, map_symbolic
 from tracecomp.tracer import objects
-from tracecomp.tracer.errors import Raised
 from tracecomp.tracer.memory import Input
+from tracecomp.tracer.overlap import InputsOverlap, shared_spans, writes_overlap
 from tracecomp.tracer.snapshot import Node, Snapshot, guard_line
-
-
-def writes_overlap(tensors: Sequence[Tensor], spans: Sequence[tuple[int, bool]]) -> bool:
-    """Whether a tensor that is written shares bytes with another. Each span is (bytes, is written)."""
-    end_of_any = end_of_written = 0
-    for start, (size, written) in sorted(zip(map(Tensor.data_ptr, tensors), spans)):
-        if size and start < (end_of_any if written else end_of_written):
-            return True
-        end_of_any = max(end_of_any, start + size)
-        end_of_written = max(end_of_written, start + size) if written else end_of_written
-    return False
 
 
 def finish_prologue(
@@ -34,6 +23,11 @@ def finish_prologue(
 ) -> Trace:
     """`prologue(args, kwargs)` gives (tensors, objects), or the name of the first thing that has changed."""
     source = snapshot.source
+    variables, last = snapshot.variables, ""
+    if variables.expressions:
+        source.statements += [f"sizes = [{', '.join(variables.expressions)}]", variables.sizes.unpacking("sizes")]
+        source.constants.update(FUNCTIONS)
+        last = "sizes, "
     for found in inputs:
         _guard_tensor(snapshot, found)
     _guard_distinct(snapshot, written)
@@ -44,17 +38,30 @@ def finish_prologue(
             continue  # It takes arguments.
         if objects.is_atom(value):
             snapshot.guard(f"{source.constant(getter)}() != {source.constant(value)}", f"{getter.__name__}()")
-    tensors = source.assign(f"({''.join(f'{found.node.expression}, ' for found in inputs)})")
+    tensors = source.assign(f"({''.join(f'{found.node.expression}, ' for found in inputs)}{last})")
     if any(found.write_modes for found in inputs) and len(inputs) > 1:
         spans = [(_span(found), bool(found.write_modes)) for found in inputs]
-        if writes_overlap([found.node.value for found in inputs], spans):
-            raise Raised("it writes to a tensor that shares memory with another input", "Pass a clone")
-        check = f"{source.constant(writes_overlap)}({tensors}, {source.constant(spans)})"
+        values = [found.node.value for found in inputs]
+        if writes_overlap(values, map_symbolic(hint, spans)):
+            raise InputsOverlap(shared_spans(values, [is_written for _, is_written in spans]))
+        check = f"{source.constant(writes_overlap)}({tensors}, {tuple(spans)!r})"
         snapshot.guard(check, "which inputs share memory")
-    return source.as_trace("prologue", "args, kwargs", f"{tensors}, ({''.join(f'{e}, ' for e in fetched)})")
+    return source.as_trace("prologue", "args, kwargs", f"{tensors}, ({''.join(f'{e}, ' for e in fetched)}{last})")
+
+
+def add_size_guards(prologue: Trace, sizes: Sizes) -> Trace:
+    """Those that need a size decided by data are checked by the operator that decides it."""
+    *body, result = prologue.bound_symbols
+    for condition, guard in sizes.guards.items():
+        if not any(sizes.variables[place].from_data for place in guard.variables):
+            origins = ", ".join(f"{sizes.variables[p].name} = {sizes.variables[p].origin}" for p in sorted(guard.variables))
+            body.append(result.replace(args=(guard_line(f"not ({condition})", f"whether {condition}, for {origins},"),)))
+    return prologue.replace(bound_symbols=[*body, result])
 
 
 def _span(found: Input) -> int:
+    if found.is_rebased:
+        return 0
     return layout.extent(found.proxy.shape, found.proxy.strides) * found.proxy.dtype.itemsize
 
 
@@ -68,6 +75,9 @@ def _guard_tensor(snapshot: Snapshot, found: Input) -> None:
         "device": f"not {name}.is_cpu" if tensor.is_cpu else f"{name}.device != {constant(tensor.device)}",
         "requires_grad": f"{name}.requires_grad is not {tensor.requires_grad}",
     }
+    if found.proxy in snapshot.variables.varying:  # These wait until the variables have their values.
+        del checks["shape"], checks["stride()"]
+        _guard_varying_layout(snapshot, found)
     if tensor.requires_grad:
         checks["is_leaf"] = f"{name}.is_leaf is not {tensor.is_leaf}"
     if type(tensor) is not torch.nn.Parameter and (tensor.is_floating_point() or tensor.is_complex()):
@@ -83,15 +93,21 @@ def _guard_tensor(snapshot: Snapshot, found: Input) -> None:
     node.later_guards[:0] = [guard_line(failure, f"{node.path}.{what}") for what, failure in checks.items()]
 
 
+def _guard_varying_layout(snapshot: Snapshot, found: Input) -> None:
+    name, path, proxy = found.node.expression, found.node.path, found.proxy
+    snapshot.guard(f"{name}.shape != {proxy.shape}", f"{path}.shape")
+    strides = snapshot.source.assign(f"{name}.stride()")
+    differ = [f"{strides}[{dim}] != {proxy.strides[dim]}" for dim, size in enumerate(proxy.shape) if hint(size) > 1]
+    snapshot.guard(" or ".join(differ) or "False", f"{path}.stride()")
+
+
 def _guard_distinct(snapshot: Snapshot, written: set[Node]) -> None:
     """Objects that were two must not now be one: `is` would answer otherwise, and stores would collide."""
     groups: dict[type, list[Node]] = collections.defaultdict(list)
     for node in snapshot.nodes.values():
         kind = type(node.value)
         by_identity = node.expression in snapshot.source.constants
-        common = kind in (dict, list, collections.OrderedDict, set) and not (
-            node.is_argument or node in written
-        )
+        common = node.is_module_table and not (node.is_argument or node in written)
         has_identity = kind is not tuple and (node.stores or node.items is not None)
         if has_identity and not (by_identity or common or node.expression == "kwargs"):
             groups[kind].append(node)

@@ -41,7 +41,7 @@ _TORCH_GETTER = re.compile(r"_?(cuda_|mps_|xpu_|accelerator_)?(is|get|has|are|le
 # Modes whose effect shows in the operators that are recorded. The recorder checks that they end as they began.
 _TORCH_MODES = re.compile(
     r".*(autocast|torch_function|sdp_use|sdp_priority|log_api|_set_grad_enabled|fwd_grad_enabled"
-    r"|saved_tensors_default_hooks|unwrap_if_dead|_infer_size|_parse_to|_is_alias_of)"
+    r"|saved_tensors_default_hooks|unwrap_if_dead|_infer_size|_parse_to|_is_alias_of|_group_tensors)"
 )
 
 
@@ -79,6 +79,10 @@ def is_pure(builtin: Any) -> bool:
             return name not in _IMPURE_BUILTINS
         numeric = module.startswith("numpy") and "random" not in module
         return module in _PURE_MODULES or numeric or f"{module}.{name}" in _PURE_FUNCTIONS or not module
+    if name == "acquire":  # Unlike a `with` block, it may leave the lock held.
+        return False
+    if isinstance(owner, torch.Generator) and name == "get_state":  # A trace cannot use the result.
+        return True
     kind = owner if isinstance(owner, type) else type(owner)
     numeric = is_numpy(owner, "ndarray") or is_numpy(owner, "generic") or is_numpy(owner, "ufunc")
     return issubclass(kind, _PURE_OWNERS) or numeric or name in _OBJECT_METHODS

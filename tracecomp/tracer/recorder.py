@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,16 +14,22 @@ from torch.overrides import TorchFunctionMode
 from tracecomp import torch_internals
 from tracecomp.ir import BoundSymbol, Builder, Effect, Proxy, Symbol, layout, proxies_in
 from tracecomp.ir.builder import no_builder
-from tracecomp.ir.proxy import map_leaves
+from tracecomp.ir.proxy import map_leaves, tensors_in
+from tracecomp.ir.sizes import hint, is_symbolic, map_symbolic, numbers_in, pin
 from tracecomp.ops import prims
 from tracecomp.ops.calls import call_symbol
 from tracecomp.ops.dtypes import is_differentiable
-from tracecomp.tracer import call_rules
-from tracecomp.tracer.errors import NeedsAutograd, Raised, Untraceable
-from tracecomp.tracer.operators import OperatorRecorder, run_operator, tensors_in, written_places
+from tracecomp.tracer import call_rules, size_calls
+from tracecomp.tracer.errors import NeedsAutograd, Raised, Unsupported, Untraceable
+from tracecomp.tracer.graph_edits import HOOKS, GraphEdits, accumulate_gradients
+from tracecomp.tracer.operators import OperatorRecorder, run_operator, written_places
+from tracecomp.tracer.size_arguments import SizeArguments
+from tracecomp.tracer.size_calls import RESTATED
 from tracecomp.tracer.snapshot import guard_line
 from tracecomp.tracer.tensors import TensorTable, with_dummy_history
 from tracecomp.tracer.watcher import Watcher
+
+_CURRENT_GPU = torch.device("cuda")
 
 
 @dataclass
@@ -38,7 +45,8 @@ class Recorder:
     def __init__(self, builder: Builder, watcher: Watcher, tensors: TensorTable, keeps_saved: bool) -> None:
         self.builder, self.watcher, self.tensors = builder, watcher, tensors
         self.operators = OperatorRecorder(tensors)
-        self.keeps_saved = keeps_saved
+        self.sizes = tensors.snapshot.variables.sizes
+        self.keeps_saved, self.edits = keeps_saved, GraphEdits(tensors)
         self.calls: list[Call] = []
         # While set, operators belong to something that is recorded whole, and are only shown to this.
         self.observer: Callable[[Any, Any, Any], None] | None = None
@@ -75,17 +83,23 @@ class Recorder:
 
     def _pack(self, tensor: Tensor) -> Tensor | None:
         with self.emitting(), torch_internals.function_modes_disabled():
+            packed = tensor.detach() if self.keeps_saved else None
             if ref := self.tensors.find(tensor):
-                ref.buffer.saved = True
-            return tensor.detach() if self.keeps_saved else None
+                ref.buffer.saved.add(ref.piece)
+                ref.buffer.packed += [] if packed is None else [weakref.ref(packed)]
+            return packed
 
     def on_operator(self, op: Any, args: Any, kwargs: Any) -> Any:
         namespace = torch_internals.operator_name(op)[0]
         if self.watcher.failure is not None:
             raise self.watcher.failure
         self.drew |= torch.Tag.nondeterministic_seeded in op.tags
+        if kwargs.get("device") == _CURRENT_GPU:
+            self.watcher.settings_read[torch.cuda.current_device] = None
         if namespace == "profiler":
             return op(*args, **kwargs)
+        if self.watcher.cudnn_blocks and call_rules.obeys_cudnn_flags(op, tensors_in(args)):
+            raise Untraceable(f"it runs {op} under cudnn.flags", "Set the flags outside the function")
         if "c10d" in namespace:
             raise Untraceable("it calls a collective")
         if self.observer is not None or self.watcher.muted is not None:
@@ -106,22 +120,35 @@ class Recorder:
     def on_call(self, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
         name, given = call_rules.name_of(fn), tensors_in((args, kwargs))
         unrecorded = self.observer is not None or self.watcher.muted is not None
-        if not unrecorded and name in call_rules.REFUSED:
-            raise Untraceable(f"it uses Tensor.{name}, which {call_rules.REFUSED[name]}")
-        if getattr(fn, "__name__", "") in ("__set__", "__delete__") and name != "requires_grad":
-            raise Untraceable(
-                f"it assigns to a tensor's .{name}", "Use copy_, or assign outside the function"
+        if name == "_nested_tensor_from_mask":
+            raise Unsupported(
+                "nn.TransformerEncoder's inference path makes a nested tensor, which zeroes padded positions",
+                "Build the encoder with enable_nested_tensor=False",
             )
-        if name == "grad" and fn is not torch.autograd.grad:
-            return self._read_grad(args[0])
         if any(self.tensors.stand_in(tensor) is not tensor for tensor in given):
             args, kwargs = _replace_tensors(self.tensors.stand_in, (args, kwargs))
             given = tensors_in((args, kwargs))
+        if name == "grad_fn" and args[0].is_leaf:
+            return None
+        if not unrecorded and name in call_rules.REFUSED:
+            raise Untraceable(f"it uses Tensor.{name}, which {call_rules.REFUSED[name]}")
+        if getattr(fn, "__name__", "") in ("__set__", "__delete__") and name != "requires_grad":
+            return self._assign(fn, name, unrecorded, *args)
+        if name == "grad" and fn is not torch.autograd.grad:
+            return self.edits.read_grad(args[0])
+        if name in HOOKS and not unrecorded:
+            self.opaque_to_inner_grad = name
+            return self.edits.add_hook(fn, *args, *kwargs.values())
+        if fn is Tensor.backward and not unrecorded:
+            return self._backward(*args, **kwargs)
         if name in call_rules.METADATA and getattr(fn, "__name__", "") != "__set__":
             self._guard_rare_metadata(name, given)
-            return fn(*args, **kwargs)
+            return self._read_metadata(fn, name, args, kwargs, given, unrecorded)
         if unrecorded:
-            result = fn(*args, **kwargs)
+            args, kwargs = map_symbolic(pin, (args, kwargs))
+            return fn(*args, **kwargs)  # A Function was given stand-ins, and has to get them back.
+        if fn in RESTATED and (result := self._restate(fn, args, kwargs, given)) is not NotImplemented:
+            pass
         elif isinstance(fn, Symbol):
             result = self._call_custom_symbol(fn, args, kwargs)
         elif name in ("requires_grad_", "requires_grad"):
@@ -132,6 +159,44 @@ class Recorder:
             )
             result = self._record_call(fn, name, args, kwargs, given) if result is NotImplemented else result
         return _replace_tensors(self.tensors.original, result)
+
+    def _assign(self, fn: Any, name: str, unrecorded: bool, tensor: Tensor, *value: Any) -> None:
+        if name == "_backward_hooks" and unrecorded:  # `mark_dirty` resets them.
+            fn(tensor, *value)
+        elif name == "grad" and not unrecorded:
+            self.edits.store_grad(tensor, value[0] if value else None)
+        elif name == "data" and not unrecorded and value and isinstance(value[0], Tensor):
+            self.edits.store_data(tensor, value[0])
+        else:
+            raise Untraceable(f"it assigns to a tensor's .{name}", "Assign outside the function")
+
+    def _backward(
+        self, root: Tensor, gradient: Any, retain_graph: Any, create_graph: bool, inputs: Any
+    ) -> None:
+        if create_graph:
+            raise Untraceable("it calls backward(create_graph=True)", "Use torch.autograd.grad")
+        leaves = self.edits.leaves_to_accumulate(root, inputs)
+        with self._function_mode:
+            accumulate_gradients(root, leaves, gradient, retain_graph)
+
+    def _read_metadata(self, fn: Any, name: str, args: Any, kwargs: Any, given: list[Tensor], plain: bool) -> Any:
+        args, kwargs = map_symbolic(pin, (args, kwargs))
+        result = fn(*args, **kwargs)
+        if plain or not self.sizes.variables or name not in size_calls.LAYOUT_METADATA:
+            return result
+        return size_calls.read_metadata(name, self.tensors.ref(given[0]).read(), result, args, kwargs)
+
+    def _has_symbolic_sizes(self, args: Any, kwargs: Any, given: list[Tensor]) -> bool:
+        if not self.sizes.variables:
+            return any(map(is_symbolic, numbers_in((args, kwargs))))  # left by an earlier rehearsal
+        shapes = [self.tensors.ref(tensor).read().shape for tensor in given]
+        return any(map(is_symbolic, numbers_in((args, kwargs, shapes))))
+
+    def _restate(self, fn: Any, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
+        if not self._has_symbolic_sizes(args, kwargs, given):
+            return NotImplemented
+        with self._function_mode:
+            return RESTATED[fn](*args, **kwargs)
 
     def _reenter(self, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
         with self._function_mode:
@@ -151,8 +216,15 @@ class Recorder:
         operators.consumed.clear()
         start = len(emitted)
         buffers = {buffer: buffer.version for buffer in (self.tensors.ref(tensor).buffer for tensor in given)}
+        plain_args, plain_kwargs, symbolic = args, kwargs, None
+        if self._has_symbolic_sizes(args, kwargs, given):
+            symbolic = SizeArguments(fn, name, args, kwargs, list(operands.values()))
+            plain_args, plain_kwargs = map_symbolic(hint, (args, kwargs))
+        if fn is torch.autograd.grad:  # Torch's backward formulas have kept sizes as integers.
+            self.sizes.pin_all()
+        operators.symbolic = symbolic
         try:
-            result = call_rules.EQUIVALENTS.get(fn, fn)(*args, **kwargs)
+            result = call_rules.EQUIVALENTS.get(fn, fn)(*plain_args, **plain_kwargs)
         except Exception as error:
             if len(emitted) > start:  # It may have depended on data that no guard covers.
                 raise Raised(
@@ -160,7 +232,9 @@ class Recorder:
                 ) from None
             raise
         finally:
-            operators.operands, operators.cut = {}, ""
+            operators.operands, operators.cut, operators.symbolic = {}, "", None
+        if symbolic is not None:
+            symbolic.finish()
         results = tensors_in(result)
         self._guard_values_read_directly(name, given, results, result, operands)
         if name == "detach_":
@@ -195,9 +269,9 @@ class Recorder:
             is_index = not is_differentiable(tensor.dtype) and not call_rules.reads_only_metadata_of_others(
                 name
             )
-            is_item = name in call_rules.CONSTRUCTORS and (name != "new_tensor" or tensor is not given[0])
+            is_item = name in call_rules.CONSTRUCTORS and (name[:3] != "new" or tensor is not given[0])
             silent = not results and not self.operators.consumed and result not in (NotImplemented, ())
-            if name == "tolist" or is_item or is_index:
+            if name in call_rules.NUMBER_READERS or is_item or is_index:
                 self.operators.guard_value(operands[id(tensor)], tensor)
             elif silent and name not in ("type", "__setitem__"):
                 raise Untraceable(f"it calls {name}, which reads a tensor in a way that cannot be guarded")
@@ -208,7 +282,8 @@ class Recorder:
         if ref.parent is None or ref.buffer.input is not None or ref.buffer.frozen:
             return
         proxy = ref.read()
-        covers = proxy.nbytes == ref.buffer.value.nbytes and layout.is_dense(proxy.shape, proxy.strides)
+        whole = ref.buffer.value
+        covers = proxy.dtype is whole.dtype and proxy.numel() == whole.numel() and layout.is_dense(proxy.shape, proxy.strides)
         if covers and not (tensor.is_conj() or tensor.is_neg()):
             self.tensors.add(tensor, proxy).buffer.saved = ref.buffer.saved
 
@@ -225,7 +300,10 @@ class Recorder:
         operands, options = map_leaves(
             Tensor, lambda t: self.tensors.operand(t, grad_enabled), (args, kwargs)
         )
-        output = sym(*operands, **options)
+        with torch_internals.dispatch_modes_disabled():  # Its shape rule may run torch on meta tensors.
+            output = sym(*operands, **options)
+        args, kwargs = map_symbolic(hint, (args, kwargs))
+        self.drew |= Effect.RANDOM in sym.effects
         with torch_internals.dispatch_modes_disabled(), torch.no_grad(), no_builder():
             result = sym.fn(*args, **kwargs)
             carries = any(proxy.requires_grad for proxy in proxies_in((operands, options)))
@@ -234,7 +312,7 @@ class Recorder:
             def adopt(tensor: Tensor) -> Tensor:
                 proxy = next(proxies)
                 proxy.requires_grad = carries and is_differentiable(proxy.dtype)
-                tensor = prims.run_copy(tensor, proxy.strides)
+                tensor = prims.run_copy(tensor, map_symbolic(hint, proxy.strides))
                 tensor = with_dummy_history(tensor) if proxy.requires_grad else tensor
                 self.tensors.add(tensor, proxy)
                 return tensor
@@ -255,13 +333,6 @@ class Recorder:
                 raise Untraceable(f"it makes {found.node.path} require grad after using it", "Do that first")
             self.tensors.operand(tensor, grad_enabled=True)
         return result
-
-    def _read_grad(self, tensor: Tensor) -> Tensor | None:
-        node = self.tensors.snapshot.node_of(self.tensors.original(tensor))
-        if node is None:
-            return None  # Nothing in a rehearsal accumulates into .grad.
-        self.tensors.snapshot.add_grad(node)
-        return node.value.grad
 
     def _guard_rare_metadata(self, name: str, given: list[Tensor]) -> None:
         found = (

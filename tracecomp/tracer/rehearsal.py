@@ -1,6 +1,7 @@
 """One rehearsal, from stand-ins to a trace. It leaves no mark, whether it succeeds or not."""
 
 import contextlib
+import contextvars
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,13 +11,18 @@ import torch
 from torch import Tensor
 
 from tracecomp.ir import Builder, Effect, InvalidTrace, Proxy, Trace
-from tracecomp.ops import boundary, prims
+from tracecomp.ir.builder import ACTIVE_BUILDER
+from tracecomp.ir.printer import as_written
+from tracecomp.ir.sizes import Sizes
 from tracecomp.tracer.autograd_parts import AutogradParts
+from tracecomp.tracer.commit import commit
+from tracecomp.tracer.dynamic import SizeHistory, Variables
 from tracecomp.tracer.epilogue import Epilogue
-from tracecomp.tracer.errors import NeedsAutograd, Raised, Untraceable
+from tracecomp.tracer.errors import FilledCache, NeedsAutograd, Raised, Unsupported, Untraceable
 from tracecomp.tracer.memory import Input
 from tracecomp.tracer.modes import RandomState, TorchModes
 from tracecomp.tracer.operators import BORROWED
+from tracecomp.tracer.overlap import InputsOverlap, Span
 from tracecomp.tracer.prologue import finish_prologue
 from tracecomp.tracer.recorder import Recorder, group_calls
 from tracecomp.tracer.snapshot import Snapshot
@@ -40,37 +46,58 @@ class Recording:
     differentiable: set[Proxy]  # the outputs that require grad in eager mode
     generators: list[torch.Generator]
     logged: bool  # the rehearsal wrote to a log, so this call may use the trace but no later one may
+    sizes: Sizes
 
 
 def is_recording() -> bool:
     return getattr(_thread, "recording", False)
 
 
-def record(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], may_log: bool) -> Recording:
+def record(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], may_log: bool, history: SizeHistory) -> Recording:
     """Raises Untraceable if the call has to run eagerly."""
+    full_autograd, caches_filled = False, False
+    spans: dict[int, Span] = {}
     with _one_at_a_time:
-        try:
-            return _Rehearsal(may_log, full_autograd=False).run(fn, args, kwargs)
-        except NeedsAutograd:
-            pass
-        return _Rehearsal(may_log, full_autograd=True).run(fn, args, kwargs)
+        while True:  # Each thing that is learnt too late costs one more rehearsal.
+            try:
+                rehearsal = _Rehearsal(may_log, history, full_autograd, spans)
+                return contextvars.copy_context().run(rehearsal.run, fn, args, kwargs)
+            except NeedsAutograd:
+                if full_autograd:
+                    raise
+                full_autograd = True
+            except FilledCache:
+                if caches_filled:
+                    raise
+                caches_filled = True
+            except InputsOverlap as overlap:
+                if spans or not overlap.spans:
+                    raise
+                spans, history = overlap.spans, SizeHistory(dynamic=False)
+
+
+def _line_being_compiled() -> str:
+    builder = ACTIVE_BUILDER.get()
+    return str(builder.source) if builder and builder.source else "a compiler pass"
 
 
 class _Rehearsal:
-    def __init__(self, may_log: bool, full_autograd: bool) -> None:
-        self.builder, self.snapshot = Builder(), Snapshot()
+    def __init__(self, may_log: bool, history: SizeHistory, full_autograd: bool, spans: dict[int, Span]) -> None:
+        self.builder, self.snapshot = Builder(), Snapshot(Variables(history))
         self.watcher = Watcher(self.snapshot, may_log)
-        self.tensors = TensorTable(self.snapshot, tracks_grad=full_autograd or torch.is_grad_enabled())
+        self.tensors = TensorTable(self.snapshot, full_autograd or torch.is_grad_enabled(), spans)
         self.recorder = Recorder(self.builder, self.watcher, self.tensors, keeps_saved=full_autograd)
         self.views: set[Proxy] = set()
+        self.sizes = self.snapshot.variables.sizes
 
     def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
         with self._leaving_no_mark():
-            self.snapshot.add_root(args, "args", parameter="args")
-            self.snapshot.add_root(kwargs, "kwargs", parameter="kwargs")
+            args, kwargs = self.snapshot.add_arguments(args, kwargs)
             self.snapshot.add_root(fn, "self" if hasattr(fn, "__self__") else "function")
             epilogue = Epilogue(self.snapshot, self.tensors.original)
-            epilogue_trace = epilogue.write(self._call(fn, args, kwargs))
+            result = self._call(fn, args, kwargs)
+            self.snapshot.check_caches()
+            epilogue_trace = epilogue.write(result, self.recorder.edits.finish())
             written = {node for node, _ in self.snapshot.changed_containers()}
             written |= {store.node for store, _ in self.snapshot.changed_fields()}
             with self.builder:
@@ -82,7 +109,7 @@ class _Rehearsal:
             differentiable = {
                 p for p, t in zip(trace.outputs, epilogue.tensors) if p.requires_grad and t.requires_grad
             }
-            facts = self.views, unsaved, parameters, differentiable, generators, self.watcher.logged
+            facts = self.views, unsaved, parameters, differentiable, generators, self.watcher.logged, self.sizes
             return Recording(prologue, trace, epilogue_trace, *facts)
 
     @contextlib.contextmanager
@@ -92,8 +119,11 @@ class _Rehearsal:
         try:
             yield
         except Untraceable as failure:
+            failure.had_variables = bool(self.sizes.variables)
             by_data = any(Effect.GUARDS in bsym.effects for bsym in self.builder.bound_symbols)
-            if not by_data and not isinstance(failure, (Raised, NeedsAutograd)):
+            if isinstance(failure, Unsupported) or not (
+                by_data or isinstance(failure, (Raised, NeedsAutograd))
+            ):
                 failure.prologue = finish_prologue(self.snapshot, [], (), set(), ())
             raise
         finally:
@@ -106,13 +136,15 @@ class _Rehearsal:
             modes.restore()
             torch.clear_autocast_cache()
             self.watcher.interceptors, self.watcher.failure = {}, None
+            self.recorder.edits.release()
             self.snapshot.release()
             self.tensors.release()
 
     def _call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         AutogradParts(self.recorder)
         modes, result = TorchModes.current(), None
-        _thread.recording = True
+        _thread.recording = self.sizes.recording = True
+        self.sizes.where = lambda: str(self.watcher.user_line() or self.builder.source)
         try:
             with self.recorder.recording():
                 result = self.watcher.run(fn, args, kwargs)
@@ -126,7 +158,8 @@ class _Rehearsal:
         except Untraceable as failure:
             self.watcher.failure = self.watcher.failure or failure
         finally:
-            _thread.recording = False
+            _thread.recording = self.sizes.recording = False
+            self.sizes.where = _line_being_compiled
         if self.watcher.failure is not None:
             raise self.watcher.failure
         if TorchModes.current() != modes or self.builder.scope is not None:
@@ -142,8 +175,7 @@ class _Rehearsal:
             raise Untraceable(f"it returns {BORROWED}", "Return a clone")
         if new_values and any(bsym.scope is not None for bsym in self.builder.bound_symbols):
             self._check_no_write_in_scope(new_values)
-        for found in inputs:
-            self._commit(found, new_values.get(found))
+        self.views |= commit(inputs)
 
         outputs = []
         for tensor, ref in zip(results, refs):
@@ -161,10 +193,10 @@ class _Rehearsal:
         unsaved = {ref.buffer.value for ref in refs if not ref.buffer.saved and ref.buffer.input is None}
         for found in inputs:
             is_parameter = found.node.value.requires_grad and found.node.value.is_leaf
-            if found.write_modes or not (found.buffer.saved or is_parameter):
+            if found.write_modes or found.gets_new_data or not (found.buffer.saved or is_parameter):
                 unsaved.add(found.proxy)
         bsyms = group_calls(self.builder.bound_symbols, self.recorder.calls, outputs)
-        labels = {found.proxy: found.node.path for found in inputs}
+        labels = {found.proxy: as_written(found.node.path) for found in inputs}
         return Trace(
             list(labels), bsyms, tuple(outputs), "record", names=self.builder.names, labels=labels
         ), unsaved
@@ -179,26 +211,3 @@ class _Rehearsal:
                 and not targets.isdisjoint(bsym.inputs)
             ):
                 raise Untraceable("it writes to a tensor that a checkpointed block uses", source=bsym.source)
-
-    def _commit(self, found: Input, value: Proxy | None) -> None:
-        """Makes the call's writes to one input real."""
-        whole = found.proxy
-        if value is not None:
-            if "tracked" in found.write_modes and value.requires_grad:
-                written = prims.copy_(whole, value)
-            else:
-                unseen = boundary.data_of if found.write_modes == {"data"} else boundary.detached
-                target = (
-                    unseen(whole) if found.node.value.requires_grad or unseen is boundary.data_of else whole
-                )
-                written = prims.copy_(target, prims.stop_gradient(value) if value.requires_grad else value)
-            whole = found.buffer.value = boundary.after_write(whole, written)
-            whole.requires_grad = value.requires_grad
-            found.buffer.version += 1
-            self.views.add(whole)
-        if found.layout_changes:
-            if value is None:
-                raise Untraceable(
-                    f"it changes the shape of {found.node.path} in place", "Use the out-of-place form"
-                )
-            boundary.relayout.emit((whole, tuple(found.layout_changes)), {}, None)

@@ -8,20 +8,21 @@ import collections
 import contextvars
 import enum
 import functools
-import logging
 import operator
 import re
-import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from tracecomp.tracer import objects
-from tracecomp.tracer.errors import Untraceable
+from tracecomp import torch_internals
+from tracecomp.ir.sizes import is_symbolic
+from tracecomp.tracer import kinds, objects
+from tracecomp.tracer.dynamic import Variables
+from tracecomp.tracer.errors import FilledCache, Untraceable
 from tracecomp.tracer.objects import MISSING, DescriptorFields, DictFields, Fields, is_atom, same
 from tracecomp.tracer.purity import is_pure
 from tracecomp.tracer.source import Source
@@ -29,16 +30,6 @@ from tracecomp.tracer.source import Source
 MAX_OBJECTS = 500_000
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 _DEFAULTS = {name: vars(types.FunctionType)[name] for name in ("__defaults__", "__kwdefaults__")}
-_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
-_PARTS: dict[type, tuple[str, ...]] = {
-    types.MethodType: ("__func__", "__self__"),
-    functools.partial: ("func", "args", "keywords"),
-    property: ("fget", "fset"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    slice: ("start", "stop", "step"),
-}
-_FIXED_PACKAGES = ("tracecomp.", "torch._ops", "torch._library", "torch.backends", "typing", "re.", "abc")
 
 
 @dataclass(eq=False)
@@ -53,6 +44,16 @@ class Node:
     items: tuple[Any, ...] | None = None  # a mutable container's, as they were
     stores: list["Store"] = field(default_factory=list)
     later_guards: list[str] = field(default_factory=list)
+    is_unread: bool = False  # a list or deque that code has only appended to, so its items are not guarded
+    appends: int = 0
+
+    @property
+    def is_module_table(self) -> bool:
+        """One of the many dicts and sets that every nn.Module keeps for itself."""
+        return self.key in kinds.MODULE_TABLES and type(self.value) in _EMPTY
+
+    def appended_items(self, items: tuple[Any, ...]) -> tuple[Any, ...]:
+        return items[max(0, len(items) - self.appends) :]
 
 
 @dataclass(eq=False)
@@ -79,12 +80,16 @@ class Store:
 
 
 class Snapshot:
-    def __init__(self) -> None:
+    def __init__(self, variables: Variables) -> None:
+        self.variables = variables
         self.source = Source()
         self.nodes: dict[int, Node] = {}
         self.arrays: list[tuple[Node, Any]] = []
         self.function_codes: set[types.CodeType] = set()
+        self._caches: list[Node] = []
         self._names: set[str] = set()
+        self._consumed: set[str] = set()  # names that code uses for more than calling `append`
+        self._unread: dict[str, list[Node]] = collections.defaultdict(list)  # by the names that lead to them
         self._waiting: dict[Any, list[Callable[[], None]]] = collections.defaultdict(list)  # by name or code
         self._entered: set[types.CodeType] = set()
         self._work: collections.deque[Callable[[], None]] = collections.deque()
@@ -95,7 +100,24 @@ class Snapshot:
         self._visit(value, parameter or self.source.constant(value), path, is_argument=bool(parameter))
         self._drain()
 
-    def add_names(self, names: Iterable[str]) -> None:
+    def add_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """Returns them with variables in place of the numbers that vary."""
+
+        def vary(value: Any, expression: str) -> Any:
+            return self._variable(value, expression, expression, is_argument=True)
+
+        args = tuple(vary(value, f"args[{place}]") for place, value in enumerate(args))
+        kwargs = {key: vary(value, f"kwargs[{key!r}]") for key, value in kwargs.items()}
+        self.add_root(args, "args", parameter="args")
+        self.add_root(kwargs, "kwargs", parameter="kwargs")
+        return args, kwargs
+
+    def add_names(self, names: Sequence[str], consumed: Iterable[str] | None = None) -> None:
+        """Code may read attributes with these names. Unless a name is `consumed`, it only appends to it."""
+        for name in names if consumed is None else consumed:
+            self._consumed.add(name)
+            for node in self._unread.pop(name, ()):
+                self._read_items(node)
         for name in names:
             if name not in self._names:
                 self._names.add(name)
@@ -112,26 +134,50 @@ class Snapshot:
         pending, followed = [(namespace, list(names))], set()
         for members, wanted in pending:
             store = self._namespace(members)
+            missing = {name for name in wanted if name not in members and name not in store.before}
+            if missing and not kinds.is_library(members.get("__name__")):
+                failure = f"not {store.expression}.keys().isdisjoint({self.source.constant(missing)})"
+                self.guard(failure, f"the names in {store.node.path}")
             for name in wanted:
                 store.before.setdefault(name, members.get(name, MISSING))
                 value = store.before[name]
                 if value is not MISSING:
                     self._read(store, name)
                 if isinstance(value, types.ModuleType) and id(value) not in followed:
+                    if torch_internals.is_operator_namespace(value):
+                        continue
                     followed.add(id(value))
                     pending.append((vars(value), attributes))
         self._drain()
 
-    def open_whole(self, values: Iterable[Any]) -> None:
-        """Counts every attribute as read, on `values` and on what has been read from them."""
-        for node in filter(None, map(self.node_of, values)):
-            children = [store.before.get(key) for store in node.stores for key in store.read]
-            for opened in filter(None, (node, *map(self.node_of, children))):
-                for store in opened.stores if not isinstance(opened.value, type) or opened is node else ():
-                    self._work += (functools.partial(self._read, store, key) for key in store.before)
-            if isinstance(node.value, types.ModuleType) and not _is_library(node.value.__name__):
+    def open_whole(self, values: Iterable[Any], through: Container[str] | None) -> None:
+        """Counts every attribute as read, on `values` and on all that their items and the names `through`
+        lead to. None stands for every name."""
+        pending = list(dict.fromkeys(filter(None, map(self.node_of, values))))
+        seen = set(pending)
+        for node in pending:
+            self._read_items(node)
+            children = list(node.value if type(node.value) is tuple else node.items or ())
+            if node.key == "_modules" and type(node.value) is dict and through is not None:
+                children = [child for name, child in node.value.items() if name in through]
+            for store in list(node.stores):
+                for key, value in list(store.before.items()):
+                    self._read(store, key)
+                    if child := self.node_of(value):
+                        self._read_items(child)
+                    children += [value] if through is None or key in through or key == "_modules" else []
+            self._drain()
+            for child in filter(None, map(self.node_of, children)):
+                if child not in seen and not isinstance(child.value, type):
+                    seen.add(child)
+                    pending.append(child)
+            if isinstance(node.value, types.ModuleType) and not kinds.is_library(node.value.__name__):
                 self.add_globals(vars(node.value), [k for k in vars(node.value) if k[:2] != "__"], [])
         self._drain()
+
+    def note_append(self, container: Any) -> None:
+        if node := self.node_of(container):
+            node.appends += 1
 
     def add_grad(self, owner: Node) -> None:
         self._child(owner, owner.value.grad, f"{owner.expression}.grad", ".grad")
@@ -151,10 +197,24 @@ class Snapshot:
             guard_line(f"{node.expression} is not {self.source.constant(node.value)}", node.path)
         )
 
+    def check_caches(self) -> None:
+        for cache in self._caches:
+            if any(self.node_of(tensor) is None for tensor in kinds.cached_tensors(cache.value)):
+                raise FilledCache(f"it puts a new tensor into {cache.path} on every call")
+
     def changed_containers(self) -> Iterator[tuple[Node, tuple[Any, ...]]]:
         for node in self.nodes.values():
-            if node.items is not None and not same(items := objects.items_of(node.value), node.items):
-                yield node, items
+            if node.items is not None:
+                items = objects.items_of(node.value)
+                if not same(items, node.items) or (node.is_unread and node.appends):
+                    yield node, items
+
+    def assignments(self) -> Iterator[Any]:
+        """The values that the call has stored in fields, without the variables that stand for old ones."""
+        for store, changes in self.changed_fields():
+            for key, value in changes.items():
+                if not (is_symbolic(value) and same(value.hint, store.before.get(key))):
+                    yield value
 
     def changed_fields(self) -> Iterator[tuple[Store, dict[Any, Any]]]:
         for node in self.nodes.values():
@@ -176,7 +236,7 @@ class Snapshot:
         """Breaks our cycles, so that the caller's objects do not wait for the collector."""
         for node in self.nodes.values():
             node.stores.clear()
-        for holder in (self.nodes, self.arrays, self._waiting, self._work):
+        for holder in (self.nodes, self.arrays, self._waiting, self._work, self._unread, self._caches):
             holder.clear()
 
     # The walk. A queue replaces recursion, since state can nest deeply.
@@ -212,14 +272,49 @@ class Snapshot:
         elif isinstance(store.fields, objects.ClassFields):
             expression = f"{self.source.constant(vars(store.fields.owner))}[{self._literal(key)}]"
         elif key is _CELL_CONTENTS and store.before[key] is not MISSING:
-            return self._child(store.node, store.before[key], f"{store.expression}.cell_contents", "")
+            expression, name = f"{store.expression}.cell_contents", ""
         elif key in _DEFAULTS.values():
             expression = f"{store.expression}.{name}"
         else:
             expression = (
                 f"{self.source.constant(type(store.fields))}({store.expression}).get({self._literal(key)})"
             )
-        self._child(store.node, store.before[key], expression, f".{name}", name)
+        value, suffix = store.before[key], f".{name}" if name else ""
+        if type(value) in (int, float) and same(store.fields.get(key), value):
+            number = self._variable(value, store.node.path + suffix, expression, is_argument=False)
+            if number is not value:
+                return store.fields.set(key, number)
+        name = name or store.node.key
+        if type(value) in (list, collections.deque) and name not in self._consumed:
+            self._visit_unread(value, expression, store.node, name)
+        else:
+            self._child(store.node, value, expression, suffix, name)
+
+    def _visit_unread(self, value: Any, expression: str, parent: Node, name: str) -> None:
+        """Guards which list it is, and leaves its items until some code may read them."""
+        path, node = f"{parent.path}.{name}", self.node_of(value)
+        if node is not None:
+            self.guard(f"{expression} is not {node.expression}", path)
+        else:
+            node = Node(value, self.source.assign(expression), path, parent.is_argument, name, tuple(value))
+            self.nodes[id(value)], node.is_unread = node, True
+            self.guard(f"type({node.expression}) is not {self.source.constant(type(value))}", f"type({path})")
+            if type(value) is collections.deque:
+                self._guard_equal(f"{node.expression}.maxlen", value.maxlen, f"{path}.maxlen")
+            self.source.statements.append(node.later_guards)
+        self._unread[name].append(node)
+
+    def _read_items(self, node: Node) -> None:
+        if node.is_unread:
+            node.is_unread = False
+            self._visit_sequence(node)
+
+    def _variable(self, value: Any, path: str, expression: str, is_argument: bool) -> Any:
+        """`value`, or a variable to take its place if it is a number that varies."""
+        number = self.variables.number(value, path, expression, is_argument)
+        if number is not value:
+            self.guard(f"type({expression}) is not {type(value).__name__}", f"type({path})")
+        return number
 
     def _literal(self, value: Any) -> str:
         return repr(value) if type(value) in (str, int) else self.source.constant(value)
@@ -234,9 +329,16 @@ class Snapshot:
         )
 
     def _visit(self, value: Any, expression: str, path: str, is_argument: bool, key: Any = None) -> None:
+        if is_symbolic(value):  # An argument that `_variable` has replaced, or one left by an earlier rehearsal.
+            return (
+                None
+                if value.sizes is self.variables.sizes
+                else self._guard_identity(Node(value, expression, path, False))
+            )
         if is_atom(value):
             return self._guard_equal(expression, value, path)
         if known := self.nodes.get(id(value)):
+            self._read_items(known)
             if expression != known.expression:
                 self.guard(f"{expression} is not {known.expression}", path)
             return None
@@ -246,14 +348,14 @@ class Snapshot:
             )
         node = self.nodes[id(value)] = Node(value, expression, path, is_argument, key)
         kind = type(value)
-        if kind in (dict, collections.OrderedDict, list, set) and not value and not is_argument:
+        if node.is_module_table and not value and not is_argument:
             node.items = ()  # Every nn.Module has many of these, so they get the cheapest guard.
             self.guard(f"{expression} != {self.source.constant(_EMPTY[kind])}", path)
         elif kind is types.FunctionType:
             self._visit_function(node)
         elif kind is types.BuiltinFunctionType:
             self._visit_builtin(node)
-        elif _has_structure(value):
+        elif kinds.has_structure(value):
             node.expression = self.source.assign(expression)
             self.guard(f"type({node.expression}) is not {self.source.constant(kind)}", f"type({path})")
             self._visit_structure(node)
@@ -285,12 +387,13 @@ class Snapshot:
                 if name != "__class__":
                     self._visit(cell, fetch, name, node.is_argument, name)
             defaults = {d: d.__get__(function) for d in _DEFAULTS.values() if d.__get__(function) is not None}
-            if not _is_library(function.__globals__.get("__name__", "")):
+            if not kinds.is_library(function.__globals__.get("__name__", "")):
                 self._add_store(node, DescriptorFields(function), defaults, read_now=True)
+                self.guard(f"{node.expression}.__code__ is not {constant(function.__code__)}", node.path)
 
         self.function_codes.add(function.__code__)
         self._when(function.__code__, on_entry)
-        if not _is_library(function.__globals__.get("__name__", "")):
+        if not kinds.is_library(function.__globals__.get("__name__", "")):
             self._visit_attributes(node)
 
     def _visit_builtin(self, node: Node) -> None:
@@ -300,7 +403,7 @@ class Snapshot:
         else:
             node.expression = self.source.assign(node.expression)
             self._guard_equal(f"{node.expression}.__qualname__", node.value.__qualname__, node.path)
-        if owner is not None and objects.container_base(type(owner)):
+        if isinstance(owner, torch.Tensor) or objects.container_base(type(owner)):
             self._child(node, owner, f"{node.expression}.__self__", ".__self__")
         elif node.is_argument:
             self.pin(node)
@@ -311,7 +414,7 @@ class Snapshot:
         if issubclass(kind, type):
             self._visit_class(node)
         elif issubclass(kind, types.ModuleType):
-            if not _is_library(value.__name__):
+            if not kinds.is_library(value.__name__):
                 for name in list(vars(value)):
                     if not name.startswith("__"):
                         self._when(name, functools.partial(self.add_globals, vars(value), [name], []))
@@ -320,15 +423,20 @@ class Snapshot:
             self._add_store(node, fields, {None: fields.get(None)}, read_now=True)
         elif kind in (operator.attrgetter, operator.methodcaller):
             self.add_names(re.findall(r"\w+", repr(value)))
-        elif issubclass(kind, enum.Enum):
-            self.add_root(kind, kind.__name__)
-        elif not kind.__module__.startswith(_FIXED_PACKAGES) and _hides_changes(value):
+        elif kind is kinds.LRU_CACHE:
+            self._caches.append(node)
+            for tensor in kinds.cached_tensors(value):  # The guard fails once the cache has let go of it.
+                self._child(node, tensor, f"{self.source.constant(weakref.ref(tensor))}()", "'s entry")
+        elif issubclass(kind, (enum.Enum, int, float, str)):
+            self._visit_attributes(node)
+            self._child(node, kind, self.source.constant(kind), "")
+        elif not kind.__module__.startswith(kinds.FIXED_PACKAGES) and kinds.hides_changes(value):
             raise Untraceable(f"it uses {node.path}, a {kind.__name__}, whose state cannot be put back")
 
     def _visit_class(self, node: Node) -> None:
         cls = node.value
-        if cls.__flags__ & _IMMUTABLE_TYPE or (
-            _is_library(cls.__module__) and "torch.nn." not in cls.__module__
+        if objects.is_immutable_type(cls) or (
+            kinds.is_library(cls.__module__) and "torch.nn." not in cls.__module__
         ):
             return
         node.path, members = cls.__name__, vars(cls)
@@ -354,16 +462,16 @@ class Snapshot:
             self.arrays.append((node, value.copy()))
             contents = (value.shape, str(value.dtype), value.tobytes())
             self._guard_equal(f"({name}.shape, str({name}.dtype), {name}.tobytes())", contents, node.path)
-        elif kind in _PARTS:
+        elif kind in kinds.PARTS:
             if (
                 kind is functools.partial
                 and type(value.func) is types.BuiltinFunctionType
                 and not is_pure(value.func)
             ):
                 raise Untraceable(f"it can call {value.func.__qualname__} through {node.path}")
-            for part in _PARTS[kind]:
+            for part in kinds.PARTS[kind]:
                 self._child(node, getattr(value, part), f"{name}.{part}", f".{part}")
-        elif _is_wrapper(value):
+        elif kinds.is_wrapper(value):
             self._child(node, value.__wrapped__, f"{name}.__wrapped__", "")
         else:
             if issubclass(kind, (dict, types.MappingProxyType)):
@@ -396,7 +504,7 @@ class Snapshot:
         value, name = node.value, node.expression
         base = objects.container_base(type(value)) or objects.native_base(type(value))
         base = tuple if issubclass(base, tuple) else base
-        items = tuple(base.__iter__(value))
+        items = tuple(base.__iter__(value)) if node.items is None else node.items
         node.items = items if objects.container_base(type(value)) else None
         if type(value) not in (list, tuple):
             name = self.source.assign(f"tuple({self.source.constant(base)}.__iter__({name}))")
@@ -449,52 +557,8 @@ class Snapshot:
         return store
 
 
-_EMPTY: dict[type, Any] = {dict: {}, collections.OrderedDict: {}, list: [], set: set()}
+_EMPTY: dict[type, Any] = {dict: {}, collections.OrderedDict: {}, set: set()}
 
 
 def guard_line(failure: str, path: str) -> str:
     return f"if {failure}: return {path!r}"
-
-
-def _is_library(module: Any) -> bool:
-    package = str(module).partition(".")[0]
-    return package in ("torch", "tracecomp", "numpy") or package in sys.stdlib_module_names
-
-
-def _is_wrapper(value: Any) -> bool:
-    """One of our jitted functions: inside a rehearsal it only calls what it wraps."""
-    return type(value).__module__.startswith("tracecomp.") and "__wrapped__" in (
-        objects.instance_dict(value) or ()
-    )
-
-
-def _has_structure(value: Any) -> bool:
-    """Whether another object with the same contents would do as well."""
-    kind = type(value)
-    if kind in _PARTS or kind in (types.CellType, weakref.ref, types.MappingProxyType) or _is_wrapper(value):
-        return True
-    if issubclass(kind, (torch.Tensor, tuple)) or (
-        objects.is_numpy(value, "ndarray") and not value.dtype.hasobject
-    ):
-        return True
-    fixed = (
-        kind is object
-        or value is MISSING
-        or value is sys.modules
-        or issubclass(kind, (enum.Enum, logging.Logger))
-    )
-    return (
-        not fixed
-        and objects.is_plain(kind)
-        and not kind.__module__.startswith(_FIXED_PACKAGES)
-        and (not kind.__flags__ & _IMMUTABLE_TYPE or objects.native_base(kind) is not object)
-    )
-
-
-def _hides_changes(value: Any) -> bool:
-    """Iterators, buffers and numpy's generators change with no call that the watcher could see."""
-    if value is sys.modules:
-        return False
-    owner = getattr(value, "__self__", value) if callable(value) else value
-    random = type(owner).__module__.startswith("numpy.random")
-    return random or hasattr(type(value), "__next__") or hasattr(type(value), "__setitem__")

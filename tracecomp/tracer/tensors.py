@@ -1,5 +1,6 @@
 """The table of the real tensors in a rehearsal, and the stand-ins that keep the caller's own untouched."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from tracecomp.ir import Proxy, layout
 from tracecomp.ops import boundary, prims
 from tracecomp.tracer.errors import NeedsAutograd, Untraceable
 from tracecomp.tracer.memory import Buffer, Input, Ref
+from tracecomp.tracer.overlap import Span, flat_around
 from tracecomp.tracer.snapshot import Snapshot
 
 
@@ -30,17 +32,23 @@ def with_dummy_history(tensor: torch.Tensor) -> torch.Tensor:
         return _WithHistory.apply(torch.empty(0, requires_grad=True), [tensor.data])
 
 
+def is_dense_tensor(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+
+
 def check_supported(tensor: torch.Tensor, what: str) -> None:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         raise Untraceable(f"{what} is a {type(tensor).__name__}, a tensor subclass", "Pass plain tensors")
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+    if not is_dense_tensor(tensor):
         raise Untraceable(f"{what} is a sparse, nested, quantized or meta tensor", "Use dense tensors")
 
 
 class TensorTable:
-    def __init__(self, snapshot: Snapshot, tracks_grad: bool) -> None:
+    def __init__(self, snapshot: Snapshot, tracks_grad: bool, spans: dict[int, Span]) -> None:
         self.snapshot = snapshot
         self.tracks_grad = tracks_grad
+        self.spans = spans  # of the inputs that are known to overlap, by id
+        self._flat_inputs: dict[Span, Input] = {}
         self.refs = WeakIdKeyDictionary()  # weak, so that intermediates die as they do in eager mode
         self.inputs: dict[int, Input] = {}  # by the id of the caller's tensor, and of its stand-in
 
@@ -55,18 +63,38 @@ class TensorTable:
         if node is None:
             return tensor
         with torch_internals.function_modes_disabled(), torch_internals.dispatch_modes_disabled():
+            if not is_dense_tensor(tensor):  # What is concluded from this call does not hold for dense ones.
+                self.snapshot.guard(f"{self.snapshot.source.constant(is_dense_tensor)}({node.expression})", node.path)
             check_supported(tensor, node.path)
             with torch.inference_mode(tensor.is_inference()):
                 stand_in = tensor.data
                 if tensor.requires_grad:
                     stand_in = stand_in.requires_grad_() if tensor.is_leaf else with_dummy_history(tensor)
-            proxy = Proxy.describing(tensor)
+            proxy = self.snapshot.variables.describe_input(tensor, node.path, node.expression, node.is_argument)
             proxy.requires_grad = tensor.requires_grad and self.tracks_grad
             buffer = self.add(stand_in, proxy).buffer
             buffer.input = self.inputs[id(tensor)] = self.inputs[id(stand_in)] = Input(
                 node, stand_in, proxy, buffer
             )
+            if id(tensor) in self.spans and not proxy.requires_grad:
+                self._rebase(buffer.input, self.spans[id(tensor)])
         return stand_in
+
+    def _rebase(self, found: Input, span: Span) -> None:
+        """Makes an input a view of the flat input that covers `span`."""
+        node, source = found.node, self.snapshot.source
+        offset, length = int(node.value.storage_offset()) - span.start, span.stop - span.start
+        if span not in self._flat_inputs:
+            memory = flat_around(node.value, offset, length)
+            fetch = f"{source.constant(flat_around)}({node.expression}, {offset}, {length})"
+            self.snapshot.add_root(memory, f"the memory of {node.path}", parameter=fetch)
+            self._flat_inputs[span] = self.inputs[id(self.stand_in(memory))]
+        flat, proxy = self._flat_inputs[span], found.proxy
+        distance = f"{node.expression}.data_ptr() - {flat.node.expression}.data_ptr()"
+        self.snapshot.guard(f"{distance} != {offset * proxy.dtype.itemsize}", f"the place of {node.path} in memory")
+        take = functools.partial(boundary.take_strided, shape=proxy.shape, strides=proxy.strides, offset=offset)
+        self.add_view(found.stand_in, self.ref(flat.stand_in), take)
+        found.is_rebased = True
 
     def original(self, tensor: torch.Tensor) -> torch.Tensor:
         found = self.inputs.get(id(tensor))
@@ -81,7 +109,7 @@ class TensorTable:
     def add_view(
         self, tensor: torch.Tensor, parent: Ref, take: Callable[[Proxy], Proxy] | None, cut: str = ""
     ) -> Ref:
-        ref = self.refs[tensor] = Ref(parent.buffer, parent, take, cut)
+        ref = self.refs[tensor] = Ref(parent.buffer, parent, take, cut, piece=parent.piece)
         return ref
 
     def find(self, tensor: torch.Tensor) -> Ref | None:
@@ -115,6 +143,8 @@ class TensorTable:
         if not tensor.is_leaf:
             raise Untraceable("a tensor got its gradient function from code that cannot be seen")
         is_input = id(tensor) in self.inputs
+        if is_input and self.inputs[id(tensor)].is_rebased:
+            raise Untraceable("it differentiates an input that overlaps one that is written", "Pass a clone")
         leaf = (boundary.require_grad_ if is_input else boundary.new_leaf)(proxy)
         leaf.requires_grad = True
         ref.rename(leaf)
@@ -125,7 +155,7 @@ class TensorTable:
         buffer = self.ref(tensor).buffer
         if buffer.frozen:
             raise Untraceable(f"it writes to {buffer.frozen}", "Write to a clone")
-        if buffer.saved and check_saved:
+        if check_saved and self.ref(tensor).is_saved():
             raise Untraceable(
                 "it writes to a tensor that autograd has saved for backward", "Write to a clone"
             )

@@ -1,11 +1,16 @@
 """A profile hook that follows the rehearsal's Python: what it can read, and what it must not do."""
 
+import dataclasses
+import inspect
 import logging
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NoReturn, Protocol
 
+import torch
+
+from tracecomp import torch_internals
 from tracecomp.ir import SourceLine
 from tracecomp.tracer import purity
 from tracecomp.tracer.bytecode import CodeFacts, computes_attribute_names, facts_about
@@ -32,9 +37,10 @@ _TRUSTED = (
     "torch._library",
     "torch.autograd.",
 )
-_MUTED = ("importlib", "_frozen_importlib", "logging")
+_MUTED = ("importlib", "_frozen_importlib", "logging", "tracecomp.ir.sizes")
 _BY_NAME = (getattr, hasattr, setattr, delattr)
 _LOG = logging.Logger.handle.__code__
+_CUDNN_FLAGS = inspect.unwrap(torch.backends.cudnn.flags).__code__
 
 OnReturn = Callable[[Any], None]
 
@@ -57,6 +63,8 @@ class Watcher:
         self.names_seen: set[str] | None = None  # collects, while someone is interested
         self.failure: Untraceable | None = None
         self.muted: FrameType | None = None  # nothing below this frame belongs to the program
+        self.cudnn_blocks: set[int] = set()  # the open `with cudnn.flags(...)` blocks, by their frames' ids
+        self._hidden_modes: list[Any] = []
         self._facts: dict[CodeType, CodeFacts] = {}
         self._computes_names: dict[CodeType, bool] = {}
         self._nested_code: set[CodeType] = set()
@@ -104,6 +112,9 @@ class Watcher:
             elif event == "c_call":
                 if self.muted is None:
                     self._on_c_call(frame, arg)
+            elif self._hidden_modes and event in ("c_return", "c_exception"):
+                while self._hidden_modes:
+                    torch_internals.push_function_mode(self._hidden_modes.pop())
             elif event == "return":
                 if frame is self.muted:
                     self.muted = None
@@ -132,14 +143,19 @@ class Watcher:
             self.logged = True
         if self.muted is not None:
             return
+        if code is _CUDNN_FLAGS:  # A generator: entered to set the flags, and again to put them back.
+            self.cudnn_blocks ^= {id(frame)}
+            self.muted = frame
+            return
         facts = self._facts.get(code)
         if facts is None:
-            if _module_of(frame).partition(".")[0] in _MUTED:
+            if _module_of(frame) in _MUTED or _module_of(frame).partition(".")[0] in _MUTED:
                 self.muted = frame
                 return
             facts = self._facts[code] = self._first_entry(frame)
         if facts.reflects:
-            self.snapshot.open_whole(frame.f_locals.values())
+            through = None if facts.follows_paths else facts.attributes
+            self.snapshot.open_whole(_values_in(frame) if facts.follows_paths else frame.f_locals.values(), through)
         if self.names_seen is not None:
             self.names_seen.update(facts.attributes, code.co_freevars)
         if (
@@ -155,10 +171,10 @@ class Watcher:
         if module.startswith(_PLUMBING):
             self.snapshot.add_names([code.co_name])  # A jitted module's `forward` calls the module's.
             self.snapshot.add_code(code)
-            return CodeFacts([], [], [], reflects=False)
+            return CodeFacts()
         facts = facts_about(code)
+        self.snapshot.add_names(facts.attributes, facts.consumed)
         self.snapshot.add_code(code)
-        self.snapshot.add_names(facts.attributes)
         package = module.partition(".")[0]
         if package == "os" or package not in sys.stdlib_module_names:
             self.snapshot.add_globals(frame.f_globals, facts.globals, facts.attributes)
@@ -169,14 +185,20 @@ class Watcher:
             if hidden and package != "torch" and set(code.co_freevars) - {"__class__"}:
                 raise Untraceable(f"it calls {code.co_qualname}, whose closure cannot be reached to guard it")
         if module == "torch.nn.modules.module":  # It looks into `__dict__` only for names that it spells out.
-            return CodeFacts(facts.globals, facts.imports, facts.attributes, reflects=False)
+            return dataclasses.replace(facts, reflects=False)
         return facts
 
     def _on_c_call(self, frame: FrameType, builtin: Any) -> None:
         name = builtin.__qualname__
+        if name in ("list.append", "deque.append"):
+            self.snapshot.note_append(builtin.__self__)
         if name in ("getattr", "hasattr", "setattr", "delattr", "vars", "dir") or "__reduce_ex__" in name:
             self._on_reflection(frame, builtin)
-        if purity.is_pure(builtin):
+        if builtin is torch.overrides.has_torch_function and _module_of(frame).startswith("torch.nn.modules"):
+            # Our mode would turn off their fast paths, which give other values and strides.
+            while torch_internals.foreign_function_modes():
+                self._hidden_modes.append(torch_internals.pop_function_mode())
+        elif purity.is_pure(builtin):
             if purity.is_torch_getter(builtin) and not _module_of(frame).startswith(_PLUMBING):
                 self.settings_read[builtin] = None
         elif not _module_of(frame).startswith(_TRUSTED):
@@ -188,14 +210,18 @@ class Watcher:
             return
         if code not in self._computes_names:
             self._computes_names[code] = computes_attribute_names(code)
-        values = [*frame.f_locals.values(), *map(frame.f_globals.get, code.co_names)]
+        values = _values_in(frame)
         names = [value for value in values if type(value) is str]
         self.snapshot.add_names(names)
         for module in values:
             if type(module) is type(sys):
-                self.snapshot.add_globals(vars(module), names, [])
+                self.snapshot.add_globals(vars(module), [*names, *self._facts[code].attributes], [])
         if self._computes_names[code] or builtin not in _BY_NAME:
-            self.snapshot.open_whole(values)
+            self.snapshot.open_whole(values, code.co_names)
+
+
+def _values_in(frame: FrameType) -> list[Any]:
+    return [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
 
 
 def _imported_modules(name: str, importer: dict[str, Any]) -> list[Any]:

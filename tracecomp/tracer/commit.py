@@ -1,0 +1,63 @@
+"""Ends a trace with the stores that make a call's writes to its inputs real."""
+
+from tracecomp.ir import Proxy
+from tracecomp.ir.sizes import hint
+from tracecomp.ops import boundary, prims
+from tracecomp.tracer.errors import Untraceable
+from tracecomp.tracer.memory import Input
+
+_MOST_SLICES = 8  # Each is a step of its own, where one store of the whole could be fused.
+
+
+def commit(inputs: list[Input]) -> set[Proxy]:
+    """Returns the values that have to be torch's own views of the caller's tensors."""
+    views: set[Proxy] = set()
+    # Autograd may refuse a write that it tracks, so those go first. Slices go last, as they end a kernel.
+    for found in sorted(inputs, key=lambda found: (not _is_tracked(found), _stores_slices(found))):
+        if found.write_modes:
+            written = _store_slices(found, views) if _stores_slices(found) else _store_whole(found)
+            whole = boundary.after_write(found.proxy, written)
+            whole.requires_grad = found.buffer.value.requires_grad
+            found.buffer.value = whole
+            found.buffer.version += 1
+            views.add(whole)
+        if found.layout_changes:
+            if not found.write_modes:
+                reason = f"it changes the shape of {found.node.path} in place"
+                raise Untraceable(reason, "Use the out-of-place form")
+            boundary.relayout.emit((found.buffer.value, tuple(found.layout_changes)), {}, None)
+    return views
+
+
+def _is_tracked(found: Input) -> bool:
+    return "tracked" in found.write_modes and found.buffer.value.requires_grad
+
+
+def _stores_slices(found: Input) -> bool:
+    """Whether the call writes to a small part of an input that autograd does not follow."""
+    if found.buffer.value.requires_grad or found.node.value.requires_grad or len(found.writes) > _MOST_SLICES:
+        return False
+    if any(step.cut for target, _ in found.writes for step in target.chain()):
+        return False
+    return 2 * sum(hint(value.numel()) for _, value in found.writes) <= hint(found.proxy.numel())
+
+
+def _store_slices(found: Input, views: set[Proxy]) -> Proxy:
+    for target, value in found.writes:
+        destination = found.proxy
+        for step in reversed(target.chain()):
+            if step.take is not None:
+                views.add(destination := step.take(destination))
+        written = prims.copy_(destination, value)
+    return written
+
+
+def _store_whole(found: Input) -> Proxy:
+    destination, value = found.proxy, found.buffer.value
+    if _is_tracked(found):
+        return prims.copy_(destination, value)
+    if found.write_modes == {"data"}:
+        destination = boundary.data_of(destination)
+    elif found.node.value.requires_grad:
+        destination = boundary.detached(destination)
+    return prims.copy_(destination, prims.stop_gradient(value) if value.requires_grad else value)
