@@ -1,15 +1,17 @@
 """The nvFuser executor: it builds each region's definition, and writes the function that runs it."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tracecomp.executors.base import logger
 from tracecomp.executors.fusion import Fused, FusionExecutor, FusionFailed, Region
 from tracecomp.executors.nvfuser import support
-from tracecomp.executors.nvfuser.translate import FUNCTION, distinct_shape, translate
+from tracecomp.executors.nvfuser.boundary import Boundary, Execute
+from tracecomp.executors.nvfuser.translate import FUNCTION, translate
 from tracecomp.ir import BoundSymbol, Proxy, layout
 from tracecomp.ir.printer import define
 
@@ -21,7 +23,6 @@ except ImportError as error:
         "Install it on Python 3.12 with: pip install 'tracecomp[nvfuser]'"
     ) from error
 
-Execute = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 _CACHED_DEFINITIONS = 4096
 
 
@@ -54,17 +55,22 @@ class NvFuserExecutor(FusionExecutor):
         return functools.partial(fill(nvfuser_direct.FusionDefinition(), source).execute, device=device.index)
 
     def compile(self, region: Region) -> Fused:
-        source, device = translate(region), region.outputs[0].device
-        misses = self._prepared.cache_info().misses
-        try:
-            run = _without_repeats(self._prepared(source, device), region.inputs)
-            # nvFuser builds on the first call, and a failure must show while torch can still take over.
-            inputs = _zeros(region.inputs, device)
-            shared = _sharing_memory(inputs, run(*inputs))
-        except Exception as error:
-            raise FusionFailed(f"nvFuser failed: {_first_line(error)}") from error
-        built = self._prepared.cache_info().misses > misses
-        return Fused(_with_copies(run, shared) if shared else run, source, built)
+        boundary, failure = Boundary(region), None
+        # The segmenter can fail among reshapes and reductions. It then gets the cuts ready made.
+        for source in dict.fromkeys(translate(boundary.inner, split) for split in (False, True)):
+            try:
+                return self._build(source, boundary)
+            except Exception as error:
+                failure = f"nvFuser failed: {_first_line(error)}"
+                logger.debug("%s\n%s", error, source)
+        raise FusionFailed(failure)
+
+    def _build(self, source: str, boundary: Boundary) -> Fused:
+        device, misses = boundary.region.outputs[0].device, self._prepared.cache_info().misses
+        run = boundary.around(self._prepared(source, device))
+        # nvFuser builds on the first call, and a failure must show while torch can still take over.
+        run(*_zeros(boundary.region.inputs, device))
+        return Fused(run, source, built=self._prepared.cache_info().misses > misses)
 
 
 def _first_line(error: Exception) -> str:
@@ -76,33 +82,6 @@ def _zeros(proxies: Sequence[Proxy], device: torch.device) -> list[Tensor]:
     sizes = [layout.extent(proxy.shape, proxy.strides) * proxy.dtype.itemsize for proxy in proxies]
     memory = torch.zeros(max(sizes, default=0) // 8 + 1, dtype=torch.int64, device=device)
     return [memory.view(proxy.dtype).as_strided(proxy.shape, proxy.strides) for proxy in proxies]
-
-
-def _without_repeats(execute: Execute, inputs: Sequence[Proxy]) -> Callable[..., Sequence[Tensor]]:
-    expanded = [(place, distinct_shape(proxy), proxy) for place, proxy in enumerate(inputs)]
-    expanded = [(place, shape, proxy) for place, shape, proxy in expanded if shape != proxy.shape]
-
-    def run(*tensors: Tensor) -> Sequence[Tensor]:
-        arguments = list(tensors)
-        for place, shape, proxy in expanded:
-            arguments[place] = tensors[place].as_strided(shape, proxy.strides)
-        return execute(arguments)
-
-    return run
-
-
-def _sharing_memory(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> set[int]:
-    """The outputs that nvFuser has simplified to views, of an input or of an earlier output."""
-    storages, shared = [tensor.untyped_storage() for tensor in inputs], set()
-    for place, storage in enumerate(tensor.untyped_storage() for tensor in outputs):
-        if any(storage is other for other in storages):
-            shared.add(place)
-        storages.append(storage)
-    return shared
-
-
-def _with_copies(run: Callable[..., Sequence[Tensor]], places: set[int]) -> Callable[..., Sequence[Tensor]]:
-    return lambda *inputs: [t.clone() if place in places else t for place, t in enumerate(run(*inputs))]
 
 
 nvfuser_executor = NvFuserExecutor("nvfuser")

@@ -1,4 +1,4 @@
-"""What nvFuser calls our dtypes and primitives, and which uses of them it cannot compute as eager mode does."""
+"""What nvFuser calls our dtypes and primitives, and what it cannot compute as eager mode does."""
 
 import torch
 
@@ -20,8 +20,8 @@ DTYPES = {
 
 _SAME_NAME = """
     neg abs sqrt rsqrt reciprocal floor ceil trunc round exp exp2 expm1 log log2 log10 log1p sin cos tan asin
-    acos atan sinh cosh tanh asinh acosh atanh sigmoid erf erfc signbit add sub mul div fmod pow maximum minimum
-    atan2 bitwise_not bitwise_and bitwise_or bitwise_xor eq ne lt le gt ge where
+    acos atan sinh cosh tanh asinh acosh atanh sigmoid erf erfc signbit add sub mul div fmod pow maximum
+    minimum atan2 bitwise_not bitwise_and bitwise_or bitwise_xor eq ne lt le gt ge where
 """
 POINTWISE: dict[Symbol, str] = {prims.PRIMITIVES[name]: name for name in _SAME_NAME.split()}
 POINTWISE |= {prims.shift_left: "bitwise_left_shift", prims.shift_right: "bitwise_right_shift"}

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from tracecomp.executors.fusion import Region
 from tracecomp.executors.nvfuser import patterns
+from tracecomp.executors.nvfuser.boundary import distinct_shape
 from tracecomp.executors.nvfuser.support import DTYPES, POINTWISE, REDUCTIONS
 from tracecomp.ir import BoundSymbol, Kind, Proxy, Shape, Symbol, layout
 from tracecomp.ops import prims
@@ -24,7 +25,6 @@ class _Value:
     name: str
     shape: Shape
     dtype: torch.dtype
-    base: str  # the value that it is a view of, or its own name
 
     def __repr__(self) -> str:
         return self.name
@@ -45,14 +45,14 @@ def _scalar(number: Number, dtype: torch.dtype) -> _Text:
     return _Text(f"fd.define_scalar({literal}, {_data_type(dtype)})")
 
 
-def translate(region: Region) -> str:
+def translate(region: Region, split_at_reshapes: bool = False) -> str:
     """The text depends on no proxy's name, so that equal regions have equal texts."""
-    return _Translator(region).run()
+    return _Translator(region, split_at_reshapes).run()
 
 
 class _Translator:
-    def __init__(self, region: Region) -> None:
-        self.region = region
+    def __init__(self, region: Region, split_at_reshapes: bool) -> None:
+        self.region, self.split_at_reshapes = region, split_at_reshapes
         self.producers = {bsym.output: bsym for bsym in region.bound_symbols}
         self.values: dict[Proxy, _Value] = {}
         self.lines: list[str] = []
@@ -60,7 +60,7 @@ class _Translator:
             prims.reshape: self._reshape,
             prims.permute: self._permute,
             prims.narrow: self._narrow,
-            prims.full: self._full,
+            prims.full: lambda shape, number, dtype, _: self._filled((1,) * len(shape), number, dtype),
             prims.iota: self._iota,
             prims.convert: lambda a, dtype: self._cast(self.values[a], dtype),
             prims.cat: self._cat,
@@ -71,23 +71,22 @@ class _Translator:
     def run(self) -> str:
         for proxy in self.region.inputs:
             self.values[proxy] = self._input(proxy)
-        taken = {value.base for value in self.values.values()}
         for bsym in self.region.bound_symbols:
             self.values[bsym.output] = self._step(bsym)
         for proxy in self.region.outputs:
-            self._output(proxy, taken)
+            self._output(proxy)
         return "\n    ".join([f"def {FUNCTION}(fd):", *self.lines]) + "\n"
 
     def _assign(self, expression: str, shape: Sequence[int], dtype: torch.dtype) -> _Value:
         name = f"T{len(self.lines)}"
         self.lines.append(f"{name} = {expression}")
-        return _Value(name, tuple(shape), dtype, name)
+        return _Value(name, tuple(shape), dtype)
 
     def _call(self, op: str, *args: Any, shape: Sequence[int], dtype: torch.dtype) -> _Value:
         return self._assign(f"fd.ops.{op}({', '.join(map(repr, args))})", shape, dtype)
 
     def _view(self, op: str, a: _Value, *args: Any, shape: Sequence[int]) -> _Value:
-        return replace(self._call(op, a, *args, shape=shape, dtype=a.dtype), base=a.base)
+        return self._call(op, a, *args, shape=shape, dtype=a.dtype)
 
     # The region's boundary
 
@@ -97,27 +96,23 @@ class _Translator:
         definition = f"fd.define_tensor({sizes}, dtype={_data_type(proxy.dtype)}, static_sizes=True)"
         return self._assign(definition, shape, proxy.dtype)
 
-    def _output(self, proxy: Proxy, taken: set[str]) -> None:
+    def _output(self, proxy: Proxy) -> None:
+        """Ends with a selection that changes nothing. After a view, nvFuser would split the region into a
+        kernel for each output, or return memory that an input or another output has.
+        """
         value = self._whole(self.values[proxy], proxy.shape)
-        if value.base in taken:  # nvFuser would return a view of an input, or of another output.
-            value = self._computed(value, proxy.shape)
-        taken.add(value.base)
+        value = self._pointwise("where", _scalar(True, torch.bool), value, value, dtype=proxy.dtype)
         if proxy.ndim > 1:
             order = layout.memory_order(proxy.shape, proxy.strides)
-            ranks = [proxy.ndim - 1 - order.index(dim) for dim in range(proxy.ndim)]  # 0 is the innermost
-            value = self._view("stride_order", value, ranks, shape=proxy.shape)
+            self.lines.append(f"{value}.set_allocation_domain([{value}.axis(dim) for dim in {order}], True)")
         self.lines.append(f"fd.add_output({value})")
 
-    def _computed(self, a: _Value, shape: Shape) -> _Value:
-        """`a` with an element of its own at each position of `shape`, and a view of nothing."""
-        true = _scalar(True, torch.bool)
-        everywhere = self._call(
-            "full", list(shape), true, _data_type(torch.bool), shape=shape, dtype=torch.bool
-        )
-        return self._call("where", everywhere, a, a, shape=shape, dtype=a.dtype)
-
     def _whole(self, a: _Value, shape: Shape) -> _Value:
-        return a if a.shape == shape else self._computed(a, shape)
+        """`a` with an element of its own at each position of `shape`."""
+        if a.shape == shape:
+            return a
+        everywhere = self._filled(shape, True, torch.bool)
+        return self._pointwise("where", everywhere, a, a, dtype=a.dtype)
 
     # Arithmetic
 
@@ -142,8 +137,7 @@ class _Translator:
     def _cast(self, a: _Value, dtype: torch.dtype) -> _Value:
         if (a.dtype in HALVES or dtype in HALVES) and torch.float32 not in (a.dtype, dtype):
             a = self._cast(a, torch.float32)  # As in torch.
-        # nvFuser drops casts there and back, which may leave a view.
-        return replace(self._call("cast", a, _data_type(dtype), shape=a.shape, dtype=dtype), base=a.base)
+        return self._call("cast", a, _data_type(dtype), shape=a.shape, dtype=dtype)
 
     def _along(self, a: Proxy, dims: Sequence[int]) -> _Value:
         """The value of `a`, at its full size in `dims`."""
@@ -170,9 +164,10 @@ class _Translator:
 
     # Factories
 
-    def _full(self, shape: Shape, number: Number, dtype: torch.dtype, _device: torch.device) -> _Value:
-        ones = [1] * len(shape)
-        return self._call("full", ones, _scalar(number, dtype), _data_type(dtype), shape=ones, dtype=dtype)
+    def _filled(self, shape: Shape, number: Number, dtype: torch.dtype) -> _Value:
+        return self._call(
+            "full", list(shape), _scalar(number, dtype), _data_type(dtype), shape=shape, dtype=dtype
+        )
 
     def _iota(self, length: int, _device: torch.device) -> _Value:
         bounds = [_scalar(number, torch.int64) for number in (length, 0, 1)]
@@ -199,6 +194,8 @@ class _Translator:
         if 1 in a.shape:
             a = self._view("squeeze", a, [dim for dim, size in enumerate(a.shape) if size == 1], shape=before)
         if before != after:
+            if self.split_at_reshapes:
+                a = self._view("segment_set", a, shape=before)
             a = self._view("reshape", a, after, shape=after)
         return self._view("broadcast", a, [size == 1 for size in shape], shape=shape) if 1 in shape else a
 
@@ -231,11 +228,6 @@ class _Translator:
         shape = [max(sizes) for sizes in zip(source.shape, positions.shape)]
         shape[dim] = positions.shape[dim]
         return self._call("take_along_axis", source, positions, dim, shape=shape, dtype=a.dtype)
-
-
-def distinct_shape(proxy: Proxy) -> Shape:
-    """The shape in which nvFuser is given an input: without the repeats of an expanded dimension."""
-    return tuple(size if stride else 1 for size, stride in zip(proxy.shape, proxy.strides))
 
 
 def _matching_runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:

@@ -5,6 +5,8 @@ segmenter, scheduler, NVRTC and output allocation, whose strides and aliasing th
 """
 
 import ctypes
+import functools
+import os
 
 import nvfuser_direct
 import torch
@@ -12,33 +14,43 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from tracecomp.executors.nvfuser.executor import NvFuserExecutor, fill
+from tracecomp.ops import prims
 
-ARCHITECTURES = (80, 90)
+ARCHITECTURES = [int(each) for each in os.environ.get("NVFUSER_TEST_ARCHITECTURES", "80 90").split()]
 mock = ctypes.CDLL(None)
 
 # The evaluator lacks these operators, which nvFuser names as torch does. In the definition that is evaluated,
 # each becomes a product with a marker, at which torch's operator runs. The definition that is built has them.
 _UNARY = (
-    "sqrt floor trunc round exp2 expm1 log log2 log10 log1p asin acos atan sinh cosh asinh acosh atanh erfc"
+    *("sqrt", "floor", "trunc", "round", "exp2", "expm1", "log", "log2", "log10", "log1p"),
+    *("asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "erfc", "logical_not"),
 )
-_BINARY = "fmod maximum minimum atan2 bitwise_left_shift bitwise_right_shift"
-_MARKERS = {name: 16_054_321 + place for place, name in enumerate(f"{_UNARY} {_BINARY}".split())}
+_BINARY = (
+    *("fmod", "maximum", "minimum", "atan2"),
+    *("bitwise_left_shift", "bitwise_right_shift", "logical_and", "logical_or"),
+)
+_MARKERS = {name: 16_054_321 + place for place, name in enumerate((*_UNARY, *_BINARY, "prod"))}
 _MARKED = {marker: name for name, marker in _MARKERS.items()}
 
 
 class _EvaluableOperators:
     def __getattr__(self, name):
-        ops = nvfuser_direct.ops
-        if name not in _MARKERS:
-            return getattr(ops, name)
+        if name in _MARKERS or name in ("bitwise_and", "bitwise_or", "bitwise_not"):
+            return functools.partial(_marked, name)
+        return getattr(nvfuser_direct.ops, name)
 
-        def marked(a, b=None):
-            if not a.is_tensor():
-                a = ops.full([1] * b.ndim, a, b.dtype())
-            product = ops.mul(a, _MARKERS[name])
-            return product if b is None else ops.add(product, b)
 
-        return marked
+def _marked(name, *operands):
+    ops, like = nvfuser_direct.ops, next(operand for operand in operands if operand.is_tensor())
+    if like.dtype() == nvfuser_direct.DataType.Bool:
+        name = name.replace("bitwise", "logical")  # As nvFuser itself does.
+    if name not in _MARKERS:
+        return getattr(ops, name)(*operands)
+    first = operands[0] if operands[0].is_tensor() else ops.full([1] * like.ndim, operands[0], like.dtype())
+    product = ops.mul(first, _MARKERS[name])
+    if name == "prod":
+        return ops.sum(product, *operands[1:])
+    return ops.cast(ops.add(product, operands[1]) if name in _BINARY else product, like.dtype())
 
 
 class _Disguised(torch.Tensor):
@@ -72,7 +84,7 @@ class _OnCpu(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.results = []
-        self.waiting = []  # the first operand and name of each marked binary operator
+        self.waiting = []  # the first operand and name of each marked operator that takes more
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         args, kwargs = tree_map(_revealed, (args, kwargs or {}))
@@ -85,15 +97,16 @@ class _OnCpu(TorchDispatchMode):
     def _run(self, operator, args, kwargs):
         if operator.overloadpacket is torch.ops.aten.mul and not isinstance(args[1], torch.Tensor):
             name = _MARKED.get(args[1], "")
-            if name in _UNARY.split():
+            if name in _UNARY:
                 return getattr(torch, name)(args[0])
             if name:
                 self.waiting.append((args[0].clone(), name))
                 return self.waiting[-1][0]
-        if operator.overloadpacket is torch.ops.aten.add:
-            for first, name in self.waiting:
-                if first is args[0]:
-                    return getattr(torch, name)(first, torch.as_tensor(args[1], dtype=first.dtype))
+        for first, name in self.waiting:
+            if first is args[0] and operator.overloadpacket is torch.ops.aten.add:
+                return getattr(torch, name)(first, torch.as_tensor(args[1], dtype=first.dtype))
+            if first is args[0] and operator.overloadpacket is torch.ops.aten.sum:
+                return prims.prod.fn(first, args[1]).squeeze(args[1])
         return operator(*args, **kwargs)
 
 
@@ -146,8 +159,8 @@ class OfflineExecutor(NvFuserExecutor):
 
         def execute(inputs):
             if not allocated:
-                for architecture in self.architectures:
-                    allocated[:], self.launches[source] = build(source, inputs, architecture)
+                builds = [build(source, inputs, architecture) for architecture in self.architectures]
+                allocated[:], self.launches[source] = builds[-1]
             results = []
             for values, like in zip(evaluate(definition, inputs, allocated), allocated, strict=True):
                 assert (values.shape, values.dtype) == (like.shape, like.dtype)

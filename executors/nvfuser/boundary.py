@@ -1,0 +1,87 @@
+"""Takes the reshapes and slices at a region's edges out of its definition.
+
+As views they cost nothing, whereas inside a definition they slow nvFuser's schedulers and split its kernels.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tracecomp.executors.fusion import Region
+from tracecomp.ir import BoundSymbol, Kind, Proxy, Shape, layout
+from tracecomp.ops import prims
+from tracecomp.transforms.dce import live_part
+
+Execute = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
+class _Place(NamedTuple):
+    argument: int
+    offset: int  # in elements, from the argument's first
+
+
+def distinct_shape(proxy: Proxy) -> Shape:
+    """The shape in which nvFuser is given an input: without the repeats of an expanded dimension."""
+    return tuple(size if stride else 1 for size, stride in zip(proxy.shape, proxy.strides))
+
+
+def _hinders(bsym: BoundSymbol) -> bool:
+    if bsym.sym is not prims.reshape:
+        return bsym.sym is prims.narrow
+    return [n for n in bsym.args[0].shape if n != 1] != [n for n in bsym.output.shape if n != 1]
+
+
+class Boundary:
+    """`inner` is the region without those views, and `around` puts them back."""
+
+    def __init__(self, region: Region) -> None:
+        self.region = region
+        self.places = {proxy: _Place(argument, 0) for argument, proxy in enumerate(region.inputs)}
+        steps = []
+        for bsym in region.bound_symbols:
+            if bsym.sym.kind is Kind.VIEW and bsym.args[0] in self.places:
+                argument, offset = self.places[bsym.args[0]]
+                if bsym.sym is prims.narrow:
+                    operand, dim, start = bsym.args[:3]
+                    offset += start * operand.strides[dim]
+                self.places[bsym.output] = _Place(argument, offset)
+            if bsym.output not in self.places or not _hinders(bsym):
+                steps.append(bsym)
+        self.producers = {bsym.output: bsym for bsym in steps}
+        outputs = [self._before_reshapes(proxy) for proxy in region.outputs]
+        steps = live_part(steps, outputs)
+        read = dict.fromkeys([*(proxy for bsym in steps for proxy in bsym.inputs), *outputs])
+        inputs = [proxy for proxy in read if proxy not in self.producers]
+        self.inner = replace(region, inputs=inputs, bound_symbols=steps, outputs=outputs)
+
+    def _before_reshapes(self, output: Proxy) -> Proxy:
+        found = proxy = output
+        while (bsym := self.producers.get(proxy)) and bsym.sym in (prims.reshape, prims.permute, prims.alias):
+            proxy = bsym.args[0]
+            if _hinders(bsym) and layout.is_dense(proxy.shape, proxy.strides):
+                found = proxy
+        return found
+
+    def around(self, execute: Execute) -> Callable[..., Sequence[Tensor]]:
+        """The function for the region, given the one for `inner`."""
+        readers = [self._reader(proxy) for proxy in self.inner.inputs]
+        pairs = enumerate(zip(self.region.outputs, self.inner.outputs))
+        reshaped = [
+            (place, outer.shape, outer.strides) for place, (outer, inner) in pairs if outer is not inner
+        ]
+
+        def run(*tensors: Tensor) -> Sequence[Tensor]:
+            results = list(execute([read(tensors) for read in readers]))
+            for place, shape, strides in reshaped:
+                results[place] = results[place].as_strided(shape, strides)
+            return results
+
+        return run
+
+    def _reader(self, proxy: Proxy) -> Callable[[Sequence[Tensor]], Tensor]:
+        (argument, offset), shape, strides = self.places[proxy], distinct_shape(proxy), proxy.strides
+        if proxy is self.region.inputs[argument] and shape == proxy.shape:
+            return lambda tensors: tensors[argument]
+        return lambda ts: ts[argument].as_strided(shape, strides, ts[argument].storage_offset() + offset)
