@@ -10,6 +10,7 @@ its outputs, gradients or updated inputs differ from eager mode's.
 
 For kernels, the bandwidth limit is the time of a plain copy of the least bytes that a step must move:
 inputs, outputs, cotangents and gradients once each, and one input again for a nonlinear backward.
+An update in place can beat it, since a copy also has to fetch the lines that it overwrites.
 """
 
 import argparse
