@@ -9,7 +9,7 @@ from tracecomp.executors.fusion import FusionExecutor, FusionFailed, Region
 from tracecomp.executors.fusion.loop_ir import Limits, Role, Store, volume
 from tracecomp.executors.fusion.lower import lower
 from tracecomp.executors.fusion.partition import partition
-from tracecomp.ir import Effect, Kind, Symbol, Trace
+from tracecomp.ir import Effect, InvalidTrace, Kind, Symbol, Trace
 from tracecomp.ops import boundary, lang, prims
 
 
@@ -205,7 +205,7 @@ def test_a_function_that_returns_too_few_tensors_is_named():
             return lambda x: ()
 
     x = torch.randn(5)
-    with pytest.raises(ValueError, match="1 outputs, but its function returned 0"):
+    with pytest.raises(InvalidTrace, match="replay executor, must return 1"):
         run(claim(Forgetful(), build_trace(lambda x: x + 1, x)), [x])
 
 
