@@ -10,6 +10,7 @@ from torch import Tensor
 from tracecomp import torch_internals
 from tracecomp.ir import BoundSymbol, InvalidTrace, Proxy, layout, map_proxies, proxies_in
 from tracecomp.ir.proxy import tensors_in
+from tracecomp.ir.sizes import in_running_call
 from tracecomp.ops import prims
 
 _NOTE = "tracecomp: this was raised by "
@@ -63,13 +64,14 @@ def checked(bsym: BoundSymbol) -> Callable[..., Any]:
 
 
 def _conform(tensor: Tensor, proxy: Proxy, taken: set[int], culprit: str) -> Tensor:
-    if (tensor.shape, tensor.dtype, tensor.device) != (proxy.shape, proxy.dtype, proxy.device):
+    shape, strides = in_running_call((proxy.shape, proxy.strides))
+    if (tensor.shape, tensor.dtype, tensor.device) != (shape, proxy.dtype, proxy.device):
         found = f"{tensor.dtype}{list(tensor.shape)} on {tensor.device}"
         raise InvalidTrace(f"{culprit}, must return {proxy.type_text()}, but returned {found}")
     storage = torch_internals.storage_id(tensor)
     plain = torch_internals.has_plain_memory(tensor) and not tensor.is_conj()
-    if storage in taken or not plain or not layout.same_layout(proxy.shape, proxy.strides, tensor.stride()):
-        return prims.run_copy(tensor, proxy.strides)
+    if storage in taken or not plain or not layout.same_layout(shape, strides, tensor.stride()):
+        return prims.run_copy(tensor, strides)
     taken.add(storage)
     # Autograd must not take an output for a view.
     return tensor if tensor.requires_grad and torch.is_grad_enabled() else tensor.detach()

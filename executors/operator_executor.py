@@ -54,8 +54,8 @@ class OperatorExecutor(Executor):
     ) -> None:
         """Replaces calls of `target`: a torch function, an operator from `torch.ops` or a primitive.
 
-        `replacement` is a symbol, or a function that calls symbols. It and `checker` get the call's arguments,
-        with proxies for tensors. Where `checker` returns False, the call is left to the next executor.
+        `replacement` is a symbol, or a function that calls symbols. It and `checker` get the call's
+        arguments, with proxies for tensors. Where `checker` returns False, the next executor gets the call.
         """
         if not callable(replacement) or not (checker is None or callable(checker)):
             raise TypeError(f"the replacement and the checker must be functions, not {replacement, checker}")
@@ -85,7 +85,7 @@ class OperatorExecutor(Executor):
         return None
 
     def _claim_call(self, bsym: BoundSymbol, active: Container[Proxy], log: ClaimLog) -> Any:
-        """Before autodiff only whole calls are claimed. Primitives and library calls wait for what it adds."""
+        """Before autodiff only whole calls are claimed. Primitives and library calls come after it."""
         sym, needs_gradient = bsym.sym, any(proxy in active for proxy in bsym.outputs)
         if isinstance(sym, Operator) and sym.executor is self:
             if not needs_gradient or sym.has_gradient_rule or sym.reference is None or sym.effects:
@@ -152,7 +152,7 @@ def _repeat(bsym: BoundSymbol) -> Any:
 
 
 def _with_gradient_of(differentiable: Any, replacement: Callable[..., Any], bsym: BoundSymbol) -> Any:
-    """The values of `replacement`, with the gradients of `differentiable`. DCE keeps only what backward reads."""
+    """The values of `replacement` with the gradients of `differentiable`, whose unread steps DCE drops."""
     output, steps = _attempt(replacement, bsym, *map_proxies(prims.stop_gradient, (bsym.args, bsym.kwargs)))
     current_builder().bound_symbols += steps
     histories = iter(proxies_in(differentiable))

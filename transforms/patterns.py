@@ -48,7 +48,9 @@ class _Term:
 
 @functools.cache
 def _signature(fn: Any) -> inspect.Signature | None:
-    described = fn if inspect.isfunction(fn) else torch.overrides.get_testing_overrides().get(fn)
+    described = (
+        fn if inspect.isfunction(inspect.unwrap(fn)) else torch.overrides.get_testing_overrides().get(fn)
+    )
     return None if described is None else inspect.signature(described)
 
 
@@ -57,7 +59,7 @@ def _by_position(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
 
 
 def _by_name(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Arguments, Arguments] | None:
-    """The arguments given, and the defaults. So `x.softmax(-1)` is the same call as `F.softmax(x, dim=-1)`."""
+    """The arguments given, and the defaults. So `x.softmax(-1)` matches `F.softmax(x, dim=-1)`."""
     signature = _signature(fn)
     try:
         given = signature.bind(*args, **kwargs).arguments if signature else None

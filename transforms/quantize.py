@@ -47,9 +47,9 @@ _int8_weight = OperatorExecutor("int8").register_operator(
 
 
 class Int8Weights(Transform):
-    """Runs `F.linear` with its weight rounded to int8. The rounding is redone only when the weight is written to.
+    """Runs `F.linear` with its weight rounded to int8. The rounding is redone when the weight changes.
 
-    `include` picks layers by the path of their weight, such as `self.blocks[0].fc.weight`. A weight that
+    `include` picks layers by the path of their weight, such as `self.blocks.0.fc.weight`. A weight that
     requires grad gets the gradient of its rounded value.
     """
 

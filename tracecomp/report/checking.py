@@ -16,6 +16,7 @@ from tracecomp.executors.custom_operator import Operator
 from tracecomp.executors.torch_executor import restride, torch_executor
 from tracecomp.ir import BoundSymbol, Effect, Proxy, proxies_in, substitute
 from tracecomp.ir.proxy import tensors_in
+from tracecomp.ir.sizes import Sizes, in_running_call
 from tracecomp.ops.dtypes import is_differentiable
 from tracecomp.report import steps
 from tracecomp.report.comparing import Computation, copied, first_difference, seeded_noise
@@ -23,6 +24,7 @@ from tracecomp.report.markup import plural
 from tracecomp.report.tables import Report, Table
 from tracecomp.report.watching import Spectator
 from tracecomp.runtime.api import jitted_function
+from tracecomp.runtime.function import JittedFunction
 from tracecomp.runtime.history import last_entry
 from tracecomp.tracer.modes import RandomState
 from tracecomp.transforms.flatten import is_claimed, to_primitives
@@ -76,14 +78,18 @@ def _on_the_side() -> Iterator[None]:
         state.restore()
 
 
+def _arguments(bsym: BoundSymbol, values: dict[Proxy, Tensor]) -> Any:
+    return substitute(in_running_call((bsym.args, bsym.kwargs)), values)
+
+
 def _execute(bsym: BoundSymbol, values: dict[Proxy, Tensor]) -> None:
     """Runs one primitive or library call through torch."""
-    args, kwargs = substitute((bsym.args, bsym.kwargs), values)
+    args, kwargs = _arguments(bsym, values)
     bsym = bsym.with_all_outputs()
     pairs = [(bsym.output, bsym.sym.fn(*args, **kwargs))]
     for output, result in pairs:
         if isinstance(output, Proxy):
-            values[output] = restride(result, output.strides)
+            values[output] = restride(result, in_running_call(output.strides))
         elif proxies_in(output):
             pairs += zip(output, result)
 
@@ -138,8 +144,10 @@ def _if_torch_code(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 class _Checker(Spectator):
     """Checks kernels as they run, and then the calls that were replaced before autodiff."""
 
-    def __init__(self) -> None:
+    def __init__(self, function: JittedFunction) -> None:
         super().__init__()
+        self.function = function
+        self.size_values: dict[Sizes, Any] = {}  # as they were in the call, for the replay
         self.agreed: list[tuple[str, ...]] = []
         self.unchecked: list[tuple[str, ...]] = []
         self.failure: CheckFailed | None = None  # Raised during the call, it would make that run eagerly.
@@ -148,6 +156,9 @@ class _Checker(Spectator):
     def started(self) -> None:
         self.agreed, self.unchecked, self.failure = [], [], None
         self.at_start = copied(self.given)
+        entries = [entry for variants in self.function.variants.values() for entry in variants.entries]
+        for sizes in filter(None, (entry.program.passes.sizes for entry in entries)):
+            self.size_values[sizes] = getattr(sizes.current, "values", None)
 
     def cotangents(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         return seeded_noise(outputs)
@@ -173,22 +184,20 @@ class _Checker(Spectator):
         self._note(sym.executor.name, bsym, direction, difference)
         return result
 
-    def replay(
-        self, bsyms: Sequence[BoundSymbol], replacements: dict[BoundSymbol, Replacement], active: set[Proxy]
-    ) -> None:
-        """Runs the trace as it was before executors saw it, so that each replaced call gets its real inputs."""
+    def replay(self, bsyms: Sequence[BoundSymbol], active: set[Proxy]) -> None:
+        """Runs the trace as it was before executors saw it, to give each replaced call its real inputs."""
         for bsym in bsyms:
             if Effect.WRITES in bsym.effects or not self.at_start.keys() >= set(bsym.inputs):
                 continue
             if Effect.RANDOM not in bsym.effects:
-                self._check_call(bsym, replacements.get(bsym), active)
+                self._check_call(bsym, self.function.log.replacements.get(bsym), active)
             if bsym.subsymbols:
-                self.replay(bsym.subsymbols, replacements, active)
+                self.replay(bsym.subsymbols, active)
             else:
                 _execute(bsym, self.at_start)
 
     def _check_call(self, bsym: BoundSymbol, replacement: Replacement | None, active: set[Proxy]) -> None:
-        sym, arguments = bsym.sym, substitute((bsym.args, bsym.kwargs), self.at_start)
+        sym, arguments = bsym.sym, _arguments(bsym, self.at_start)
         if replacement is not None:
             (executor, ours), reference = replacement, sym.fn
             got = _values_of(ours)(copied(arguments))
@@ -211,8 +220,9 @@ class _Checker(Spectator):
 
 
 def check(fn: Any, /, *args: Any, **kwargs: Any) -> CheckReport:
-    """Calls `fn` once, forward and backward, and raises CheckFailed for the first claimed step that is wrong."""
-    function, checker, random_state = jitted_function(fn), _Checker(), RandomState()
+    """Calls `fn` once, forward and backward. Raises CheckFailed for the first claimed step that is wrong."""
+    function = jitted_function(fn)
+    checker, random_state = _Checker(function), RandomState()
     checker.watch(fn, args, kwargs)
     in_kernel, checker.failure = checker.failure, None
     traces = last_entry(fn).history
@@ -222,7 +232,10 @@ def check(fn: Any, /, *args: Any, **kwargs: Any) -> CheckReport:
         active = active_values(primitives, [arg for arg in unclaimed.args if arg.requires_grad])
         with _on_the_side():
             random_state.restore()
-            checker.replay(unclaimed.bound_symbols, function.log.replacements, active)
+            replay = functools.partial(checker.replay, unclaimed.bound_symbols, active)
+            if (sizes := last_entry(fn).program.passes.sizes) is not None:
+                replay = functools.partial(sizes.call_with, checker.size_values[sizes], replay)
+            replay()
     if failures := [failure for failure in (in_kernel, checker.failure) if failure is not None]:
         places = {step.source: at for at, step in reversed(list(enumerate(primitives)))}
         raise min(

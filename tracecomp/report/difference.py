@@ -1,14 +1,18 @@
 """What one pass did: the difference between two traces."""
 
 import difflib
+from collections.abc import Sequence
+from itertools import starmap
 
 from tracecomp.ir import Trace
 from tracecomp.ir.printer import Printer
-from tracecomp.report.listing import Listing, in_stretches, line
+from tracecomp.report.listing import Listing, line
 from tracecomp.report.markup import View, escape, fold, heading, plural, span
 
 _CONTEXT = 2
 _MARKS = {" ": "", "-": "removed", "+": "added"}
+
+_Row = tuple[str, list[str]]  # a mark, and the lines that have it
 
 
 class Difference(View):
@@ -16,7 +20,7 @@ class Difference(View):
         self.title = f"{before.name} → {after.name}"
         printer = Printer()  # One for both, so that equal symbols get equal names.
         old, new = ([*map(printer.statement, t.bound_symbols), _result(printer, t)] for t in (before, after))
-        self.runs: list[tuple[str, list[str]]] = []  # a mark, and the lines that have it
+        self.runs: list[_Row] = []
         for kind, old_start, old_stop, new_start, new_stop in difflib.SequenceMatcher(
             None, old, new
         ).get_opcodes():
@@ -28,42 +32,37 @@ class Difference(View):
         removed, added = (sum(len(lines) for mark, lines in self.runs if mark == sign) for sign in "-+")
         return f"{plural(removed, 'line')} removed, {added} added"
 
-    def _rows(self) -> list[tuple[str, list[str]]]:
-        """One line a row, except that a long unchanged run is one row."""
-        rows = []
+    def _rows(self) -> list[_Row]:
+        """One line a row, except that the middle of a long unchanged run is one row."""
+        rows: list[_Row] = []
         for mark, lines in self.runs:
-            long = mark == " " and len(lines) > 2 * _CONTEXT + 2
-            head, hidden, tail = (
-                (lines[:_CONTEXT], lines[_CONTEXT:-_CONTEXT], lines[-_CONTEXT:]) if long else (lines, [], [])
-            )
-            rows += [
-                (mark, part)
-                for part in (*([text] for text in head), hidden, *([text] for text in tail))
-                if part
-            ]
+            parts = [[text] for text in lines]
+            if mark == " " and len(lines) > 2 * _CONTEXT + 2:
+                parts[_CONTEXT:-_CONTEXT] = [lines[_CONTEXT:-_CONTEXT]]
+            rows += [(mark, part) for part in parts]
         return rows
 
     def __repr__(self) -> str:
-        rows = [
-            f"{mark} {lines[0]}" if len(lines) == 1 else f"  # {len(lines)} unchanged"
-            for mark, lines in self._rows()
-        ]
-        return "\n".join([f"# {self.title}: {self.note}", *rows])
+        return "\n".join([f"# {self.title}: {self.note}", *_as_text(self._rows())])
 
     def code(self, listing: Listing) -> str:
-        rows = [
-            line(f"{mark} {listing.code(lines[0])}", _MARKS[mark])
-            if len(lines) == 1
-            else fold(
-                span("comment", f"# {len(lines)} unchanged"),
-                escape("\n".join(f"    {text}" for text in lines)),
-            )
-            for mark, lines in self._rows()
-        ]
-        return f'<div class="tc-code">{in_stretches(rows, "lines")}</div>'
+        def rich(mark: str, lines: list[str]) -> str:
+            if len(lines) == 1:
+                return line(f"{mark} {listing.code(lines[0])}", _MARKS[mark])
+            hidden = "\n".join(f"    {text}" for text in lines)
+            return fold(span("comment", f"# {len(lines)} unchanged"), escape(hidden))
+
+        body = listing.in_stretches(self._rows(), "rows", lambda rows: "".join(starmap(rich, rows)), _as_text)
+        return f'<div class="tc-code">{body}</div>'
 
     def html(self) -> str:
         return heading(self.title, self.note) + self.code(Listing())
+
+
+def _as_text(rows: Sequence[_Row]) -> list[str]:
+    return [
+        f"{mark} {lines[0]}" if len(lines) == 1 else f"  # {len(lines)} unchanged" for mark, lines in rows
+    ]
 
 
 def _result(printer: Printer, trace: Trace) -> str:

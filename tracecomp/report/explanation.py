@@ -4,6 +4,7 @@ import collections
 from typing import Any
 
 from tracecomp.ir import BoundSymbol, Proxy
+from tracecomp.ir.printer import as_written
 from tracecomp.report import steps
 from tracecomp.report.markup import plural, size_text
 from tracecomp.report.tables import Report, Table
@@ -34,11 +35,12 @@ def explain(fn: Any) -> Explanation:
             for bsym in trace.bound_symbols
             if does_work(bsym)
         ]
-        details = [_fused(work), _unfused(work), _declined(function), _saved(fn, entry), _compile_time(entry)]
+        details = [_symbolic_sizes(entry), _fused(work), _unfused(work), _declined(function)]
+        details += [_saved(fn, entry), _compile_time(entry)]
     counts = stats(fn)
     summary = (
-        f"{plural(counts.calls, 'call')}, {counts.cache_hits} from the cache, {counts.cache_misses} recorded, "
-        f"{counts.eager_calls} eager; {plural(counts.kernels_built, 'kernel')} built"
+        f"{plural(counts.calls, 'call')}, {counts.cache_hits} from the cache, {counts.cache_misses} "
+        f"recorded, {counts.eager_calls} eager; {plural(counts.kernels_built, 'kernel')} built"
     )
     sections = [table for table in (_eager_calls(function), _retraces(function), *details) if table.rows]
     return Explanation(f"explain({name})", [Table(name, (), (), summary), *sections])
@@ -50,7 +52,20 @@ def _eager_calls(function: JittedFunction) -> Table:
 
 
 def _retraces(function: JittedFunction) -> Table:
-    return Table("Traced again", ("trace", "because"), list(enumerate(function.retraces, 2)))
+    return Table("Traced again", ("trace", "because"), list(enumerate(map(as_written, function.retraces), 2)))
+
+
+def _symbolic_sizes(entry: Entry) -> Table:
+    sizes, rows = entry.recording.sizes, []
+    for place, variable in enumerate(sizes.variables):
+        guards = [(text, guard) for text, guard in sizes.call_guards.items() if place in guard.variables]
+        pinned = [(text, guard) for text, guard in guards if guard.pins]
+        for text, guard in pinned[:1] or guards or [("any value", None)]:
+            state = "pinned" if pinned else "symbolic"
+            rows.append(
+                (variable.name, as_written(variable.origin), state, text, guard.where if guard else "")
+            )
+    return Table("Sizes", ("variable", "from", "is", "holds for", "line"), rows)
 
 
 def _fused(work: list[tuple[str, BoundSymbol]]) -> Table:
@@ -59,7 +74,8 @@ def _fused(work: list[tuple[str, BoundSymbol]]) -> Table:
         for direction, bsym in work
         if bsym.sym.is_fusion
     )
-    note = f"{plural(sum(row[2] * n for row, n in rows.items()), 'operation')} in {plural(rows.total(), 'kernel')}"
+    operations = sum(row[2] * calls for row, calls in rows.items())
+    note = f"{plural(operations, 'operation')} in {plural(rows.total(), 'kernel')}"
     columns = ("in", "kernel", "operations", "lines", "calls")
     return Table("Fused", columns, [(*row, calls) for row, calls in rows.items()], note)
 

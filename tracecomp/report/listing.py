@@ -1,6 +1,7 @@
 """A trace as highlighted Python, in which subsymbols, generated code and long stretches fold."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from tracecomp.ir import BoundSymbol, Trace
 from tracecomp.ir.printer import Printer, comment, identifier, source_text
@@ -9,46 +10,60 @@ from tracecomp.report.markup import escape, fold, heading, highlight, plural, sp
 _STRETCH = 120  # rows under one fold
 _FEW_ARGUMENTS = 6
 
+Row = TypeVar("Row")
+
 
 def line(markup: str, kind: str = "") -> str:
     return f'<div class="tc-line{f" tc-{kind}" if kind else ""}">{markup}</div>'
+
+
+def _plain(lines: Sequence[str], kind: str = "plain") -> str:
+    text = "\n".join(lines)
+    return f'<div class="tc-{kind}" style="margin-left:2ch">{escape(text)}</div>'
 
 
 def _inner(markup: str) -> str:
     return f'<div class="tc-inner">{markup}</div>'
 
 
-def in_stretches(rows: Sequence[str], noun: str) -> str:
-    """Many rows fold, all but the first stretch of them."""
-    if len(rows) <= _STRETCH * 1.5:
-        return "".join(rows)
-    folds = []
-    for start in range(0, len(rows), _STRETCH):
-        part = rows[start : start + _STRETCH]
-        summary = span("comment", f"# {noun} {start + 1} to {start + len(part)} of {len(rows)}")
-        folds.append(fold(summary, "".join(part), "stretch", is_open=not start))
-    return "".join(folds)
-
-
 class Listing:
-    """`budget` is how many characters to highlight. The rest stays plain, which costs a browser far less."""
+    """Highlights `budget` characters. The rest is plain text, which costs a browser far less to load."""
 
-    def __init__(self, budget: int = 400_000) -> None:
-        self.budget, self.printer = budget, Printer()
+    def __init__(self, budget: int = 100_000, always_folds: bool = True) -> None:
+        self.budget, self.always_folds, self.printer = budget, always_folds, Printer()
+        self._seen: set[str] = set()
 
     def code(self, text: str) -> str:
         self.budget -= len(text)
         return highlight(text) if self.budget > 0 else escape(text)
+
+    def in_stretches(
+        self,
+        rows: Sequence[Row],
+        noun: str,
+        rich: Callable[[Sequence[Row]], str],
+        plain: Callable[[Sequence[Row]], list[str]],
+    ) -> str:
+        """Many rows fold, all but the first stretch of them."""
+        if len(rows) <= _STRETCH * 1.5:
+            return rich(rows)
+        folds = []
+        for start in range(0, len(rows), _STRETCH):
+            part = rows[start : start + _STRETCH]
+            summary = span("comment", f"# {noun} {start + 1} to {start + len(part)} of {len(rows)}")
+            body = rich(part) if self.always_folds or self.budget > 0 else _plain(plain(part))
+            folds.append(fold(summary, body, "stretch", is_open=not start))
+        return "".join(folds)
 
     def trace(self, trace: Trace) -> str:
         parameters = trace.parameters or ", ".join(arg.name for arg in trace.args)
         many = len(trace.args) > _FEW_ARGUMENTS
         header = self.code(f"def {identifier(trace.function)}({'...' if many else parameters}):")
         described = [comment(f"{arg!r}  {trace.labels.get(arg, '')}".rstrip()) for arg in trace.args]
-        body = "".join(line(span("comment", text)) for text in described)
+        body = _plain(described, "comment")
         if many:
             body = fold(span("comment", f"# {len(trace.args)} arguments"), _inner(body))
-        body += in_stretches(self._statements(trace.bound_symbols), "statements")
+        body += self.in_stretches(trace.bound_symbols, "statements", self._statements, self.printer.lines)
         if not trace.parameters:
             result = line(self.code(f"return {self.printer.value(trace.output)}"))
             long = len(trace.outputs) > 4 * _FEW_ARGUMENTS
@@ -56,7 +71,7 @@ class Listing:
             body += fold(summary, _inner(result)) if long else result
         return f'<div class="tc-code"><div>{header}</div><div style="margin-left:2ch">{body}</div></div>'
 
-    def _statements(self, bsyms: Sequence[BoundSymbol], with_sources: bool = True) -> list[str]:
+    def _statements(self, bsyms: Sequence[BoundSymbol], with_sources: bool = True) -> str:
         rows, source = [], None
         for bsym in bsyms:
             quote = ""
@@ -64,19 +79,25 @@ class Listing:
                 source = bsym.source
                 quote = line(span("user", comment(source_text(source))))
             rows.append(quote + self._statement(bsym))
-        return rows
+        return "".join(rows)
+
+    def _generated(self, source: str) -> str:
+        """Repeated layers share their kernels, and only the first use is highlighted."""
+        markup = escape(source) if source in self._seen else self.code(source)
+        self._seen.add(source)
+        return f'<div class="tc-source">{markup}</div>'
 
     def _statement(self, bsym: BoundSymbol) -> str:
         text, sym = self.code(self.printer.statement(bsym)), bsym.sym
         if not bsym.subsymbols:
             return line(text)
         if self.budget > 0:
-            body = "".join(self._statements(bsym.subsymbols, with_sources=sym.is_fusion))
+            body = self._statements(bsym.subsymbols, with_sources=sym.is_fusion)
         else:
-            body = escape("\n".join(self.printer.statement(leaf) for leaf in bsym.leaves()))
+            body = _plain([self.printer.statement(leaf) for leaf in bsym.leaves()])
         if sym.source:
             summary = span("note", f"generated source, {plural(len(sym.source.splitlines()), 'line')}")
-            body += fold(summary, f'<div class="tc-source">{self.code(sym.source)}</div>', "generated")
+            body = fold(summary, self._generated(sym.source), "generated") + body
         return fold(text, _inner(body), "fusion" if sym.is_fusion else "composite")
 
 

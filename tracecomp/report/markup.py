@@ -7,12 +7,13 @@ import os
 import re
 from pathlib import Path
 
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _TOKEN = re.compile(
     r"""(?P<comment>(?:^|(?<=\s))\#(?!include|pragma|define|if|endif|else).*|(?<!\S)//\s.*(?<![,:)])$|/\*.*?\*/)
     |(?P<string>"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*')
     |(?P<keyword>\#\w+|\b(?:def|del|return|if|else|for|while|in|is|not|and|or|None|True|False|const|static)\b)
     |(?P<call>\b[A-Za-z_][\w.]*(?=\())
-    |(?P<number>\b\d[\w.]*)""",
+    |(?P<number>\b\d[\w.]*(?:(?<=e)[-+]\d+)?)""",
     re.VERBOSE | re.MULTILINE,
 )
 
@@ -91,7 +92,7 @@ class View:
         head = (
             '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
             '<meta name="color-scheme" content="light dark">'
-            "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+            f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
             f"<title>{escape(self.title)}</title>"
         )
         page = f'<!doctype html><html lang="en"><head>{head}</head><body>{self._repr_html_()}</body></html>\n'

@@ -4,9 +4,9 @@ import itertools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tracecomp.ir import BoundSymbol, Proxy, Trace
+from tracecomp.ir import BoundSymbol, Proxy, Scope, Trace
 from tracecomp.report import steps
-from tracecomp.report.markup import View, escape, heading, legend, size_text
+from tracecomp.report.markup import View, escape, heading, legend, plural, size_text
 from tracecomp.runtime.history import last_entry
 from tracecomp.runtime.observe import does_work
 from tracecomp.runtime.program import Part
@@ -62,11 +62,12 @@ class _Timeline:
         return [Point(way, repr(bsym.sym), *sizes) for (way, bsym), *sizes in zip(self.steps, live, saved)]
 
 
-def _held_until_backward(part: Part, made_in_scope: set[Proxy]) -> list[Proxy]:
+def _held_until_backward(part: Part, scopes: dict[Proxy, Scope | None]) -> list[Proxy]:
     """A checkpoint holds its inputs in place of what is saved inside it. Other scopes move that elsewhere."""
     if part.scope is None:
         return part.node.saved if part.node else []
-    return [p for p in part.inputs if p not in made_in_scope] if part.scope.name == "checkpoint" else []
+    outside = [proxy for proxy in part.inputs if scopes.get(proxy) is not part.scope]
+    return outside if part.scope.name == "checkpoint" else []
 
 
 def _simulate(fn: Any) -> list[Point]:
@@ -76,9 +77,9 @@ def _simulate(fn: Any) -> list[Point]:
     timeline.run("forward", forward, lives)
     to_the_end = [lives[base(proxy)] for proxy in entry.history[-1].outputs if base(proxy) in lives]
     in_transit: dict[Proxy, list[_Lifetime]] = {}  # gradients on their way to an earlier node
+    scopes = {proxy: part.scope for part in parts for proxy in part.outputs}
     for part in reversed(parts):
-        inside = {proxy for other in parts if other.scope is part.scope for proxy in other.outputs}
-        held = {base(proxy) for proxy in _held_until_backward(part, inside)} & lives.keys()
+        held = {base(proxy) for proxy in _held_until_backward(part, scopes)} & lives.keys()
         arriving = [life for proxy in part.outputs for life in in_transit.pop(proxy, ())]
         for life in (*arriving, *(lives[proxy] for proxy in held)):
             life.last = len(timeline.steps) - 1
@@ -129,7 +130,8 @@ class MemoryPlot(View):
         step = 2 ** max((self.peak // 3).bit_length() - 1, 0)
         parts = [
             f'<path class="tc-grid" d="M{_LEFT} {self._y(size)}H{_WIDTH - 10}"/>'
-            f'<text class="tc-note" x="{_LEFT - 6}" y="{self._y(size) + 4}" text-anchor="end">{size_text(size)}</text>'
+            f'<text class="tc-note" x="{_LEFT - 6}" y="{self._y(size) + 4}" text-anchor="end">'
+            f"{size_text(size)}</text>"
             for size in range(0, self.peak + 1, step)
         ]
         start = 0
@@ -137,7 +139,7 @@ class MemoryPlot(View):
             count = len(list(group))
             parts.append(
                 f'<path class="tc-edge" d="M{self._x(start)} {_TOP - 4}V{_BOTTOM + 20}"/>'
-                f'<text x="{self._x(start) + 6}" y="{_BOTTOM + 18}">{direction}: {count}</text>'
+                f'<text x="{self._x(start) + 6}" y="{_BOTTOM + 18}">{direction}</text>'
             )
             start += count
         return "".join(parts)
@@ -154,11 +156,10 @@ class MemoryPlot(View):
             f'<circle cx="{self._x(at + 0.5)}" cy="{_TOP}" r="3"/>'
             f'<text x="{self._x(at + 0.5)}" y="{_TOP - 10}" text-anchor="{side}">{label}</text>'
         )
-        return (
-            legend(kept="saved for backward", fused="temporaries, results and gradients")
-            + f'<svg class="tc-plot" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{label}">{shapes}</svg>'
-            + '<div class="tc-note">One step is a kernel or a library call. Arguments and parameters are not counted.</div>'
-        )
+        keys = legend(kept="saved for backward", fused="temporaries, results and gradients")
+        frame = f'class="tc-plot" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{label}"'
+        note = f"{plural(len(live), 'step')} from left to right. Arguments and parameters are not counted."
+        return f'{keys}<svg {frame}>{shapes}</svg><div class="tc-note">{note}</div>'
 
 
 def memory_plot(fn: Any) -> MemoryPlot:

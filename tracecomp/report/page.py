@@ -13,7 +13,10 @@ from tracecomp.report.picture import dataflow
 from tracecomp.runtime.api import jitted_function
 from tracecomp.runtime.history import last_backward_traces, last_prologue_traces, last_traces
 
-_BUDGET_OF_EARLY_PASSES = 60_000  # characters to highlight
+
+def _brief_listing() -> Listing:
+    """A page holds dozens of traces, and would take long to load if all were highlighted to their end."""
+    return Listing(budget=8_000, always_folds=False)
 
 
 class Overview(View):
@@ -26,7 +29,7 @@ class Overview(View):
         for name, traces in (("Forward", last_traces(fn)), ("Backward", last_backward_traces(fn))):
             if traces:
                 self.sections[name] = _passes(traces)
-        self.sections["Guards"] = Listing(_BUDGET_OF_EARLY_PASSES).trace(last_prologue_traces(fn)[-1])
+        self.sections["Guards"] = _brief_listing().trace(last_prologue_traces(fn)[-1])
 
     def html(self) -> str:
         return "".join(
@@ -39,11 +42,11 @@ def _passes(traces: Sequence[Trace]) -> str:
     parts = []
     for place, trace in enumerate(traces):
         is_last = place == len(traces) - 1
-        body = (Listing() if is_last else Listing(_BUDGET_OF_EARLY_PASSES)).trace(trace)
+        body = (Listing() if is_last else _brief_listing()).trace(trace)
         if place:
             change = Difference(traces[place - 1], trace)
             summary = f"what it changed {span('note', change.note)}"
-            body = fold(summary, change.code(Listing(_BUDGET_OF_EARLY_PASSES)), "change") + body
+            body = fold(summary, change.code(_brief_listing()), "change") + body
         summary = f"after <b>{escape(trace.name)}</b> {span('note', trace_note(trace))}"
         parts.append(fold(summary, body, "pass", is_open=is_last))
     return "".join(parts)

@@ -76,7 +76,8 @@ class _Graph:
             path = f"M{self.left + 40} {top + _BOX_HEIGHT}V{bottom - 1}m-3 -5l3 5l3 -5"
         else:
             x = self.left - 3 - _LANE * edge.lane
-            path = f"M{self.left} {top + 28}H{x + 5}q-5 0 -5 5V{bottom + 7}q0 5 5 5H{self.left - 1}m-5 -3l5 3l-5 3"
+            path = f"M{self.left} {top + 28}H{x + 5}q-5 0 -5 5V{bottom + 7}q0 5 5 5"
+            path += f"H{self.left - 1}m-5 -3l5 3l-5 3"
         return f'<path class="tc-edge" d="{path}"/>'
 
     def _box(self, row: int) -> str:
@@ -114,9 +115,8 @@ class _Graph:
                 return [*parts, _text(x, y, f"+{len(ordered) - place}", 'class="tc-note"')]
             width = (len(label) + 1) * _CHARACTER
             if proxy in self.saved:
-                parts.append(
-                    f'<rect class="tc-kept" x="{x - 4:.0f}" y="{y - 12}" width="{width:.0f}" height="16" rx="4"/>'
-                )
+                corner = f'x="{x - 4:.0f}" y="{y - 12}"'
+                parts.append(f'<rect class="tc-kept" {corner} width="{width:.0f}" height="16" rx="4"/>')
             parts.append(_text(x, y, label))
             x += width + 6
         return parts

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tracecomp.ir import BoundSymbol, SourceLine
+from tracecomp.ir.proxy import tensors_in
 from tracecomp.report import steps
 from tracecomp.report.markup import plural, size_text
 from tracecomp.report.tables import Report, Table
@@ -69,12 +70,15 @@ class _Stopwatch(Spectator):
     def __init__(self) -> None:
         super().__init__()
         self.times: dict[tuple[str, BoundSymbol], list[float]] = collections.defaultdict(list)
+        self.sizes: dict[BoundSymbol, int] = {}
 
     def step(self, direction: str, bsym: BoundSymbol, /, *args: Any, **kwargs: Any) -> Any:
         devices = {proxy.device for proxy in (*bsym.inputs, *bsym.outputs) if proxy.device.type == "cuda"}
         start = _time_when_idle(devices)
         result = bsym.sym.fn(*args, **kwargs)
         self.times[direction, bsym].append(_time_when_idle(devices) - start)
+        tensors = {id(tensor): tensor for tensor in tensors_in((args, kwargs, result))}.values()
+        self.sizes[bsym] = sum(steps.bytes_spanned(t.shape, t.stride(), t.dtype) for t in tensors)
         return result
 
 
@@ -90,10 +94,13 @@ def profile(fn: Any, /, *args: Any, **kwargs: Any) -> Profile:
     stopwatch = _Stopwatch()
     for _ in range(_REPEATS):
         stopwatch.watch(fn, args, kwargs)
-    groups = collections.defaultdict(list)
+    groups: dict[tuple[str, str, SourceLine | None], list[tuple[float, int]]] = collections.defaultdict(list)
     for (direction, bsym), times in stopwatch.times.items():
         calls = max(len(times) // _REPEATS, 1)  # A checkpointed step runs twice.
-        size = sum(map(steps.footprint, {*bsym.inputs, *bsym.outputs}))
-        groups[direction, repr(bsym.sym), bsym.source] += [(max(min(times), 1e-9), size)] * calls
-    rows = [Measurement(*key, len(uses), *map(sum, zip(*uses))) for key, uses in groups.items()]  # type: ignore
+        size = stopwatch.sizes[bsym]
+        groups[direction, repr(bsym.sym), steps.main_source(bsym)] += [(max(min(times), 1e-9), size)] * calls
+    rows = [
+        Measurement(*key, len(uses), sum(seconds for seconds, _ in uses), sum(size for _, size in uses))
+        for key, uses in groups.items()
+    ]
     return Profile(jitted_function(fn).name, rows)

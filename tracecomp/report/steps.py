@@ -1,18 +1,26 @@
 """What the views need to know about the traces that ran."""
 
-from collections.abc import Iterable, Mapping
+import collections
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
+import torch
+
 from tracecomp.ir import BoundSymbol, Kind, Proxy, SourceLine, Trace, layout
+from tracecomp.ir.sizes import hints
 from tracecomp.runtime.history import last_backward_traces, last_entry, last_traces
 from tracecomp.runtime.node import Node
+from tracecomp.transforms.flatten import to_primitives
 
 
 def final_traces(fn: Any) -> dict[str, Trace]:
     """The forward, and the backward if there is one."""
-    backward = last_backward_traces(fn)
-    return {"forward": last_traces(fn)[-1], **({"backward": backward[-1]} if backward else {})}
+    forward, backward = last_traces(fn)[-1], last_backward_traces(fn)
+    # If torch runs all of a call, then its last trace still has the user's calls in it.
+    forward = forward.replace(bound_symbols=to_primitives(forward.bound_symbols))
+    return {"forward": forward, **({"backward": backward[-1]} if backward else {})}
 
 
 def backward_of(node: Node) -> Trace:
@@ -35,8 +43,20 @@ def operations(bsym: BoundSymbol) -> list[str]:
 
 
 def footprint(proxy: Proxy) -> int:
-    """Its bytes in memory, where an expanded element counts once."""
-    return min(proxy.numel(), layout.extent(proxy.shape, proxy.strides)) * proxy.dtype.itemsize
+    """Its bytes in memory. Symbolic sizes count as in the call that was compiled."""
+    return bytes_spanned(hints(proxy.shape), hints(proxy.strides), proxy.dtype)
+
+
+def bytes_spanned(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> int:
+    """An expanded element counts once."""
+    return min(math.prod(shape), layout.extent(shape, strides)) * dtype.itemsize
+
+
+def main_source(bsym: BoundSymbol) -> SourceLine | None:
+    """For a fused kernel, the line that most of its operations come from."""
+    fused = bsym.subsymbols if bsym.sym.is_fusion else ()
+    lines = collections.Counter(step.source for step in fused if step.sym.kind is not Kind.VIEW)
+    return max(lines, key=lines.__getitem__, default=bsym.source)
 
 
 def place(source: SourceLine | None) -> str:

@@ -17,7 +17,7 @@ class Subroutine(Symbol):
 
 
 class Observer:
-    """Watches a jitted function while it is in that function's `log.observers`. This one serves torch's profiler."""
+    """Watches a jitted function from its `log.observers`. With none there, this serves torch's profiler."""
 
     def enter(self, trace: Trace, tensors: Sequence[Tensor]) -> None:
         """A trace is about to run on these arguments."""
