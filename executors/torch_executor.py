@@ -1,5 +1,6 @@
 """The executor that closes every list: it runs whatever is left through torch."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from tracecomp.executors.base import ClaimLog, Executor
+from tracecomp.executors.foreign import checked, is_foreign
 from tracecomp.ir import BoundSymbol, Proxy, Symbol, Trace, layout, map_proxies
+from tracecomp.ir.sizes import is_symbolic
 from tracecomp.ops import prims
 
 
@@ -21,9 +24,12 @@ def restride(tensor: Tensor, strides: Sequence[int]) -> Tensor:
 class TorchExecutor(Executor):
     def claim(self, trace: Trace, log: ClaimLog) -> Trace:
         """Generated kernels rely on strides, so they are checked wherever a callee is free to pick its own."""
+        guarded: dict[Any, Symbol] = {}
         with trace.builder() as builder:
             for bsym in trace.bound_symbols:
                 builder.follow(bsym)
+                if bsym.sym.executor is not None and is_foreign(bsym.sym.executor):
+                    bsym = _with_checks(bsym, guarded)
                 if bsym.sym.exact_strides or bsym.sym.is_fusion or not any(map(_has_layout, bsym.outputs)):
                     builder.bound_symbols.append(bsym)
                     continue
@@ -35,8 +41,17 @@ class TorchExecutor(Executor):
         return trace.replace(bound_symbols=builder.bound_symbols)
 
 
+def _with_checks(bsym: BoundSymbol, known: dict[Any, Symbol]) -> BoundSymbol:
+    """Uses of a symbol that declare the same results share one symbol, and so one name."""
+    key = bsym.sym, repr(map_proxies(lambda p: (p.type_text(), p.strides), bsym.all_output or bsym.output))
+    if key not in known:
+        known[key] = copy.copy(bsym.sym)
+        known[key].fn, known[key].exact_strides = checked(bsym), True
+    return bsym.replace(sym=known[key])
+
+
 def _has_layout(proxy: Proxy) -> bool:
-    return proxy.numel() > 1
+    return any(is_symbolic(size) for size in proxy.shape) or proxy.numel() > 1
 
 
 torch_executor = TorchExecutor("torch")

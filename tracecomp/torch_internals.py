@@ -158,12 +158,12 @@ def written_arguments(overload: Any) -> tuple[int | str, ...]:
 
 @functools.cache
 def argument_kinds(overload: Any) -> list[tuple[str, str]]:
-    """Each argument's name, and whether it takes a "size", a "number" to compute with, or something else."""
+    """Each argument's name, and whether it takes a "size", an "integer" or a "number" to compute with."""
 
     def kind(declared: Any) -> str:
         while declared.kind() in ("OptionalType", "ListType"):
             declared = declared.getElementType()
-        kinds = {"SymIntType": "size", "NumberType": "number", "FloatType": "number", "TensorType": "number"}
+        kinds = {"SymIntType": "size", "IntType": "integer", "NumberType": "number", "FloatType": "number", "TensorType": "number"}
         return kinds.get(declared.kind(), "")
 
     return [(argument.name, kind(argument.real_type)) for argument in overload._schema.arguments]

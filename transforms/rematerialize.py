@@ -19,7 +19,7 @@ def _is_cheap(bsym: BoundSymbol | None) -> bool:
     if bsym is None or bsym.effects or bsym.sym is prims.with_history:
         return False
     if bsym.sym.kind is Kind.REDUCTION:
-        return bsym.inputs[0].numel() < _SMALLEST_SAVED_REDUCTION * bsym.outputs[0].numel()
+        return bsym.inputs[0].nbytes < _SMALLEST_SAVED_REDUCTION * bsym.outputs[0].nbytes
     return bsym.sym.kind in _CHEAP
 
 
@@ -179,8 +179,7 @@ def computing(
                 known.update(bsym.outputs)
 
     for bsym in bsyms:
-        if bsym.all_output is not None:  # An output that DCE dropped may be wanted, and must not cost a rerun.
-            bsym = bsym.replace(output=bsym.all_output, all_output=None)
+        bsym = bsym.with_all_outputs()  # One that DCE dropped may be wanted, and must not cost a rerun.
         if not bsym.outputs or not known.issuperset(bsym.outputs):
             provide(bsym.inputs)
             ordered.append(bsym)

@@ -96,6 +96,8 @@ def split(flow: Dataflow, cuts: Collection[int] = ()) -> list[Segment]:
                 {p: None for p in gradient_inputs(bsym) if p in flow.reaches and home.get(p) != place}
             )
         home.update(dict.fromkeys(bsym.outputs, place))
+        if Effect.GUARDS in bsym.effects:  # It may decide a size, which later work reads with no edge to show it.
+            floor = max(floor, place)
         last_random = place if Effect.RANDOM in bsym.effects else last_random
     return segments
 

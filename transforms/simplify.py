@@ -32,7 +32,7 @@ def _reshape(bsym: BoundSymbol, producers: Producers) -> Proxy | BoundSymbol | N
     if inner is None:
         return None
     source, shape = inner.args[0], bsym.args[1]
-    return source if source.shape == shape else bsym.replace(args=(source, shape))
+    return source if layout.same_shape(source.shape, shape) else bsym.replace(args=(source, shape))
 
 
 def _permute(bsym: BoundSymbol, producers: Producers) -> Proxy | BoundSymbol | None:
@@ -95,7 +95,7 @@ def _constant(value: Any, producers: Producers) -> Any:
 
 
 def _fold_constant_operand(bsym: BoundSymbol, producers: Producers) -> BoundSymbol:
-    if bsym.sym.kind is not Kind.POINTWISE or len(bsym.inputs) < 2 or bsym.sym is prims.where:
+    if bsym.sym.kind is not Kind.POINTWISE or len(bsym.inputs) < 2 or len(bsym.args) != 2:
         return bsym
     left, right = (_constant(arg, producers) for arg in bsym.args)
     if isinstance(left, Proxy) == isinstance(right, Proxy):
@@ -115,7 +115,7 @@ def _key(value: Any) -> Any:
 
 
 def _interchangeable(old: Proxy, new: Proxy) -> bool:
-    return old.shape == new.shape and layout.same_layout(old.shape, old.strides, new.strides)
+    return layout.same_shape(old.shape, new.shape) and layout.same_layout(old.shape, old.strides, new.strides)
 
 
 class Simplifier:

@@ -15,6 +15,7 @@ import torch
 
 from tracecomp import torch_internals
 from tracecomp.executors.cpu import build
+from tracecomp.ir import Shape, layout
 
 POOLED_BYTES = 2**20  # Below this, the pool's few microseconds would show beside the kernel's own time.
 _RELEASE_ATTEMPTS = 1000
@@ -26,30 +27,24 @@ class _Pool:
     address: int  # of its c10::Allocator
 
 
-def allocator(
-    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, escapes: bool = True
-) -> Callable[[], torch.Tensor]:
-    """A function that returns a new, uninitialised and entirely ordinary CPU tensor on each call.
+def allocate(dtype: torch.dtype, shape: Shape, strides: Shape, size_bytes: int) -> torch.Tensor:
+    """A new, uninitialised and entirely ordinary CPU tensor."""
+    if size_bytes < POOLED_BYTES or sys.platform != "linux" or (pool := _pool()) is None:
+        return torch_internals.empty_strided_cpu(shape, strides, dtype)
+    return torch_internals.empty_with_allocator(pool.address, size_bytes, shape, strides, dtype)
 
-    It is fit to reach the user, so `escapes` changes nothing.
-    """
+
+def allocator(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+    """`allocate` for one layout, with the least overhead on each call."""
     shape, strides = tuple(shape), tuple(strides)
-    plain = functools.partial(torch_internals.empty_strided_cpu, shape, strides, dtype)
-    span = 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
-    size_bytes = span * dtype.itemsize
+    size_bytes = layout.extent(shape, strides) * dtype.itemsize
     if size_bytes < POOLED_BYTES or sys.platform != "linux":
-        return plain
+        return functools.partial(torch_internals.empty_strided_cpu, shape, strides, dtype)
     pool_build = _start_pool_build()  # now, so that it can share a compiler run with the kernels
     if pool_build.done() and isinstance(pool_build.result(), build.BuildError):
         _start_pool_build.cache_clear()  # The compiler may work by now.
         _pool.cache_clear()
-
-    def pooled() -> torch.Tensor:
-        if (pool := _pool()) is None:
-            return plain()
-        return torch_internals.empty_with_allocator(pool.address, size_bytes, shape, strides, dtype)
-
-    return pooled
+    return functools.partial(allocate, dtype, shape, strides, size_bytes)
 
 
 def release_buffers() -> None:

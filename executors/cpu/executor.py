@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,28 +14,46 @@ from tracecomp.executors.cpu import buffers, build
 from tracecomp.executors.cpu.generator import Program, generate
 from tracecomp.executors.fusion import Fused, FusionFailed, LoopExecutor, Region
 from tracecomp.executors.fusion.loop_ir import Kernel
+from tracecomp.executors.fusion.specialize import sizes_of
+from tracecomp.ir import Shape, layout
 from tracecomp.ir.printer import define
+from tracecomp.ir.sizes import FUNCTIONS, Sizes, is_symbolic
 
 
 class CpuExecutor(LoopExecutor):
+    takes_symbolic_sizes = True
+
     def start_kernel(self, kernel: Kernel, region: Region) -> Callable[[], Fused]:
-        program = generate(kernel)
-        allocators = [buffers.allocator(proxy.shape, proxy.strides, proxy.dtype) for proxy in region.outputs]
-        allocators += [buffers.allocator((b.size,), (1,), b.dtype, escapes=False) for b in program.allocated]
+        sizes = sizes_of(region)
+        with sizes.naming() if sizes else contextlib.nullcontext({}) as names:
+            program = generate(kernel, names)
+        layouts = [(proxy.shape, proxy.strides, proxy.dtype) for proxy in region.outputs]
+        layouts += [((buffer.size,), (1,), buffer.dtype) for buffer in program.allocated]
+        allocators = [_allocator(*each) for each in layouts]
         future = build.submit(program.source)
 
         def finish() -> Fused:
             library = future.result()
             if isinstance(library, build.BuildError):
                 raise FusionFailed(str(library))
-            launch = _launcher(library.handle["kernel"], kernel, program, allocators)
+            launch = _launcher(library.handle["kernel"], kernel, program, allocators, sizes)
             return Fused(launch, program.source, library.built, exact_strides=True)
 
         return finish
 
 
+_Allocator = tuple[Callable[..., torch.Tensor], str]  # with its arguments, as Python
+
+
+def _allocator(shape: Shape, strides: Shape, dtype: torch.dtype) -> _Allocator:
+    if not any(map(is_symbolic, (*shape, *strides))):
+        return buffers.allocator(shape, strides, dtype), ""
+    size_bytes = layout.extent(shape, strides) * dtype.itemsize
+    return functools.partial(buffers.allocate, dtype), f"{shape}, {strides}, {size_bytes}"
+
+
 def _launcher(
-    function: Any, kernel: Kernel, program: Program, allocators: Sequence[Callable[[], torch.Tensor]]
+    function: Any, kernel: Kernel, program: Program, allocators: Sequence[_Allocator], sizes: Sizes | None
 ) -> Callable[..., Sequence[torch.Tensor]]:
     inputs, outputs = ([buffer.name for buffer in each] for each in (kernel.inputs, kernel.outputs))
     fresh = outputs + [buffer.name for buffer in program.allocated]
@@ -47,12 +67,14 @@ def _launcher(
         raise error(message)
 
     arguments = [f"{name}.data_ptr()" for name in inputs + fresh] + [str(size) for size in program.sizes]
-    lines = [f"{name} = new_{name}()" for name in fresh]
+    lines = [sizes.unpacking("sizes.values")] if sizes else []
+    lines += [f"{name} = new_{name}({given})" for name, (_, given) in zip(fresh, allocators)]
     lines += [f"if status := kernel({', '.join(arguments)}):", "    fail(status)"]
     if kernel.written:
         lines.append(f"increment_version([{', '.join(inputs[place] for place in kernel.written)}])")
     lines.append(f"return ({''.join(f'{name}, ' for name in outputs)})")
-    namespace = {f"new_{name}": allocate for name, allocate in zip(fresh, allocators)}
+    namespace: dict[str, Any] = {f"new_{name}": allocate for name, (allocate, _) in zip(fresh, allocators)}
+    namespace |= {**FUNCTIONS, "sizes": sizes.current} if sizes else {}
     helpers = {"kernel": function, "fail": fail, "increment_version": torch.autograd.graph.increment_version}
     return define("launch", "\n    ".join([f"def launch({', '.join(inputs)}):", *lines]), namespace | helpers)
 

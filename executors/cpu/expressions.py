@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 import torch
 
 from tracecomp.executors.fusion.loop_ir import Axis, Buffer, Index, Role, Value
+from tracecomp.ir.sizes import is_symbolic
 from tracecomp.ops.dtypes import HALVES, computed_in
 
 MAX_LANES = 16  # Every target's LANES divides this.
+UNPACK_SIZES = "/* sizes */"  # Stands for a declaration until the symbolic sizes are all known.
 
 _TYPE_NAMES = {
     **{torch.float32: "f32", torch.float64: "f64", torch.bfloat16: "bf16", torch.float16: "f16"},
@@ -47,7 +49,8 @@ def element_type(dtype: torch.dtype) -> str:
 
 def constant(number: float, dtype: torch.dtype) -> str:
     if not dtype.is_floating_point:
-        text = "-0x7fffffffffffffff - 1" if number == -(2**63) else str(int(number))
+        number = number if is_symbolic(number) else int(number)
+        text = "-0x7fffffffffffffff - 1" if number == -(2**63) else str(number)
     elif math.isfinite(number):
         text = repr(float(number)) if dtype is torch.float64 else f"{float(f'{number:.9g}')!r}f"
     else:

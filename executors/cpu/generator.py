@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tracecomp.executors.cpu.expressions import Code, element_type
+from tracecomp.executors.cpu.expressions import UNPACK_SIZES, Code, element_type
 from tracecomp.executors.cpu.packing import pack_strided_loads
 from tracecomp.executors.cpu.stages import StageWriter
 from tracecomp.executors.fusion.loop_ir import Buffer, Kernel
+from tracecomp.ir.sizes import is_symbolic
 
 _STACK_BYTES = 64 * 1024  # for all of a kernel's temporaries
 
@@ -21,20 +22,23 @@ class Program(NamedTuple):
 
     source: str
     allocated: Sequence[Buffer]  # the temporaries that the caller provides
-    sizes: Sequence[int]
+    sizes: Sequence[int | str]  # numbers, or Python expressions of the symbolic sizes
 
 
-def generate(kernel: Kernel) -> Program:
+def generate(kernel: Kernel, symbolic: Mapping[str, str]) -> Program:
+    """`symbolic` fills, as they are printed, with the symbolic sizes' expressions and their names in C."""
     kernel = pack_strided_loads(kernel)
     stages = [StageWriter(stage, number) for number, stage in enumerate(kernel.stages)]
     on_stack: list[Buffer] = []
     budget = _STACK_BYTES
-    for buffer in sorted(kernel.temporaries, key=lambda buffer: buffer.size):
+    for buffer in sorted(
+        (b for b in kernel.temporaries if not is_symbolic(b.size)), key=lambda buffer: buffer.size
+    ):
         budget -= buffer.size * buffer.dtype.itemsize
         if budget >= 0:
             on_stack.append(buffer)
     allocated = [buffer for buffer in kernel.temporaries if buffer not in on_stack]
-    sizes = {stage.size_name: stage.sized.size for stage in stages if stage.sized}
+    sizes: dict[str, int | str] = {stage.size_name: stage.sized.size for stage in stages if stage.sized}
     passed = [*kernel.inputs, *kernel.outputs, *allocated]
 
     def pointers(buffers: Sequence[Buffer]) -> list[str]:
@@ -44,20 +48,30 @@ def generate(kernel: Kernel) -> Program:
     if _is_mostly_64_bit(kernel):
         code.add("#define TC_WIDE")
     code.add('#include "vector.h"', "")
+    functions, calls = Code(), Code()
+    for stage in stages:
+        stage.define(functions)
+        stage.call(calls)
+    sizes |= {name: text for text, name in symbolic.items()}
     counts = [f"i64 {name}" for name in sizes]
     with code.block("struct arguments", "};"):
         code.add(*[f"{field};" for field in (*pointers([*passed, *on_stack]), *counts, "void *scratch")])
         if kernel.errors:
             code.add(f"char failed[{len(kernel.errors)}];")
     code.add("")
-    for stage in stages:
-        stage.define(code)
+    unpack = f"i64 {', '.join(f'{name} = args->{name}' for name in symbolic.values())};"
+    code.add(
+        *[
+            line.replace(UNPACK_SIZES, unpack)
+            for line in functions.lines
+            if symbolic or UNPACK_SIZES not in line
+        ]
+    )
     with code.block(f"int kernel({', '.join(pointers(passed) + counts) or 'void'})"):
         code.add(*[f"_Alignas(64) {element_type(b.dtype)} {b.name}[{b.size}];" for b in on_stack])
         fields = [buffer.name for buffer in (*passed, *on_stack)] + list(sizes)
         code.add(f"struct arguments args = {{{', '.join(fields) or 0}}};")
-        for stage in stages:
-            stage.call(code)
+        code.add(*calls.lines)
         code.add(*[f"if (args.failed[{error}]) return {error + 1};" for error in range(len(kernel.errors))])
         code.add("return 0;")
     return Program("\n".join(code.lines) + "\n", allocated, list(sizes.values()))

@@ -15,7 +15,9 @@ from tracecomp.executors.fusion.loop_ir import (
     Value,
     Values,
     volume,
+    weight,
 )
+from tracecomp.ir.sizes import typical
 
 _MIN_READS = 16  # of each element, for the copy to pay
 
@@ -41,8 +43,13 @@ def pack_strided_loads(kernel: Kernel) -> Kernel:
 
 
 def _is_worth_packing(value: Value, stage: Stage, sweep: Pass) -> bool:
-    if value.buffer is None or value.operands or not sweep.axes or value.index.stride(sweep.axes[-1]) <= 1:
+    if (
+        value.buffer is None
+        or value.operands
+        or not sweep.axes
+        or typical(value.index.stride(sweep.axes[-1])) <= 1
+    ):
         return False
-    if volume(stage.rows) * volume(sweep.axes) < _MIN_READS * volume(value.axes):
+    if weight(stage.rows) * weight(sweep.axes) < _MIN_READS * weight(value.axes):
         return False
     return not any(store.buffer is value.buffer for each in stage.passes for store in each.stores)

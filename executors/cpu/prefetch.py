@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tracecomp.executors.fusion.loop_ir import Axis, Buffer, Index, Pass, Role, Stage, volume
+from tracecomp.executors.fusion.loop_ir import Axis, Buffer, Index, Pass, Role, Stage, weight
+from tracecomp.ir.sizes import typical
 
 _STREAM_BYTES = 128 * 1024  # Less than this is likely to be in the cache already.
 _NEAR_BYTES = 1536  # how far ahead is far enough
@@ -29,7 +30,7 @@ def _streams(sweep: Pass) -> list[tuple[Buffer, Index]]:
         and sweep.axes
         and index.stride(sweep.axes[-1]) == 1
         and all(axis.value is None for axis in index.axes)
-        and volume(index.axes) * buffer.dtype.itemsize >= _STREAM_BYTES
+        and weight(index.axes) * buffer.dtype.itemsize >= _STREAM_BYTES
     ]
 
 
@@ -42,12 +43,13 @@ def _ahead(buffer: Buffer, index: Index, stride: int, points: int, locality: int
 def _near(loops: Sequence[Axis], span: int, buffer: Buffer, index: Index) -> Prefetch:
     """Further along a long vector axis. After a short one, along the loop that stays closest in memory."""
     steps = [
-        (index.stride(axis), span * volume(loops[place + 1 : -1])) for place, axis in enumerate(loops[:-1])
+        (index.stride(axis), typical(span) * weight(loops[place + 1 : -1]))
+        for place, axis in enumerate(loops[:-1])
     ]
     soon = [step for step in steps if step[0] and step[1] * buffer.dtype.itemsize <= _FIRST_LEVEL_BYTES]
-    if not soon or span * buffer.dtype.itemsize > 2 * _NEAR_BYTES:
+    if not soon or typical(span) * buffer.dtype.itemsize > 2 * _NEAR_BYTES:
         return _ahead(buffer, index, 1, 1)
-    return _ahead(buffer, index, *min(soon))
+    return _ahead(buffer, index, *min(soon, key=lambda step: (typical(step[0]), step[1])))
 
 
 def prefetches(stage: Stage, cost: Callable[[Pass], int], tile: int) -> dict[Pass, list[Prefetch]]:
@@ -55,7 +57,7 @@ def prefetches(stage: Stage, cost: Callable[[Pass], int], tile: int) -> dict[Pas
     found: dict[Pass, list[Prefetch]] = defaultdict(list)
     streams = list(dict.fromkeys(stream for sweep in stage.passes for stream in _streams(sweep)))
     row_bytes = sum(
-        volume(axis for axis in index.axes if axis not in stage.rows) * buffer.dtype.itemsize
+        weight(axis for axis in index.axes if axis not in stage.rows) * buffer.dtype.itemsize
         for buffer, index in streams
     )
     if len(stage.passes) == 1 or not stage.rows or row_bytes > _SECOND_LEVEL_BYTES:
@@ -73,5 +75,5 @@ def prefetches(stage: Stage, cost: Callable[[Pass], int], tile: int) -> dict[Pas
             if able:
                 chosen = min(able, key=lambda sweep: (len(found[sweep]) + 1) / cost(sweep))
                 locality = 3 if row_bytes <= _FIRST_LEVEL_BYTES else 2
-                found[chosen].append(_ahead(buffer, index, step, volume(loops), locality))
+                found[chosen].append(_ahead(buffer, index, step, weight(loops), locality))
     return found

@@ -26,6 +26,7 @@ from tracecomp.executors.cpu.expressions import (
 )
 from tracecomp.executors.fusion.loop_ir import Axis, Index, Role, Store, volume
 from tracecomp.executors.fusion.nests import COMBINERS
+from tracecomp.ir.sizes import is_symbolic
 
 BLOCK = 2048  # Elements along the vector axis between two spills.
 _ROWS_BETWEEN_SPILLS = 64
@@ -47,6 +48,10 @@ class Loops(NamedTuple):
     span: int  # the most points of the vector axis that a row has
     start: str
     stop: str
+
+
+def _may_exceed(count: int, limit: int) -> bool:
+    return is_symbolic(count) or count > limit
 
 
 def _identity(reduction: str, dtype: torch.dtype) -> str:
@@ -79,8 +84,12 @@ class Reduction:
 
         is_float_sum = self.kind == "sum" and self.dtype.is_floating_point
         self.registers = [f"{self.kind}{number}{letter}" for letter in "abcd"[:registers]] if inner else []
-        self.spills_registers = is_float_sum and bool(inner) and volume(inner[:-1]) * loops.span > 2 * BLOCK
-        self.spills_partial = is_float_sum and not inner and volume(self.outer) > 2 * _ROWS_BETWEEN_SPILLS
+        self.spills_registers = (
+            is_float_sum and bool(inner) and _may_exceed(volume(inner[:-1]) * loops.span, 2 * BLOCK)
+        )
+        self.spills_partial = (
+            is_float_sum and not inner and _may_exceed(volume(self.outer), 2 * _ROWS_BETWEEN_SPILLS)
+        )
         self.wide = f"wide{number}"
         self.index = Index.dense(self.kept)
         size = volume(self.kept)

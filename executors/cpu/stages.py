@@ -6,12 +6,21 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
-from tracecomp.executors.cpu.expressions import MAX_LANES, Code, Lanes, computed, element_type, is_register
+from tracecomp.executors.cpu.expressions import (
+    MAX_LANES,
+    UNPACK_SIZES,
+    Code,
+    Lanes,
+    computed,
+    element_type,
+    is_register,
+)
 from tracecomp.executors.cpu.prefetch import prefetches
 from tracecomp.executors.cpu.reductions import BLOCK, Array, Loops, Reduction
 from tracecomp.executors.cpu.transposes import Transposer, transposed_axis
-from tracecomp.executors.fusion.loop_ir import Axis, Check, Index, Pass, Role, Stage, Value, volume
+from tracecomp.executors.fusion.loop_ir import Axis, Check, Index, Pass, Role, Stage, Value, volume, weight
 from tracecomp.executors.fusion.nests import cost_of
+from tracecomp.ir.sizes import hint, is_symbolic, typical
 
 # Work is points times their cost.
 _SLIGHT_WORK = 20_000  # Below this, one masked loop is fast enough, and builds in half the time of two.
@@ -21,27 +30,38 @@ _TILE = 2048  # Long rows are cut into pieces of this many points, so that there
 _TRANSPOSED_TILE = 128
 _ENOUGH_ROWS = 256
 _STACK_BYTES = 32 * 1024
+_LEAST_CAPACITY = 8192
 
 
 def _cost(sweep: Pass) -> int:
     return sum(cost_of(value.op) for value in sweep.values if value.op != "constant") + len(sweep.statements)
 
 
+def _capacity(size: int) -> int:
+    """A fixed length for an array of `size` elements. Outgrowing it fails a guard, and builds a new kernel."""
+    if not is_symbolic(size):
+        return size
+    capacity = _LEAST_CAPACITY
+    while hint(size) > capacity or size > capacity:
+        capacity *= 4
+    return capacity
+
+
 class StageWriter:
     def __init__(self, stage: Stage, number: int) -> None:
         self.stage, self.name, self.scratch = stage, f"stage{number}", f"struct scratch{number}"
-        self.work = work = volume(stage.rows) * sum(
-            volume(sweep.axes) * _cost(sweep) for sweep in stage.passes
-        )
+        self.exact_work = volume(stage.rows) * sum(volume(s.axes) * _cost(s) for s in stage.passes)
+        self.work = work = typical(self.exact_work)
         self.rows = list(stage.rows)
         self.tiles: Axis | None = None
         self.span = 0
         self.transposer: Transposer | None = None
         accesses = [access for sweep in stage.passes for access in sweep.accesses]
         self.buffers = dict.fromkeys(buffer for buffer, _ in accesses if buffer.role is not Role.LOCAL)
+        may_be_large = work >= _THREADED_WORK or is_symbolic(self.exact_work)
         if work >= _THREADED_WORK:
             self._choose_tiles()
-        self.is_threaded = work >= _THREADED_WORK and volume(self.rows) > 1
+        self.is_threaded = may_be_large and volume(self.rows) != 1
         self.names = {axis: f"r{place}" for place, axis in enumerate(self.rows)}
         if self.tiles:
             self.names[self.tiles] = "tile"
@@ -61,10 +81,11 @@ class StageWriter:
         in_memory = [*stage.locals, *(self.transposer.sources if self.transposer else ())]
         self.arrays = [Array(b.name, b.dtype, b.size) for b in in_memory if not is_register(b)]
         self.arrays += [array for reduction in self.reductions.values() for array in reduction.arrays]
+        self.arrays = [array._replace(size=_capacity(array.size)) for array in self.arrays]
 
         # The outermost size is an argument, so that one build serves every batch size.
         self.sized: Axis | None = None
-        if self.is_threaded:
+        if self.is_threaded and not is_symbolic(self.exact_work):
             outermost = stage.passes[0].axes[-1] if self.rows[0] is self.tiles else self.rows[0]
             if not any(outermost in reduction.kept for reduction in self.columns):
                 self.sized = outermost
@@ -85,10 +106,10 @@ class StageWriter:
             transposer = Transposer(sweep, across, self.span)
             self.transposer = transposer if transposer.sources else None
             return
-        if axis.size <= _TILE:
+        if typical(axis.size) <= _TILE:
             return
         gathers_in_row = any(s.index.stride(axis) and s.reduced((), sweep.axes) for s in sweep.stores)
-        if volume(self.rows) < _ENOUGH_ROWS or gathers_in_row:
+        if weight(self.rows) < _ENOUGH_ROWS or gathers_in_row:
             self.span, self.tiles = _TILE, Axis(-(-axis.size // _TILE))
             self.rows.append(self.tiles)
 
@@ -100,7 +121,7 @@ class StageWriter:
 
     def _registers(self, sweep: Pass) -> int:
         """How many accumulators a reduction needs for a short loop body not to wait on them."""
-        return 1 if volume(sweep.axes) < 8 * MAX_LANES or _cost(sweep) > 16 else 2 if _cost(sweep) > 6 else 4
+        return 1 if weight(sweep.axes) < 8 * MAX_LANES or _cost(sweep) > 16 else 2 if _cost(sweep) > 6 else 4
 
     def _size(self, axis: Axis) -> str:
         if axis is self.tiles and self.sized is self.stage.passes[0].axes[-1]:
@@ -129,7 +150,7 @@ class StageWriter:
         code.add("")
 
     def _unpack(self, code: Code) -> None:
-        code.add("struct arguments *args = shared;")
+        code.add("struct arguments *args = shared;", UNPACK_SIZES)
         code.add(*[f"{element_type(b.dtype)} *{b.name} = args->{b.name};" for b in self.buffers])
         if self.sized:
             code.add(f"i64 {self.size_name} = args->{self.size_name};")
@@ -146,7 +167,7 @@ class StageWriter:
             self.transposer.before_rows(code)
         with code.block(f"for ({share}; {row} < end; {row}++)"):
             for place, (axis, step) in enumerate(Index.dense(self.rows).terms if row == "row" else ()):
-                position = f"row{f' / {step}' if step > 1 else ''}{f' % {axis.size}' if place else ''}"
+                position = f"row{f' / {step}' if step != 1 else ''}{f' % {axis.size}' if place else ''}"
                 code.add(f"i64 {self.names[axis]} = {position};")
             if self.tiles:
                 size = self._size(self.stage.passes[0].axes[-1])
@@ -208,11 +229,13 @@ class StageWriter:
 
         vectors = self._interleaving(sweep, varying)
         has_tail = axis.size % (vectors * MAX_LANES) != 0
-        if has_tail and (axis.size < 2 * MAX_LANES or self.work < _SLIGHT_WORK):
+        if has_tail and (typical(axis.size) < 2 * MAX_LANES or self.work < _SLIGHT_WORK):
             body(start, stop, 0)
             spill()
             return
-        if loops.span > BLOCK and any(reduction.spills_registers for reduction in reductions):
+        if (is_symbolic(loops.span) or loops.span > BLOCK) and any(
+            reduction.spills_registers for reduction in reductions
+        ):
             with code.block(f"for (i64 block = {start}; block < {stop}; block += {BLOCK})"):
                 code.add(f"i64 limit = LESSER(block + {BLOCK}, {stop});")
                 body("block", "limit", vectors)
@@ -230,12 +253,13 @@ class StageWriter:
         import os
 
         size, cost = sweep.axes[-1].size, sum(cost_of(value.op) for value in varying)
-        if volume(self.stage.rows) * volume(sweep.axes) * cost < _HOT_WORK or not 16 <= cost <= 400:
+        if weight(self.stage.rows) * weight(sweep.axes) * cost < _HOT_WORK or not 16 <= cost <= 400:
             return 1
         fitting = [
             n
             for n in (4, 2)
-            if n <= int(os.environ.get("U", 4)) and (size % (n * MAX_LANES) == 0 or size > 16 * n * MAX_LANES)
+            if n <= int(os.environ.get("U", 4))
+            and (size % (n * MAX_LANES) == 0 or typical(size) > 16 * n * MAX_LANES)
         ]
         return max(fitting, default=1)
 
@@ -254,14 +278,17 @@ class StageWriter:
 
     def call(self, code: Code) -> None:
         run = f"parallel({self.name}, &args, tasks);" if self.is_threaded else f"{self.name}(&args, 0, 1);"
+        tasks = "max_threads()" if self.is_threaded else "1"
+        if self.is_threaded and is_symbolic(self.exact_work):
+            tasks = f"{self.exact_work} < {_THREADED_WORK} ? 1 : {tasks}"
         if not self.arrays:
-            code.add(run.replace("tasks", "max_threads()"))
+            code.add(run.replace("tasks", tasks))
             return
         on_stack = (
             not self.is_threaded and sum(a.size * a.dtype.itemsize for a in self.arrays) <= _STACK_BYTES
         )
         with code.block():
-            code.add(f"int tasks = {'max_threads()' if self.is_threaded else 1};")
+            code.add(f"int tasks = {tasks};")
             if on_stack:
                 code.add(f"{self.scratch} scratch[1];")
             else:

@@ -8,15 +8,16 @@ import torch
 
 from tracecomp.executors.cpu.expressions import MAX_LANES, Code, Lanes
 from tracecomp.executors.fusion.loop_ir import Axis, Buffer, Index, Pass, Role, Stage, Value
+from tracecomp.ir.sizes import typical
 from tracecomp.ops.dtypes import computed_in
 
 
 def transposed_axis(stage: Stage, sweep: Pass) -> Axis | None:
     """A row axis along which lies memory that the vector axis jumps through."""
     for _, index in sweep.accesses:
-        if index.stride(sweep.axes[-1]) >= MAX_LANES:
+        if typical(index.stride(sweep.axes[-1])) >= MAX_LANES:
             axis, stride = index.terms[-1]
-            if axis in stage.rows and stride < MAX_LANES <= axis.size:
+            if axis in stage.rows and typical(stride) < MAX_LANES <= typical(axis.size):
                 return axis
     return None
 
@@ -39,7 +40,9 @@ class Transposer:
 
     def _is_transposed(self, value: Value) -> bool:
         is_plain = computed_in(value.dtype) is torch.float32 and not value.operands
-        return is_plain and value.index.stride(self.across) == 1 and value.index.stride(self.along) > 1
+        return (
+            is_plain and value.index.stride(self.across) == 1 and typical(value.index.stride(self.along)) > 1
+        )
 
     def before_rows(self, code: Code) -> None:
         code.add("u64 first_row = 0, end_row = 0; /* those that the blocks hold */")

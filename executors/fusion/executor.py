@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import warnings
@@ -45,6 +46,9 @@ class FusionExecutor(Executor):
     """A subclass says what it can fuse, in `declines`, and turns each region of that into a function."""
 
     max_region_size: float = math.inf  # in operations, views aside
+    # If false, a region with symbolic sizes is compiled for each size that occurs. If true, it comes as it is:
+    # what the executor finds out about a size is guarded, and `==` tells whether two are equal for all values.
+    takes_symbolic_sizes = False
 
     def declines(self, bsym: BoundSymbol) -> str | None:
         """Why this executor cannot fuse the primitive `bsym`, or None if it can."""
@@ -96,22 +100,15 @@ class FusionExecutor(Executor):
         bsyms = [_bind(symbols[keys[step]], step) if isinstance(step, Region) else step for step in steps]
         return trace.replace(name=f"{self.name} executor", bound_symbols=bsyms)
 
-    def for_any_size(self, region: Region) -> Region:
-        """What `start` gets for a region with symbolic sizes: by default, one with the running call's sizes.
-
-        Return `region` itself if your code takes sizes at run time. Whatever it then finds out about them,
-        by comparing or converting them, is guarded, and it is started again for sizes that fail.
-        """
-        return with_sizes_replaced(region)
-
     def _start(self, region: Region, log: ClaimLog) -> Callable[[], Any]:
         sizes = sizes_of(region)
         if sizes is None:
             return self.start(region)
 
         def start() -> Callable[[], Fused]:
-            own = self.for_any_size(region)
-            wait = self.start(own)
+            own = region if self.takes_symbolic_sizes else with_sizes_replaced(region)
+            with sizes.by_form() if own is region else contextlib.nullcontext():
+                wait = self.start(own)
 
             @functools.cache
             def finish() -> Fused:

@@ -20,6 +20,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tracecomp.ir.sizes import typical
+
 
 @dataclass(eq=False)
 class Axis:
@@ -33,6 +35,11 @@ def volume(axes: Iterable[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
+def weight(axes: Iterable[Axis]) -> int:
+    """`volume`, for judging costs: it is a plain number also where sizes are symbolic."""
+    return typical(volume(axes))
+
+
 class Index(NamedTuple):
     """`offset + sum(axis * stride for axis, stride in terms)`. Strides are positive, largest first."""
 
@@ -41,7 +48,7 @@ class Index(NamedTuple):
 
     @staticmethod
     def of(axis: Axis) -> Index:
-        return Index(0, ((axis, 1),) if axis.size > 1 else ())
+        return Index(0, ((axis, 1),) if axis.size != 1 else ())
 
     @staticmethod
     def combine(offset: int, scaled: Iterable[tuple[Index, int]]) -> Index:
@@ -52,7 +59,7 @@ class Index(NamedTuple):
                 offset += index.offset * factor
                 for axis, stride in index.terms:
                     strides[axis] = strides.get(axis, 0) + stride * factor
-        return Index(offset, tuple(sorted(strides.items(), key=lambda term: -term[1])))
+        return Index(offset, tuple(sorted(strides.items(), key=lambda term: -typical(term[1]))))
 
     @staticmethod
     def dense(axes: Sequence[Axis]) -> Index:

@@ -26,6 +26,7 @@ from tracecomp.executors.fusion.nests import TINY, Nests
 from tracecomp.executors.fusion.region import Region
 from tracecomp.executors.fusion.schedule import Access, Group, Placed, memory_order, schedule
 from tracecomp.ir import Proxy
+from tracecomp.ir.sizes import is_symbolic, typical
 
 _LARGE = 1 << 17  # elements
 
@@ -68,8 +69,16 @@ def _better_repeated(nests: Nests, users: Mapping[Buffer, Sequence[int]]) -> set
         store = nest.statement
         if isinstance(store, Store) and store.buffer in nests.repeatable and len(users[store.buffer]) > 1:
             loaded = [value.buffer for value in nest.values if value.buffer is not None]
-            operands[store.buffer].update(buffer for buffer in loaded if 4 * buffer.size > store.buffer.size)
-    return {nests.repeatable[b] for b, large in operands.items() if b.size >= _LARGE and len(large) <= 2}
+            operands[store.buffer].update(
+                buffer for buffer in loaded if 4 * typical(buffer.size) > typical(store.buffer.size)
+            )
+    return {
+        nests.repeatable[b] for b, large in operands.items() if typical(b.size) >= _LARGE and len(large) <= 2
+    }
+
+
+def _is_about(size: int, other: int) -> bool:
+    return size == other if is_symbolic(size) or is_symbolic(other) else size <= 2 * other <= 4 * size
 
 
 def _share_memory(users: Mapping[Buffer, Sequence[int]]) -> dict[Buffer, Buffer]:
@@ -78,7 +87,7 @@ def _share_memory(users: Mapping[Buffer, Sequence[int]]) -> dict[Buffer, Buffer]
     busy_until: dict[Buffer, int] = {}
     for buffer, stages in users.items():
         idle = [home for home, last in busy_until.items() if last < stages[0] and home.dtype is buffer.dtype]
-        home = next((home for home in idle if home.size <= 2 * buffer.size <= 4 * home.size), buffer)
+        home = next((home for home in idle if _is_about(home.size, buffer.size)), buffer)
         home.size = max(home.size, buffer.size)
         homes[buffer], busy_until[home] = home, stages[-1]
     return homes
@@ -227,5 +236,5 @@ class _StageBuilder:
 
 
 def _vector_axis(order: Sequence[Axis]) -> Axis:
-    long_enough = [axis for axis in order if axis.size > TINY]
+    long_enough = [axis for axis in order if typical(axis.size) > TINY]
     return (long_enough or order)[-1]

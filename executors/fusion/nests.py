@@ -29,6 +29,7 @@ from tracecomp.executors.fusion.loop_ir import (
 )
 from tracecomp.executors.fusion.region import Region
 from tracecomp.ir import BoundSymbol, Kind, Proxy, layout
+from tracecomp.ir.sizes import typical
 from tracecomp.ops import prims
 from tracecomp.ops.dtypes import HALVES, as_number
 
@@ -124,7 +125,7 @@ class Nests:
                 repeats = math.prod(n for n, stride in zip(operand.shape, operand.strides) if not stride)
                 if bsym.sym is prims.gather and operand is bsym.args[0]:
                     repeats = 2 * bsym.output.numel() // operand.numel()
-                reads[self.place(operand)[0]] += repeats
+                reads[self.place(operand)[0]] += typical(repeats)
         costs: dict[Proxy, int] = {}
         for bsym in steps:
             if not bsym.outputs:
@@ -134,7 +135,7 @@ class Nests:
             cost = cost_of(bsym.sym.name) + sum(operands)
             is_root = bsym.sym is prims.cat and len(bsym.inputs) > _MAX_PIECES // 2
             if bsym.sym.kind is Kind.REDUCTION:
-                count = bsym.args[0].numel() // result.numel()
+                count = typical(bsym.args[0].numel() // result.numel())
                 cost, is_root = cost * count, count > TINY
             is_shared = reads[result] > 1 and result not in repeated
             is_root |= cost > (_MAX_REPEATED if is_shared else _MAX_INLINED)
@@ -251,7 +252,7 @@ def _axes(coordinates: Sequence[Index]) -> list[Axis]:
 
 
 def _is_loop_reduction(bsym: BoundSymbol) -> bool:
-    return bsym.sym.kind is Kind.REDUCTION and bsym.args[0].numel() > TINY * bsym.output.numel()
+    return bsym.sym.kind is Kind.REDUCTION and typical(bsym.args[0].numel() // bsym.output.numel()) > TINY
 
 
 def _exactly(number: Any, dtype: torch.dtype) -> Any:
@@ -346,8 +347,8 @@ class _Evaluator:
         if axis.value is not None:
             raise _Materialize(bsym.output)
         # A step of `axis` that straddles a border becomes a piece of its own, to be cut along the next axis.
-        steps = [(start - index.offset) / stride for start in starts if index.offset < start <= index.last]
-        cuts = {min(rounded(step), axis.size) for step in steps for rounded in (math.floor, math.ceil)}
+        ahead = [start - index.offset for start in starts if index.offset < start <= index.last]
+        cuts = {min((distance + up) // stride, axis.size) for distance in ahead for up in (0, stride - 1)}
         bounds = sorted({0, *cuts, axis.size})
         if len(bounds) == 2:
             bounds.insert(1, axis.size - 1)
@@ -363,7 +364,7 @@ def _replaced(coordinates: Coordinates, dim: int, index: Index) -> Coordinates:
 
 def _locate(address: Index, base: Proxy) -> Coordinates:
     """The position in `base` of the element at `address` in its memory."""
-    dims = sorted((d for d, size in enumerate(base.shape) if size > 1), key=lambda d: -base.strides[d])
+    dims = sorted((d for d, size in enumerate(base.shape) if size != 1), key=lambda d: -base.strides[d])
     terms: dict[int, list[tuple[Axis, int]]] = {dim: [] for dim in dims}
     for axis, stride in address.terms:
         dim = next((dim for dim in dims if base.strides[dim] <= stride), None)

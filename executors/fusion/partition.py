@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 from tracecomp.executors.fusion.region import Region
 from tracecomp.ir import BoundSymbol, Effect, Kind, Proxy, Trace, layout
+from tracecomp.ir.sizes import hint
 from tracecomp.ops import boundary, prims
 
 _SMALL_BYTES = 1 << 20  # Memory that may be held for longer, for the sake of fusion.
@@ -153,9 +154,11 @@ class _Partitioner:
             group = _Group(place, [place], dict.fromkeys(reads), bsym.effects, max(1, len(bsym.inputs) - 1))
             for storage in touched:
                 _close(writers[storage])
-            if any(proxy.numel() > 1 for proxy in bsym.outputs):
+            if any(hint(proxy.numel()) > 1 for proxy in bsym.outputs):
                 # A scalar with many readers, such as an optimizer's step size, must not tie them together.
-                _close(self._producers(p for p in reads if p.numel() == 1 and readers[p] > _MANY_READERS))
+                _close(
+                    self._producers(p for p in reads if hint(p.numel()) == 1 and readers[p] > _MANY_READERS)
+                )
             neighbours = self._producers(reads)
             if bsym.sym is prims.copy_:
                 _close(with_effect[Effect.RAISES])

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracecomp.ir import BoundSymbol, Kind, Proxy
+from tracecomp.ir import BoundSymbol, Kind, Proxy, Trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +26,10 @@ class Region:
         names = list(dict.fromkeys(sym.name.strip("_") for sym in steps))
         telling = sorted(names, key=lambda name: name in ("convert", "add", "sub", "mul", "neg", "copy"))[:3]
         return "_".join(name for name in names if name in telling) or "fill"
+
+    def as_trace(self) -> Trace:
+        """The region as a function, to print or to run through torch."""
+        return Trace(self.inputs, self.bound_symbols, tuple(self.outputs), "partition", self.name)
 
     def key(self) -> Hashable:
         """Equal for regions that differ only in their proxies' names, such as those of repeated layers."""

@@ -13,9 +13,10 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tracecomp.executors.fusion.loop_ir import Axis, Buffer, Index, Limits, Role, Store, volume
+from tracecomp.executors.fusion.loop_ir import Axis, Buffer, Index, Limits, Role, Store, weight
 from tracecomp.executors.fusion.nests import TINY, Nest, Nests
 from tracecomp.ir import layout
+from tracecomp.ir.sizes import typical
 
 _MUCH = 4  # How many times larger a nest is than one that counts as small beside it.
 
@@ -26,7 +27,7 @@ class Access(NamedTuple):
 
     @property
     def elements(self) -> int:
-        return volume(axis for axis in self.position.axes if axis.value is None)
+        return weight(axis for axis in self.position.axes if axis.value is None)
 
     @property
     def footprint(self) -> Hashable:
@@ -71,13 +72,13 @@ class Placed:
 
     @functools.cached_property
     def volume(self) -> int:
-        return volume(self.axes)
+        return weight(self.axes)
 
     @functools.cached_property
     def lanes(self) -> list[Axis]:
         """Its innermost axes in memory, which have to stay inside a pass to be vectorised."""
         order = memory_order(self.axes, self.accesses)
-        count = next((n for n in range(1, len(order)) if volume(order[-n:]) > TINY), len(order))
+        count = next((n for n in range(1, len(order)) if weight(order[-n:]) > TINY), len(order))
         return order[len(order) - count :]
 
     def substitute(self, replacements: Mapping[Axis, Index]) -> Placed:
@@ -93,10 +94,10 @@ def memory_order(axes: Sequence[Axis], accesses: Iterable[Access]) -> list[Axis]
     for access in accesses:
         if access.buffer is not None:
             is_output = access.buffer.role is Role.OUTPUT  # Scattering costs more than gathering.
-            weight = access.elements * access.buffer.dtype.itemsize * (4 if is_output else 1)
-            weights[tuple(map(access.position.stride, axes))] += weight
+            moved = access.elements * access.buffer.dtype.itemsize * (4 if is_output else 1)
+            weights[tuple(typical(access.position.stride(axis)) for axis in axes)] += moved
     strides = [pattern for pattern, _ in weights.most_common()]
-    return [axes[dim] for dim in layout.memory_order([axis.size for axis in axes], *strides)]
+    return [axes[dim] for dim in layout.memory_order([typical(axis.size) for axis in axes], *strides)]
 
 
 @dataclass(eq=False)
@@ -147,9 +148,9 @@ def _factor(members: list[Placed]) -> None:
     def find_split(member: Placed) -> dict[Axis, Index] | None:
         for buffer, index in member.accesses:
             for axis, stride in index.terms:
-                for border in sorted(borders[buffer]) if axis.value is None else ():
+                for border in sorted(borders[buffer], key=typical) if axis.value is None else ():
                     inner = border // stride
-                    if 1 < inner < axis.size and border % stride == 0 and axis.size % inner == 0:
+                    if border % stride == 0 and inner not in (1, axis.size) and axis.size % inner == 0:
                         return {axis: Index.dense([Axis(axis.size // inner), Axis(inner)])}
         return None
 
@@ -324,11 +325,11 @@ class _Scheduler:
         return group
 
     def _is_good(self, group: Group, rows: Collection[Axis], parts: Sequence[Group]) -> bool:
-        count, limits = volume(rows), self.limits
+        count, limits = weight(rows), self.limits
         if count < limits.min_rows and group.volume > count * limits.max_serial:
             return False
         smaller, larger = sorted(parts, key=lambda part: part.volume)
-        if larger.rows is not None and _is_small(smaller, larger) and count < volume(larger.rows):
+        if larger.rows is not None and _is_small(smaller, larger) and count < weight(larger.rows):
             return False  # Longer rows would fall out of the cache, for little gain.
         columns = [member for member in group.members if any(axis in rows for axis in member.reduced)]
         if any(_is_small(each, group) or each.accesses[-1].elements > limits.max_column for each in columns):

@@ -170,7 +170,7 @@ class StageWriter:
         offset = " + ".join(filter(None, (first, self._offset(index))))
         if self._dims and not any(axis in self._dims for axis in index.axes):
             offset = (
-                f"{offset} + tl.zeros({self._shape(())}, tl.int32)"  # The value may have the tile's rank.
+                f"{offset} + tl.zeros({self._shape(())}, tl.int64)"  # The value may have the tile's rank.
             )
         self.stored.append(Access(buffer, Index.dense([Axis(buffer.size)]) if first else index))
         arguments = self._pointer(buffer, offset), name, self._mask(index.axes)

@@ -1,9 +1,11 @@
 """Arithmetic on shapes and strides. The stride of a dimension of size 1 means nothing anywhere here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-Size: TypeAlias = int
+from tracecomp.ir.sizes import hint, hints, is_symbolic
+
+Size: TypeAlias = int  # or a SymbolicInt, which behaves as one
 Shape: TypeAlias = tuple[Size, ...]
 
 
@@ -22,6 +24,7 @@ def strides_in_order(shape: Sequence[Size], order: Sequence[int]) -> Shape:
 
 def memory_order(shape: Sequence[Size], *operands: Shape) -> list[int]:
     """Dimensions from outermost to innermost. As in torch, the first operand that tells two apart decides."""
+    shape, operands = hints(shape), tuple(map(hints, operands))  # Any order would be correct.
 
     def compare(outer: int, inner: int) -> int:
         for strides in operands:
@@ -46,13 +49,41 @@ def memory_order(shape: Sequence[Size], *operands: Shape) -> list[int]:
 def dense_strides(shape: Sequence[Size], *operands: Shape) -> Shape:
     """Strides without gaps or overlap that follow the operands' order in memory."""
     contiguous = contiguous_strides(shape)
-    if not operands or operands[0] == contiguous:
+    if not operands or hints(operands[0]) == hints(contiguous):
         return contiguous
     return strides_in_order(shape, memory_order(shape, *operands))
 
 
+def same_shape(left: Shape, right: Shape) -> bool:
+    """For shortcuts: where the answer is no, it leaves no guard that symbolic sizes must stay different."""
+    return left is right or (hints(left) == hints(right) and left == right)
+
+
 def same_layout(shape: Sequence[Size], left: Sequence[Size], right: Sequence[Size]) -> bool:
-    return left == right or 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, left, right))
+    return 0 in shape or all(a is b or n == 1 or a == b for n, a, b in zip(shape, left, right))
+
+
+def generalize_strides(
+    shape: Sequence[Size], observed: Sequence[int], on_gap: Callable[[int], Size] | None = None
+) -> Shape | None:
+    """Strides in terms of a symbolic `shape`, from those seen at its hints.
+
+    A stride that does not follow densely on the dimensions inside it is `on_gap(dim)`, or makes the result None.
+    """
+    strides, reach = list(observed), 1
+    if on_gap is None and not any(map(is_symbolic, shape)):
+        return tuple(strides)
+    for dim in sorted(range(len(shape)), key=observed.__getitem__):
+        if hint(shape[dim]) < 2 or not observed[dim]:
+            continue
+        if observed[dim] == hint(reach):
+            strides[dim] = reach
+        elif on_gap is None:
+            return None
+        else:
+            strides[dim] = on_gap(dim)
+        reach = strides[dim] * shape[dim]
+    return tuple(strides)
 
 
 def is_dense(shape: Sequence[Size], strides: Shape) -> bool:

@@ -16,7 +16,10 @@ from typing import Any
 import torch
 
 from tracecomp.ir.proxy import Proxy
-from tracecomp.ir.symbol import BoundSymbol, SourceLine, Symbol
+from tracecomp.ir.sizes import FUNCTIONS, Sizes, is_symbolic
+from tracecomp.ir.symbol import BoundSymbol, Effect, SourceLine, Symbol
+
+_AFTER_GUARD = "# a guard has passed"
 
 
 def identifier(text: str) -> str:
@@ -24,11 +27,20 @@ def identifier(text: str) -> str:
     name = re.sub(r"\W", "_", text, flags=re.ASCII) or "_"
     if name[0].isdigit():
         return f"_{name}"
-    return f"{name}_" if keyword.iskeyword(name) or re.fullmatch(r"[tc]\d+|args|_|__debug__", name) else name
+    return (
+        f"{name}_"
+        if keyword.iskeyword(name) or re.fullmatch(r"[tcsf]\d+|args|sizes|_|__debug__", name)
+        else name
+    )
 
 
 def comment(text: str) -> str:
     return "# " + "".join(char if char.isprintable() else " " for char in text)
+
+
+def as_written(path: str) -> str:
+    """`net.fc.weight` for `net._modules['fc']._parameters['weight']`."""
+    return re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", path)
 
 
 def source_text(source: SourceLine) -> str:
@@ -49,6 +61,7 @@ def define(name: str, text: str, namespace: dict[str, Any]) -> Callable[..., Any
 class Printer:
     def __init__(self) -> None:
         self.namespace: dict[str, Any] = {}
+        self.sizes: Sizes | None = None  # once a symbolic size has been printed
         self._paths: dict[Symbol, str] = {}
         self._constants: dict[int, str] = {}
 
@@ -74,6 +87,9 @@ class Printer:
         kind = type(value)
         if kind is Proxy:
             return value.name
+        if is_symbolic(value):
+            self.sizes = value.sizes
+            return value.text
         if kind in (int, bool, str, type(None)) or (kind is float and math.isfinite(value)):
             return repr(value)
         if kind is float:
@@ -127,7 +143,19 @@ class Printer:
                 lines.append(comment(source_text(source)))
             lines.append(self.statement(bsym))
             lines += [f"#{line}" for line in self._subsymbol_lines(bsym, depth)]
-        return lines
+            lines += [_AFTER_GUARD] if Effect.GUARDS in bsym.effects else []
+        return self._with_sizes(lines)
+
+    def _with_sizes(self, lines: list[str]) -> list[str]:
+        """Puts the values of the symbolic sizes in scope, and again wherever data may have decided one."""
+        sizes = self.sizes
+        if sizes is None or not any(variable.from_data for variable in sizes.variables):
+            lines = [line for line in lines if line is not _AFTER_GUARD]
+        if sizes is None:
+            return lines
+        self.namespace.update(FUNCTIONS, sizes=sizes.current)
+        unpack = sizes.unpacking("sizes.values")
+        return [unpack, *(unpack if line is _AFTER_GUARD else line for line in lines)]
 
     def _subsymbol_lines(self, bsym: BoundSymbol, depth: int) -> list[str]:
         lines = []

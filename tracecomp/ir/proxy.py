@@ -10,6 +10,7 @@ import torch
 
 from tracecomp.ir.builder import current_builder
 from tracecomp.ir.layout import Shape, Size, contiguous_strides, dense_strides
+from tracecomp.ir.sizes import hint
 
 __all__ = ["OPERATORS", "Proxy", "Shape", "Size", "map_proxies", "proxies_in", "substitute"]
 
@@ -68,8 +69,9 @@ class Proxy:
         return len(self.shape)
 
     @property
-    def nbytes(self) -> Size:
-        return self.numel() * self.dtype.itemsize
+    def nbytes(self) -> int:
+        """For weighing costs: where sizes are symbolic, it is the size in the call being compiled."""
+        return hint(self.numel()) * self.dtype.itemsize
 
     def numel(self) -> Size:
         return math.prod(self.shape)
@@ -132,7 +134,7 @@ def proxies_in(tree: Any) -> list[Proxy]:
     return found
 
 
-def map_leaves(kind: type, fn: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(kind: type | tuple[type, ...], fn: Callable[[Any], Any], tree: Any) -> Any:
     """Applies `fn` to each instance of `kind` in nested tuples, lists and dicts."""
     if isinstance(tree, kind):
         return fn(tree)
@@ -142,6 +144,12 @@ def map_leaves(kind: type, fn: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, dict):
         return {key: map_leaves(kind, fn, item) for key, item in tree.items()}
     return tree
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_leaves(torch.Tensor, found.append, tree)
+    return found
 
 
 def map_proxies(fn: Callable[[Proxy], Any], tree: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tracecomp.ir.builder import ACTIVE_BUILDER, current_builder
-from tracecomp.ir.proxy import Proxy, proxies_in, substitute
+from tracecomp.ir.proxy import Proxy, proxies_in, substitute, tensors_in
 
 
 class Kind(enum.Enum):
@@ -90,7 +90,7 @@ class Symbol:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         builder = ACTIVE_BUILDER.get()
         if builder is None:
-            tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)]
+            tensors = tensors_in((args, kwargs))
             if torch.overrides.has_torch_function(tensors):  # Lets the recorder see the call.
                 return torch.overrides.handle_torch_function(self, tensors, *args, **kwargs)
             return self.fn(*args, **kwargs)
@@ -168,6 +168,10 @@ class BoundSymbol:
     def with_all_outputs(self) -> BoundSymbol:
         """As it was before DCE put None in its output."""
         return self if self.all_output is None else self.replace(output=self.all_output, all_output=None)
+
+    def within(self, scope: Scope) -> BoundSymbol:
+        """The same operation inside `scope`. What already has a scope keeps it."""
+        return self.replace(scope=self.scope or scope, subsymbols=[s.within(scope) for s in self.subsymbols])
 
     def leaves(self) -> Iterator[BoundSymbol]:
         if not self.subsymbols:

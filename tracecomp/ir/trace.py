@@ -46,15 +46,16 @@ class Trace:
         """The trace as Python. `depth` levels of subsymbols are shown, as comments."""
         return self._print(Printer(), depth)
 
-    def python_callable(self) -> Callable[..., Any]:
-        """The function that `python()` defines."""
+    def python_callable(self, first_line: str = "") -> Callable[..., Any]:
+        """The function that `python()` defines, with `first_line` at the start of its body."""
         printer = Printer()
         name = printer.bind(identifier(self.function), self)  # Keeps symbols off the function's name.
-        text = self._print(printer, 0)
+        text = self._print(printer, 0, first_line)
         return define(name, text, {**self.constants, **printer.namespace})
 
-    def _print(self, printer: Printer, depth: int) -> str:
-        body = [comment(f"{arg!r}  {self.labels.get(arg, '')}".rstrip()) for arg in self.args]
+    def _print(self, printer: Printer, depth: int, first_line: str = "") -> str:
+        body = [first_line] if first_line else []
+        body += [comment(f"{arg!r}  {self.labels.get(arg, '')}".rstrip()) for arg in self.args]
         parameters = self.parameters or ", ".join(arg.name for arg in self.args)
         if self.boxed:
             body += [f"[{parameters}] = args", "args.clear()"]
@@ -70,20 +71,30 @@ class Trace:
     def _repr_html_(self) -> str:
         return Trace.render_html(self)
 
-    def rewrite(self, replace: Callable[[BoundSymbol], Any]) -> Trace:
+    def rewrite(self, replace: Callable[[BoundSymbol], Any], nested: bool = False) -> Trace:
         """Offers each bound symbol to `replace`, which returns None to keep it or computes new outputs.
 
-        The old output proxies name the new values, so later bound symbols stay as they are.
+        The old output proxies name the new values, so later bound symbols stay as they are. With `nested`,
+        what is kept is offered again as its subsymbols, and gives way to them if one is replaced.
         """
-        with self.builder() as builder:
-            for bsym in self.bound_symbols:
+
+        def offer(bsyms: Sequence[BoundSymbol]) -> bool:
+            changed = False
+            for bsym in bsyms:
                 builder.follow(bsym)
                 with builder.nested() as emitted:
                     output = replace(bsym)
-                    if output is not None:
+                    if replaced := output is not None:
                         rebind(bsym, output)
-                builder.bound_symbols += [bsym] if output is None else emitted
-        return self.replace(bound_symbols=builder.bound_symbols)
+                    elif nested and bsym.sym.executor is None:
+                        emitted.clear()
+                        replaced = offer(bsym.subsymbols)
+                builder.bound_symbols += emitted if replaced else [bsym]
+                changed |= replaced
+            return changed
+
+        with self.builder() as builder:
+            return self.replace(bound_symbols=builder.bound_symbols) if offer(self.bound_symbols) else self
 
 
 def rebind(bsym: BoundSymbol, output: Any) -> None:

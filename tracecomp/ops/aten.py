@@ -14,8 +14,9 @@ from typing import Any, TypeVar
 import torch
 
 from tracecomp import torch_internals
-from tracecomp.ir import BoundSymbol, Effect, Proxy, Symbol, current_builder, map_proxies, proxies_in
+from tracecomp.ir import BoundSymbol, Effect, Proxy, Symbol, current_builder, layout, map_proxies, proxies_in
 from tracecomp.ir.proxy import map_leaves
+from tracecomp.ir.sizes import hints, map_symbolic, pin
 from tracecomp.ops import lang, prims
 from tracecomp.ops.dtypes import STORED
 
@@ -72,6 +73,13 @@ class AtenSymbol(Symbol):
         operands = proxies_in((args, kwargs))
         if self.decomposition is None or not _primitives_can_hold(operands, (*args, *kwargs.values())):
             return NotImplemented
+        has_own_gradient = self.has_gradient_rule or self.aliases
+        if (
+            observed is not None
+            and not has_own_gradient
+            and any(p.requires_grad and not p.numel() for p in operands)
+        ):
+            return NotImplemented  # A decomposition may leave an empty operand out, and so its gradient.
         with current_builder().nested() as subsymbols:
             output = self.decomposition(*args, **kwargs)
             if output is NotImplemented:
@@ -93,9 +101,19 @@ class AtenSymbol(Symbol):
             return tuple(self._match(*pair) for pair in zip(output, observed, strict=True))
         if observed is None:
             return None
-        if (output.shape, output.dtype, output.device) != (observed.shape, observed.dtype, observed.device):
+        if (hints(output.shape), output.dtype, output.device) != (
+            observed.shape,
+            observed.dtype,
+            observed.device,
+        ):
             raise ShapeRuleMismatch(f"{self} gave {observed.dtype}{list(observed.shape)}, not {output!r}")
-        return lang.with_strides(output, observed.stride())
+        if layout.same_layout(observed.shape, hints(output.strides), observed.stride()):
+            return output
+        strides = layout.generalize_strides(output.shape, observed.stride())
+        if strides is None:
+            map_symbolic(pin, output.shape)
+            strides = observed.stride()
+        return lang.with_strides(output, strides)
 
 
 def _primitives_can_hold(operands: Sequence[Proxy], arguments: Sequence[Any]) -> bool:
@@ -108,7 +126,8 @@ def _primitives_can_hold(operands: Sequence[Proxy], arguments: Sequence[Any]) ->
 
 
 def meta_tensor(proxy: Proxy) -> torch.Tensor:
-    return torch.empty_strided(proxy.shape, proxy.strides, dtype=proxy.dtype, device="meta")
+    shape, strides = ([pin(size) for size in sizes] for sizes in (proxy.shape, proxy.strides))
+    return torch.empty_strided(shape, strides, dtype=proxy.dtype, device="meta")
 
 
 def _meta_from_torch(overload: Any, *args: Any, **kwargs: Any) -> Any:
@@ -116,6 +135,7 @@ def _meta_from_torch(overload: Any, *args: Any, **kwargs: Any) -> Any:
     operands = proxies_in((args, kwargs))
     device = kwargs.get("device") or (operands[0].device if operands else torch.device("cpu"))
     kwargs = {**kwargs, "device": torch.device("meta")} if "device" in kwargs else kwargs
+    args, kwargs = map_symbolic(pin, (args, kwargs))
     result = overload(*map_proxies(meta_tensor, args), **map_proxies(meta_tensor, kwargs))
     return map_leaves(torch.Tensor, lambda t: Proxy(t.shape, t.dtype, device, t.stride()), result)
 

@@ -10,6 +10,7 @@ import torch
 from tracecomp import torch_internals
 from tracecomp.ir import Proxy, Symbol, current_builder, layout, map_proxies, proxies_in
 from tracecomp.ir.proxy import OPERATORS, map_leaves
+from tracecomp.ir.sizes import map_symbolic, pin
 from tracecomp.ops import lang, prims
 from tracecomp.ops.aten import meta_tensor, symbol_for
 from tracecomp.ops.dtypes import STORED
@@ -42,7 +43,9 @@ class _ProxyMode(torch_internals.DispatchMode):
 
     def proxy(self, tensor: torch.Tensor) -> Proxy:
         if id(tensor) not in self.known:
-            raise TypeError("a real tensor cannot be mixed with proxies; use a Python number or a proxy")
+            raise TypeError(
+                "a real tensor cannot be mixed with proxies; wrap it in tracecomp.extend.constant"
+            )
         return self.known[id(tensor)][1]
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -60,7 +63,7 @@ def call(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     operands = proxies_in((args, kwargs))
     mode = _ProxyMode(operands[0].device)
     tensors = {proxy: mode.tensor(proxy) for proxy in operands}
-    meta_args, meta_kwargs = map_proxies(tensors.__getitem__, (args, kwargs))
+    meta_args, meta_kwargs = map_proxies(tensors.__getitem__, map_symbolic(pin, (args, kwargs)))
     with current_builder().nested() as subsymbols, torch.inference_mode(False), mode:
         output = map_leaves(torch.Tensor, mode.proxy, fn(*meta_args, **meta_kwargs))
     if any(mode.proxy(tensor) is not proxy for proxy, tensor in tensors.items()):
@@ -68,11 +71,14 @@ def call(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return call_symbol(fn).emit(args, kwargs, output, subsymbols) if subsymbols else output
 
 
+_GENERAL = (complex, torch.Tensor)  # operands that only torch's own functions know
+
+
 def _operator(name: str) -> Callable[..., Proxy]:
     direct, general = getattr(lang, name), getattr(torch, name)
 
     def apply(*operands: Any) -> Proxy:
-        if all(x.dtype in STORED if isinstance(x, Proxy) else not isinstance(x, complex) for x in operands):
+        if all(x.dtype in STORED if isinstance(x, Proxy) else not isinstance(x, _GENERAL) for x in operands):
             return direct(*operands)
         return call(general, *operands)
 

@@ -6,6 +6,7 @@ from typing import TypeAlias
 import torch
 
 from tracecomp.ir import Proxy
+from tracecomp.ir.sizes import is_symbolic
 
 Number: TypeAlias = bool | int | float
 Operand: TypeAlias = Proxy | Number
@@ -51,6 +52,8 @@ def result_type(*operands: Operand) -> torch.dtype:
 
 def as_number(value: Number, dtype: torch.dtype) -> Number:
     """`value` as the kind of Python number that `dtype` holds. Integers wrap around."""
+    if is_symbolic(value) and (dtype.is_floating_point or (dtype is torch.int64 and isinstance(value, int))):
+        return value
     if dtype.is_floating_point:
         overflows = dtype is not torch.float64 and abs(value) > _LARGEST_FLOAT32
         return rounded(value, dtype) if overflows else float(value)

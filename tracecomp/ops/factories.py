@@ -79,7 +79,7 @@ def _arange(start: Number, end: Number, step: Number = 1, **options: Any) -> Pro
     if natural.is_floating_point:
         values = lang.convert(prims.iota(math.ceil((end - start) / step), device), torch.float64)
     else:
-        values = prims.iota(len(range(int(start), int(end), int(step))), device)
+        values = prims.iota(max(-((start - end) // step), 0), device)
     values = lang.scaled(values, step)
     return lang.convert(values + start if start else values, dtype)
 

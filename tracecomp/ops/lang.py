@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from tracecomp.ir import Proxy, Shape, Size, Symbol, layout
+from tracecomp.ir.sizes import is_symbolic
 from tracecomp.ops import prims
 from tracecomp.ops.dtypes import HALVES, Number, Operand, as_number, computed_in, result_type, rounded
 
@@ -48,7 +49,7 @@ def full_like(a: Proxy, value: Number, shape: Sequence[Size] | None = None, dtyp
 
 def stored(value: Number, dtype: torch.dtype) -> Number:
     """`value` as an operand that stands for an element of `dtype`, even if the arithmetic is wider."""
-    return rounded(value, dtype) if dtype in HALVES else as_number(value, dtype)
+    return rounded(value, dtype) if dtype in HALVES and not is_symbolic(value) else as_number(value, dtype)
 
 
 def positions(a: Proxy, dim: int) -> Proxy:
@@ -67,7 +68,7 @@ def reshape(a: Proxy, shape: Sequence[Size]) -> Proxy:
     shape = tuple(shape)
     if -1 in shape:
         shape = tuple(a.numel() // -math.prod(shape) if size == -1 else size for size in shape)
-    if shape == a.shape:
+    if layout.same_shape(shape, a.shape):
         return a
     viewable = layout.view_strides(a.shape, a.strides, shape) is not None
     return prims.reshape(a if viewable else contiguous(a), shape)
@@ -106,10 +107,10 @@ def transpose(a: Proxy, first: int = -2, second: int = -1) -> Proxy:
 
 def expand(a: Proxy, shape: Sequence[Size]) -> Proxy:
     shape = tuple(shape)
-    if a.shape == shape:
+    if layout.same_shape(a.shape, shape):
         return a
     a = reshape(a, (1,) * (len(shape) - a.ndim) + a.shape)
-    return a if a.shape == shape else prims.expand(a, shape)
+    return a if layout.same_shape(a.shape, shape) else prims.expand(a, shape)
 
 
 def narrow(a: Proxy, dim: int, start: Size, length: Size, step: int = 1) -> Proxy:
@@ -129,7 +130,7 @@ def pad(a: Proxy, dim: int, before: Size, after: Size, value: Number = 0) -> Pro
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    if all(shape == shapes[0] for shape in shapes):
+    if all(layout.same_shape(shape, shapes[0]) for shape in shapes):
         return shapes[0]
     rank = max(map(len, shapes))
     columns = zip(*[(1,) * (rank - len(shape)) + shape for shape in shapes])

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tracecomp.ir import Proxy, Symbol
+from tracecomp.ir.sizes import is_symbolic
 from tracecomp.ops import lang, prims
 from tracecomp.ops.aten import Rule, aten, composite, gradient, needs_grad
 from tracecomp.ops.dtypes import HALVES, Number, Operand, as_number, float_type, result_type
@@ -22,6 +23,9 @@ def promoted(*operands: Any, to_float: bool = False) -> tuple[torch.dtype, list[
     def prepare(operand: Any) -> Any:
         if isinstance(operand, Proxy):
             return lang.widen(lang.convert(operand, dtype))
+        if dtype in HALVES and is_symbolic(operand):
+            like = next(other for other in operands if isinstance(other, Proxy))
+            return lang.widen(lang.full_like(like, operand, (), dtype))
         return None if operand is None else lang.stored(operand, dtype)
 
     return dtype, [prepare(operand) for operand in operands]

@@ -6,6 +6,7 @@ and converted: arithmetic is in float32. No primitive raises on data, apart from
 Gradient rules are attached in `prim_gradients`.
 """
 
+import builtins
 import math
 import operator
 from collections.abc import Callable, Collection, Sequence
@@ -16,13 +17,41 @@ from torch import Tensor
 
 from tracecomp import torch_internals
 from tracecomp.ir import Effect, Kind, Proxy, Shape, Size, Symbol, layout
+from tracecomp.ir.sizes import is_symbolic
 from tracecomp.ops.dtypes import COMPUTED, FLOATS, INTEGERS, Number, Operand
 
 PRIMITIVES: dict[str, Symbol] = {}
 
 
+# A symbolic number as a 0-dim tensor, which is the form in which it reaches a kernel.
+number = Symbol(
+    "number",
+    lambda value, dtype, device: torch.full((), value, dtype=dtype, device=device),
+    lambda value, dtype, device: Proxy((), dtype, device),
+    module="prims",
+    exact_strides=True,
+)
+
+
+def _spread(value: Number, shape: Shape, dtype: torch.dtype, device: torch.device) -> Proxy:
+    single = number(value, dtype, device)
+    return expand(reshape(single, (1,) * len(shape)), shape) if shape else single
+
+
+class _Primitive(Symbol):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self is full and is_symbolic(args[1]):
+            return copy(_spread(args[1], args[0], *args[2:]), layout.contiguous_strides(args[0]))
+        if self.kind is Kind.POINTWISE and any(map(is_symbolic, args)):
+            like = next(arg for arg in reversed(args) if isinstance(arg, Proxy))
+            args = tuple(
+                _spread(x, like.shape, like.dtype, like.device) if is_symbolic(x) else x for x in args
+            )
+        return super().__call__(*args, **kwargs)
+
+
 def _define(name: str, kind: Kind, fn: Callable[..., Any], meta: Callable[..., Any], **more: Any) -> Symbol:
-    PRIMITIVES[name] = Symbol(name, fn, meta, module="prims", kind=kind, **more)
+    PRIMITIVES[name] = _Primitive(name, fn, meta, module="prims", kind=kind, **more)
     return PRIMITIVES[name]
 
 
@@ -278,12 +307,15 @@ amin = _reduction("amin", COMPUTED, lambda a, dims: a.amin(dims, keepdim=True))
 @_primitive(Kind.INDEXING, torch.cat)
 def cat(tensors: Sequence[Proxy], dim: int) -> Proxy:
     first = tensors[0]
-    kinds = {(t.shape[:dim], t.shape[dim + 1 :], t.dtype, t.device) for t in tensors}
+    kinds = [(t.shape[:dim], t.shape[dim + 1 :], t.dtype, t.device) for t in tensors]
     _expect(
-        0 <= dim < first.ndim and len(kinds) == 1, "cat needs tensors that differ only in dim", tensors, dim
+        0 <= dim < first.ndim and kinds.count(kinds[0]) == len(kinds),
+        "cat needs tensors that differ only in dim",
+        tensors,
+        dim,
     )
     shape = list(first.shape)
-    shape[dim] = int(math.fsum(tensor.shape[dim] for tensor in tensors))
+    shape[dim] = builtins.sum(tensor.shape[dim] for tensor in tensors)
     return first.like(shape, strides=layout.dense_strides(shape, *[tensor.strides for tensor in tensors]))
 
 
@@ -300,7 +332,7 @@ def gather(a: Proxy, dim: int, index: Proxy) -> Proxy:
 
 
 def _run_require(condition: Tensor, error: type[Exception], message: str) -> None:
-    if condition.is_cuda:  # Reading the answer would stall the stream, so the device asserts, as in eager mode.
+    if condition.is_cuda:  # Reading the answer would stall the stream. Eager mode also asserts there.
         torch_internals.assert_on_device(condition.all(), f"{error.__name__}: {message}")
     elif not condition.all():
         raise error(message)

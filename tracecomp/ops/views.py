@@ -8,6 +8,8 @@ from tracecomp.ir import Proxy, Size, layout
 from tracecomp.ops import lang, prims
 from tracecomp.ops.aten import aten, composite, gradient
 
+_TO_THE_END = 2**62
+
 composite(aten.view.default, aten._unsafe_view.default)(lang.reshape)
 composite(aten.unsqueeze.default)(lang.unsqueeze)
 composite(aten.transpose.int)(lang.transpose)
@@ -44,13 +46,20 @@ def _squeeze(a: Proxy, dims: int | Sequence[int] | None = None) -> Proxy:
 @composite(aten.select.int)
 def select(a: Proxy, dim: int, index: Size) -> Proxy:
     dim %= a.ndim
-    return lang.squeeze(lang.narrow(a, dim, index % a.shape[dim], 1), [dim])
+    return lang.squeeze(lang.narrow(a, dim, index + a.shape[dim] if index < 0 else index, 1), [dim])
 
 
 def slice_range(size: Size, start: Size | None, end: Size | None, step: int) -> tuple[Size, Size]:
     """The first position and the length of a slice."""
-    covered = range(size)[start:end:step]
-    return (covered.start if covered else 0), len(covered)
+
+    def clamped(position: Size | None, default: Size) -> Size:
+        if position is None or (type(position) is int and position >= _TO_THE_END):
+            return default if position is None else size
+        return max(position + size, 0) if position < 0 else position if position <= size else size
+
+    first = clamped(start, 0)
+    length = (clamped(end, size) - first + step - 1) // step
+    return (first, length) if length > 0 else (0, 0)
 
 
 @composite(aten.slice.Tensor)

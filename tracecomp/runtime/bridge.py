@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tracecomp import torch_internals
 from tracecomp.executors.torch_executor import any_layout, restride
-from tracecomp.ir import Proxy, Trace, layout
+from tracecomp.ir import Proxy, Shape, Trace, layout
 from tracecomp.runtime.node import Backward, Node, Pattern
 
 MAX_PATTERNS = 16  # Past this, cotangents are copied to a layout that is already compiled.
@@ -20,20 +20,23 @@ CompileAgain = Callable[[Trace, Sequence[Proxy]], Callable[..., Any]]
 class Bridge:
     def __init__(self, node: Node, compile_again: CompileAgain) -> None:
         self.node, self.compile_again = node, compile_again
-        self.forward = node.passes.lower(node.history).python_callable()
+        self.forward = node.passes.lower(node.history)
         self.saved_types = [(proxy.shape, proxy.strides, proxy.dtype) for proxy in node.saved]
-        self._derived: dict[tuple[Pattern, Any], Callable[..., Any]] = {}
+        self._derived: dict[Any, Callable[..., Any]] = {}
 
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         # Inputs that get no gradient travel in a tuple, so that the graph has no edge to them.
         count = len(self.node.wrt)
-        return _apply(self, tensors[count:], *tensors[:count])
+        return _apply(self.for_one_call(), tensors[count:], *tensors[:count])
+
+    def for_one_call(self) -> Any:
+        return self
 
     def run_backward(self, values: list[Any], cotangents: list[Any]) -> Sequence[Tensor | None]:
         """Empties both lists, so that each tensor is freed at its last use."""
         node = self.node
         if [(t.shape, t.stride(), t.dtype) for t in values] != self.saved_types:
-            values[:] = map(_as_saved, values, node.saved)
+            values[:] = [as_saved(t, p, p.shape, p.strides) for t, p in zip(values, node.saved)]
         plain = all(torch_internals.has_plain_memory(t) for t in cotangents if t is not None)
         if not plain or len(node.backwards) >= MAX_PATTERNS:
             layouts = [layout.dense_strides(proxy.shape, proxy.strides) for proxy in node.outputs]
@@ -51,21 +54,24 @@ class Bridge:
 
     def _run_unusual(self, backward: Backward, pattern: Pattern, values: list[Tensor], plain: bool) -> Any:
         """Under create_graph, or with cotangents that are batched, sparse or of a subclass."""
-        trace = backward.differentiable
-        key = pattern, plain and tuple(tensor.requires_grad for tensor in values)
+        key = pattern, plain, tuple(tensor.requires_grad for tensor in values)
         if key not in self._derived:
-            wrt = [proxy for proxy, tensor in zip(trace.args, values) if tensor.requires_grad]
-            self._derived[key] = self.compile_again(trace, wrt) if plain else any_layout(trace)
+            self._derived[key] = self.compile_unusual(backward, key[2], plain)
         return self._derived[key](*[t.to_dense() if t.is_sparse else t for t in values])
 
+    def compile_unusual(self, backward: Backward, requires_grad: Sequence[bool], plain: bool) -> Any:
+        trace = backward.differentiable
+        wrt = [proxy for proxy, wanted in zip(trace.args, requires_grad) if wanted]
+        return self.compile_again(trace, wrt) if plain else any_layout(trace)
 
-def _as_saved(tensor: Tensor, proxy: Proxy) -> Tensor:
+
+def as_saved(tensor: Tensor, proxy: Proxy, shape: Shape, strides: Shape) -> Tensor:
     """An unpack hook may hand back another layout, or another precision."""
-    if tensor.shape != proxy.shape or tensor.device != proxy.device:
+    if tensor.shape != shape or tensor.device != proxy.device:
         raise RuntimeError(
             f"a tensor saved as {proxy.type_text()} came back as {list(tensor.shape)} on {tensor.device}"
         )
-    return restride(tensor.to(proxy.dtype), proxy.strides)
+    return restride(tensor if tensor.dtype is proxy.dtype else tensor.to(proxy.dtype), strides)
 
 
 class Compiled(torch.autograd.Function):

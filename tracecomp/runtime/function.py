@@ -164,16 +164,16 @@ class JittedFunction:
         for prologue, fallback in variants.dead_ends:
             if _passes(prologue, args, kwargs):
                 return fallback
-        with self._lock:
+        with self._lock:  # Also for the run, whose writes another thread's rehearsal would undo.
             known = set(map(id, tried))
             made_meanwhile = [entry for entry in variants.entries if id(entry) not in known]
             fitting = next((entry for entry in made_meanwhile if _passes(entry.prologue, args, kwargs)), None)
             entry = fitting or self._compile(variants, mode, misses, args, kwargs)
-        if isinstance(entry, Fallback):
-            return entry
-        self.counts.cache_hits += fitting is not None
-        found = entry.prologue(args, kwargs)
-        result = _MISS if type(found) is str else self._run(entry, found, mode, misses)
+            if isinstance(entry, Fallback):
+                return entry
+            self.counts.cache_hits += fitting is not None
+            found = entry.prologue(args, kwargs)
+            result = _MISS if type(found) is str else self._run(entry, found, mode, misses)
         if result is _MISS:
             changed = found if type(found) is str else misses[-1][1]
             return Fallback(
@@ -240,8 +240,12 @@ class JittedFunction:
             raise
         except Exception as error:
             logger.debug("compiling failed", exc_info=True)
-            failure = Untraceable(f"compiling it raised {type(error).__name__}: {error}", "Please report this")
-            failure.had_variables = history.dynamic is not False and (not recording or bool(recording.sizes.variables))
+            failure = Untraceable(
+                f"compiling it raised {type(error).__name__}: {error}", "Please report this"
+            )
+            failure.had_variables = history.dynamic is not False and (
+                not recording or bool(recording.sizes.variables)
+            )
             raise failure from error
         entry.program.passes.seconds["record"] = seconds
         return entry

@@ -45,7 +45,9 @@ class JittedModule:
     forward = _Forward()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "__class__" and not issubclass(value, JittedModule):  # As lazy modules do, once they have sizes.
+        if name == "__class__" and not issubclass(
+            value, JittedModule
+        ):  # As lazy modules do, once they have sizes.
             self.__wrapped__.__class__ = value
         else:
             super().__setattr__(name, value)

@@ -146,9 +146,12 @@ class Node:
     def backward_for(self, pattern: Pattern) -> Backward:
         with self._lock:
             if pattern not in self.backwards:
-                seeds: dict[Proxy, Shape] = {p: s for p, s in zip(self._seeded, pattern) if s is not None}
-                self.backwards[pattern] = self._assemble(self._differentiate(seeds))
+                self.backwards[pattern] = self.new_backward(pattern)
             return self.backwards[pattern]
+
+    def new_backward(self, pattern: Pattern) -> Backward:
+        seeds = {proxy: strides for proxy, strides in zip(self._seeded, pattern) if strides is not None}
+        return self._assemble(self._differentiate(seeds))
 
     def lowered(self, backward: Backward) -> Callable[[list[Any]], Any]:
         with self._lock:
@@ -161,7 +164,7 @@ class Node:
                     owners += [] if base(gradient) in passing else [gradient]
                     passing.discard(base(gradient))
                 history[-1] = give_own_memory(history[-1], owners, ()).replace(boxed=True)
-                backward.run = self.passes.lower(history).python_callable()
+                backward.run = self.passes.lower(history)
                 backward.history = history
             return backward.run
 

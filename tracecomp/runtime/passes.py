@@ -6,16 +6,17 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from tracecomp.executors.base import ClaimLog, Executor, logger
+from tracecomp.executors.foreign import blaming, is_foreign
 from tracecomp.ir import InvalidTrace, Trace, verify
+from tracecomp.ir.sizes import Sizes
+from tracecomp.runtime import progress
+from tracecomp.runtime.observe import observable
 from tracecomp.transforms.base import Transform
 from tracecomp.transforms.cleanup import drop_gradient_marks, free_after_last_use
 from tracecomp.transforms.flatten import to_primitives
-
-
-def _is_ours(owner: object) -> bool:
-    return type(owner).__module__.startswith("tracecomp.") and type(owner).__name__ != "OperatorExecutor"
 
 
 @dataclass
@@ -23,6 +24,7 @@ class Passes:
     executors: Sequence[Executor]
     transforms: Sequence[Transform]
     log: ClaimLog
+    sizes: Sizes | None = None  # if any are symbolic
     seconds: collections.defaultdict[str, float] = field(
         default_factory=lambda: collections.defaultdict(float)
     )
@@ -31,7 +33,8 @@ class Passes:
     def timed(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
         try:
-            yield
+            with progress.showing(name):
+                yield
         finally:
             self.seconds[name] += (elapsed := time.perf_counter() - start)
             logger.debug("%s took %.3f s", name, elapsed)
@@ -46,14 +49,9 @@ class Passes:
         self, history: list[Trace], name: str, apply: Callable[[Trace], Trace], owner: object = None
     ) -> Trace:
         """Applies a pass to the last trace of `history`. One that changes nothing leaves no new trace."""
-        foreign = owner is not None and not _is_ours(owner)
-        try:
-            with self.timed(name):
-                trace = apply(history[-1])
-        except Exception as error:
-            if foreign:
-                raise InvalidTrace(f"in {name}: {type(error).__name__}: {error}") from error
-            raise
+        foreign = owner is not None and is_foreign(owner)
+        with self.timed(name), blaming(name) if foreign else contextlib.nullcontext():
+            trace = apply(history[-1])
         if trace is history[-1]:
             return trace
         if foreign:
@@ -61,8 +59,8 @@ class Passes:
             verify(trace.replace(name=name))
         return self.keep(history, name, trace)
 
-    def lower(self, history: list[Trace]) -> Trace:
-        """From primitives to the trace that runs."""
+    def lower(self, history: list[Trace]) -> Callable[..., Any]:
+        """From primitives to the function that runs."""
         for transform in self.transforms:
             self.run(history, transform.name, transform.transform_after_autodiff, transform)
         trace = history[-1]
@@ -70,7 +68,9 @@ class Passes:
         del history[-2]
         for executor in self.executors:
             self.run(history, f"{executor.name} executor", lambda t: executor.claim(t, self.log), executor)  # noqa: B023
-        return self.run(history, "free after last use", free_after_last_use)
+        trace = self.run(history, "free after last use", free_after_last_use)
+        with self.timed("print"):
+            return observable(trace, self.log.observers)
 
 
 def _check_signature(name: str, before: Trace, after: object) -> None:

@@ -15,9 +15,11 @@ from tracecomp.runtime.call_mode import CallMode
 from tracecomp.runtime.options import Options
 from tracecomp.runtime.passes import Passes
 from tracecomp.runtime.program import Program
+from tracecomp.runtime.symbolic import with_sizes
 from tracecomp.tracer import Recording, Untraceable
 from tracecomp.transforms import stages
 from tracecomp.transforms.dce import dce
+from tracecomp.transforms.fused_rng import fuse_random_draws
 from tracecomp.transforms.segments import Dataflow
 
 
@@ -36,8 +38,9 @@ class Entry:
 
 def compile_recording(recording: Recording, mode: CallMode, options: Options, log: ClaimLog) -> Entry:
     trace, history = recording.trace, []
+    sizes = recording.sizes if recording.sizes.variables else None
     devices = {proxy.device.type for bsym in trace.bound_symbols for proxy in (*bsym.inputs, *bsym.outputs)}
-    passes = Passes(resolve_executors(options.executors, devices), options.transforms, log)
+    passes = Passes(resolve_executors(options.executors, devices), options.transforms, log, sizes)
     passes.keep(history, "record", trace)
 
     passes.run(history, "dce", dce)
@@ -47,6 +50,8 @@ def compile_recording(recording: Recording, mode: CallMode, options: Options, lo
         passes.run(
             history, f"{executor.name} executor", functools.partial(executor.claim_calls, log=log), executor
         )
+    if options.rng == "fused":
+        passes.run(history, "fuse random draws", fuse_random_draws)
     flow = Dataflow.of(history[-1], [arg for arg in trace.args if arg.requires_grad], recording.views)
     if not recording.differentiable <= flow.reaches.keys() and not options.transforms:
         reason = "a result requires grad in eager mode, but depends on nothing that does"
@@ -63,6 +68,8 @@ def compile_recording(recording: Recording, mode: CallMode, options: Options, lo
         reason = "it reads a tensor's value after saving others, which saved-tensor hooks would see twice"
         raise Untraceable(reason, "Read the value first", prologue=recording.prologue)
     run = mode.adapt(program.link(recomputed), differentiable=bool(flow.reaches))
+    if sizes is not None:
+        recording.prologue, run = with_sizes(sizes, recording.prologue, run)
 
     draws = any(Effect.RANDOM in bsym.effects for bsym in flow.trace.bound_symbols)
     with passes.timed("print"):

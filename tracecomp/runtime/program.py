@@ -114,7 +114,9 @@ class Program:
             run = scope.run if sizes is None else functools.partial(run_scope, sizes, scope)
             if scope in scopes.values():
                 run = functools.partial(_on_copies, run, [proxy in self._unsaved for proxy in inputs])
-            sym = Subroutine(scope.name, functools.partial(run, block), effects=Effect.GUARDS, exact_strides=True)
+            sym = Subroutine(
+                scope.name, functools.partial(run, block), effects=Effect.GUARDS, exact_strides=True
+            )
             bsyms.append(BoundSymbol(sym, inputs, {}, tuple(outputs)))
         return self._callable(trace.replace(bound_symbols=bsyms, name="link"))
 
@@ -134,12 +136,18 @@ class Program:
             fn = Bridge(part.node, again) if sizes is None else SymbolicBridge(part.node, again, sizes)
             hidden = [None] * (len(part.node.outputs) - len(part.outputs))
             return BoundSymbol(
-                Subroutine(f"node{place}", fn, effects=guards, exact_strides=True), part.inputs, {}, (*part.outputs, *hidden)
+                Subroutine(f"node{place}", fn, effects=guards, exact_strides=True),
+                part.inputs,
+                {},
+                (*part.outputs, *hidden),
             )
         fn = self.passes.lower(part.history)
         fn = functools.partial(_without_grad, fn) if self.needs_no_grad else fn
         return BoundSymbol(
-            Subroutine(f"part{place}", fn, effects=guards, exact_strides=True), part.inputs, {}, tuple(part.outputs)
+            Subroutine(f"part{place}", fn, effects=guards, exact_strides=True),
+            part.inputs,
+            {},
+            tuple(part.outputs),
         )
 
 

@@ -173,9 +173,15 @@ class AutogradParts:
             return
         if node := self.snapshot.node_of(value):
             return None if isinstance(value, type) else self.snapshot.pin(node)
-        if isinstance(value, type):  # If the call has defined it, its methods may close over the call's values.
+        if isinstance(
+            value, type
+        ):  # If the call has defined it, its methods may close over the call's values.
             members = () if is_importable(value) else vars(value).values()
-            parts = [m.__func__ if type(m) is staticmethod else m for m in members if isinstance(m, (staticmethod, Tensor))]
+            parts = [
+                m.__func__ if type(m) is staticmethod else m
+                for m in members
+                if isinstance(m, (staticmethod, Tensor))
+            ]
         elif isinstance(value, types.MethodType):
             parts = [value.__self__]
         elif isinstance(value, functools.partial):

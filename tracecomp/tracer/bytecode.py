@@ -25,6 +25,7 @@ class CodeFacts:
     consumed: Sequence[str] = ()  # attributes and variables that it does more with than call `append`
     reflects: bool = False  # takes an object's attributes as a whole
     follows_paths: bool = False  # may do so to any depth
+    tests_exact_type: bool = False  # as in `type(x) is int`, which a symbolic number cannot pass
 
 
 def facts_about(code: CodeType) -> CodeFacts:
@@ -47,9 +48,20 @@ def facts_about(code: CodeType) -> CodeFacts:
         or not {"__dict__", "__getattribute__"}.isdisjoint(code.co_names)
     )
     consumed = [*_consumed_names(code), *strings]
+    exact = "type" in used_globals and not {"int", "float"}.isdisjoint(used_globals) and _compares_types(code)
     return CodeFacts(
-        list(used_globals), imports, [*code.co_names, *strings], consumed, reflects, follows_paths
+        list(used_globals), imports, [*code.co_names, *strings], consumed, reflects, follows_paths, exact
     )
+
+
+def _compares_types(code: CodeType) -> bool:
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for at, step in enumerate(steps):
+        if step.opname == "LOAD_GLOBAL" and step.argval in ("int", "float"):
+            after = next(s for s in steps[at:] if s.opname not in ("LOAD_GLOBAL", "BUILD_TUPLE", "BUILD_SET"))
+            if after.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP"):
+                return True
+    return False
 
 
 def _names_in_strings(code: CodeType) -> list[str]:

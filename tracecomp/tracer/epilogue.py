@@ -24,6 +24,7 @@ class Replay(NamedTuple):
     fn: Callable[..., Any]
     args: tuple[Any, ...]
     result: Any = None  # what it returned in the rehearsal
+    only_if_seen: bool = False  # has no effect unless the caller can reach its first argument
 
 
 def _outlives_calls(value: Any) -> bool:
@@ -37,6 +38,8 @@ def _outlives_calls(value: Any) -> bool:
             "<locals>" not in value.__qualname__ and objects.is_importable(value)
         )
     return isinstance(value, (types.ModuleType, enum.Enum))
+
+
 _FUNCTION_SLOTS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _BUILT_IN_SLOTS: dict[type, list[Any]] = {
     types.CellType: [vars(types.CellType)["cell_contents"]],
@@ -61,7 +64,8 @@ class Epilogue:
             if node.value.tobytes() != before.tobytes():
                 raise Untraceable(f"it writes to the numpy array {node.path}")
         for replay in replays:
-            self._replay(replay)
+            if not replay.only_if_seen:
+                self._replay(replay)
         self._place = "returns"
         returned = self._value(result)
         self._fill_all()
@@ -78,6 +82,10 @@ class Epilogue:
                 self._place = f"stores in {store.node.path}" + (f".{key}" if type(key) is str else "")
                 self._store(type(store.fields), self._fetch(store.expression), key, value)
                 self._fill_all()
+        for replay in replays:
+            owner = self.original(replay.args[0]) if replay.only_if_seen else None
+            if owner is not None and (id(owner) in self._built or self.snapshot.node_of(owner)):
+                self._replay(replay)
         if (sizes := self.snapshot.variables.sizes).variables:
             self.source.statements.insert(0, sizes.unpacking("objects[-1]"))
             self.source.constants.update(FUNCTIONS)
@@ -143,7 +151,9 @@ class Epilogue:
             return self.source.assign(f"getattr{self._items((value.__self__, value.__name__))}")
         elif kind is functools.partial:
             keywords = "".join(f"{key!r}: {self._value(item)}, " for key, item in value.keywords.items())
-            made = self.source.assign(f"{constant(kind)}(*{self._items((value.func, *value.args))}, **{{{keywords}}})")
+            made = self.source.assign(
+                f"{constant(kind)}(*{self._items((value.func, *value.args))}, **{{{keywords}}})"
+            )
         elif kind is types.FunctionType:
             made = self._function(value)
         elif kind is tuple:
@@ -161,7 +171,9 @@ class Epilogue:
         """A closure made during the call gets this call's values."""
         fixed = map(self.source.constant, (function.__code__, function.__globals__))
         parts = map(self._value, (function.__name__, function.__defaults__, function.__closure__))
-        made = self.source.assign(f"{self.source.constant(types.FunctionType)}({', '.join((*fixed, *parts))})")
+        made = self.source.assign(
+            f"{self.source.constant(types.FunctionType)}({', '.join((*fixed, *parts))})"
+        )
         if function.__kwdefaults__:
             self.source.statements.append(f"{made}.__kwdefaults__ = {self._value(function.__kwdefaults__)}")
         return made

@@ -81,7 +81,7 @@ class GraphEdits:
     def store_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
         tensor.grad = grad  # For torch's checks.
         self._grads[id(tensor)] = None if grad is None else self.tensors.original(grad)
-        self._replays.append(Replay(setattr, (tensor, "grad", grad)))
+        self._replays.append(Replay(setattr, (tensor, "grad", grad), only_if_seen=True))
 
     def store_data(self, tensor: Tensor, data: Tensor) -> None:
         """From now on `tensor` has the memory of `data`, and still its own place in the graph."""

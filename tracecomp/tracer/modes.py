@@ -40,9 +40,19 @@ class RandomState:
     """Where the default generators, and any others given, stand now."""
 
     def __init__(self, others: Iterable[torch.Generator] = ()) -> None:
-        on_devices = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-        self.states = [(g, g.get_state()) for g in (torch.default_generator, *on_devices, *others)]
+        self.had_cuda = torch.cuda.is_initialized()
+        generators = [
+            torch.default_generator,
+            *(torch.cuda.default_generators if self.had_cuda else ()),
+            *others,
+        ]
+        if self.had_cuda and torch.cuda.is_current_stream_capturing():  # The graph owns the devices' states.
+            generators = [generator for generator in generators if generator.device.type == "cpu"]
+        self.states = [(generator, generator.get_state()) for generator in generators]
 
     def restore(self) -> None:
+        if not self.had_cuda and torch.cuda.is_initialized():  # Its generators had drawn nothing.
+            for generator in torch.cuda.default_generators:
+                generator.manual_seed(generator.initial_seed())
         for generator, state in self.states:
             generator.set_state(state)

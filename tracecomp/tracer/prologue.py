@@ -25,7 +25,10 @@ def finish_prologue(
     source = snapshot.source
     variables, last = snapshot.variables, ""
     if variables.expressions:
-        source.statements += [f"sizes = [{', '.join(variables.expressions)}]", variables.sizes.unpacking("sizes")]
+        source.statements += [
+            f"sizes = [{', '.join(variables.expressions)}]",
+            variables.sizes.unpacking("sizes"),
+        ]
         source.constants.update(FUNCTIONS)
         last = "sizes, "
     for found in inputs:
@@ -46,7 +49,9 @@ def finish_prologue(
             raise InputsOverlap(shared_spans(values, [is_written for _, is_written in spans]))
         check = f"{source.constant(writes_overlap)}({tensors}, {tuple(spans)!r})"
         snapshot.guard(check, "which inputs share memory")
-    return source.as_trace("prologue", "args, kwargs", f"{tensors}, ({''.join(f'{e}, ' for e in fetched)}{last})")
+    return source.as_trace(
+        "prologue", "args, kwargs", f"{tensors}, ({''.join(f'{e}, ' for e in fetched)}{last})"
+    )
 
 
 def add_size_guards(prologue: Trace, sizes: Sizes) -> Trace:
@@ -54,8 +59,14 @@ def add_size_guards(prologue: Trace, sizes: Sizes) -> Trace:
     *body, result = prologue.bound_symbols
     for condition, guard in sizes.guards.items():
         if not any(sizes.variables[place].from_data for place in guard.variables):
-            origins = ", ".join(f"{sizes.variables[p].name} = {sizes.variables[p].origin}" for p in sorted(guard.variables))
-            body.append(result.replace(args=(guard_line(f"not ({condition})", f"whether {condition}, for {origins},"),)))
+            origins = ", ".join(
+                f"{sizes.variables[p].name} = {sizes.variables[p].origin}" for p in sorted(guard.variables)
+            )
+            body.append(
+                result.replace(
+                    args=(guard_line(f"not ({condition})", f"whether {condition}, for {origins},"),)
+                )
+            )
     return prologue.replace(bound_symbols=[*body, result])
 
 
@@ -97,7 +108,9 @@ def _guard_varying_layout(snapshot: Snapshot, found: Input) -> None:
     name, path, proxy = found.node.expression, found.node.path, found.proxy
     snapshot.guard(f"{name}.shape != {proxy.shape}", f"{path}.shape")
     strides = snapshot.source.assign(f"{name}.stride()")
-    differ = [f"{strides}[{dim}] != {proxy.strides[dim]}" for dim, size in enumerate(proxy.shape) if hint(size) > 1]
+    differ = [
+        f"{strides}[{dim}] != {proxy.strides[dim]}" for dim, size in enumerate(proxy.shape) if hint(size) > 1
+    ]
     snapshot.guard(" or ".join(differ) or "False", f"{path}.stride()")
 
 

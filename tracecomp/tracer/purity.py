@@ -49,6 +49,8 @@ def qualified_name(builtin: Any) -> str:
     owner = builtin.__self__
     if isinstance(owner, types.ModuleType) and owner.__name__ != "builtins":
         return f"{owner.__name__.lstrip('_')}.{builtin.__name__}"
+    if "pybind11" in builtin.__qualname__:
+        return f"{builtin.__module__}.{builtin.__name__}"
     return builtin.__qualname__
 
 

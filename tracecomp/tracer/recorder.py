@@ -19,7 +19,7 @@ from tracecomp.ir.sizes import hint, is_symbolic, map_symbolic, numbers_in, pin
 from tracecomp.ops import prims
 from tracecomp.ops.calls import call_symbol
 from tracecomp.ops.dtypes import is_differentiable
-from tracecomp.tracer import call_rules, size_calls
+from tracecomp.tracer import call_rules, data_sizes, size_calls
 from tracecomp.tracer.errors import NeedsAutograd, Raised, Unsupported, Untraceable
 from tracecomp.tracer.graph_edits import HOOKS, GraphEdits, accumulate_gradients
 from tracecomp.tracer.operators import OperatorRecorder, run_operator, written_places
@@ -147,6 +147,8 @@ class Recorder:
         if unrecorded:
             args, kwargs = map_symbolic(pin, (args, kwargs))
             return fn(*args, **kwargs)  # A Function was given stand-ins, and has to get them back.
+        if fn is Tensor.item and is_symbolic(number := self._read_number(args[0])):
+            return number
         if fn in RESTATED and (result := self._restate(fn, args, kwargs, given)) is not NotImplemented:
             pass
         elif isinstance(fn, Symbol):
@@ -159,6 +161,14 @@ class Recorder:
             )
             result = self._record_call(fn, name, args, kwargs, given) if result is NotImplemented else result
         return _replace_tensors(self.tensors.original, result)
+
+    def _read_number(self, tensor: Tensor) -> Any:
+        with torch_internals.dispatch_modes_disabled():
+            value = tensor.item()
+        number = self.tensors.snapshot.variables.number_from_data(value, self.operators.where)
+        if is_symbolic(number):
+            data_sizes.reading(number).emit((self.tensors.operand(tensor, grad_enabled=False),), {}, None)
+        return number
 
     def _assign(self, fn: Any, name: str, unrecorded: bool, tensor: Tensor, *value: Any) -> None:
         if name == "_backward_hooks" and unrecorded:  # `mark_dirty` resets them.
@@ -179,7 +189,9 @@ class Recorder:
         with self._function_mode:
             accumulate_gradients(root, leaves, gradient, retain_graph)
 
-    def _read_metadata(self, fn: Any, name: str, args: Any, kwargs: Any, given: list[Tensor], plain: bool) -> Any:
+    def _read_metadata(
+        self, fn: Any, name: str, args: Any, kwargs: Any, given: list[Tensor], plain: bool
+    ) -> Any:
         args, kwargs = map_symbolic(pin, (args, kwargs))
         result = fn(*args, **kwargs)
         if plain or not self.sizes.variables or name not in size_calls.LAYOUT_METADATA:
@@ -283,7 +295,11 @@ class Recorder:
             return
         proxy = ref.read()
         whole = ref.buffer.value
-        covers = proxy.dtype is whole.dtype and proxy.numel() == whole.numel() and layout.is_dense(proxy.shape, proxy.strides)
+        covers = (
+            proxy.dtype is whole.dtype
+            and proxy.numel() == whole.numel()
+            and layout.is_dense(proxy.shape, proxy.strides)
+        )
         if covers and not (tensor.is_conj() or tensor.is_neg()):
             self.tensors.add(tensor, proxy).buffer.saved = ref.buffer.saved
 

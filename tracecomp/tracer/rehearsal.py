@@ -53,7 +53,9 @@ def is_recording() -> bool:
     return getattr(_thread, "recording", False)
 
 
-def record(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], may_log: bool, history: SizeHistory) -> Recording:
+def record(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], may_log: bool, history: SizeHistory
+) -> Recording:
     """Raises Untraceable if the call has to run eagerly."""
     full_autograd, caches_filled = False, False
     spans: dict[int, Span] = {}
@@ -82,7 +84,9 @@ def _line_being_compiled() -> str:
 
 
 class _Rehearsal:
-    def __init__(self, may_log: bool, history: SizeHistory, full_autograd: bool, spans: dict[int, Span]) -> None:
+    def __init__(
+        self, may_log: bool, history: SizeHistory, full_autograd: bool, spans: dict[int, Span]
+    ) -> None:
         self.builder, self.snapshot = Builder(), Snapshot(Variables(history))
         self.watcher = Watcher(self.snapshot, may_log)
         self.tensors = TensorTable(self.snapshot, full_autograd or torch.is_grad_enabled(), spans)
@@ -109,7 +113,15 @@ class _Rehearsal:
             differentiable = {
                 p for p, t in zip(trace.outputs, epilogue.tensors) if p.requires_grad and t.requires_grad
             }
-            facts = self.views, unsaved, parameters, differentiable, generators, self.watcher.logged, self.sizes
+            facts = (
+                self.views,
+                unsaved,
+                parameters,
+                differentiable,
+                generators,
+                self.watcher.logged,
+                self.sizes,
+            )
             return Recording(prologue, trace, epilogue_trace, *facts)
 
     @contextlib.contextmanager
@@ -162,6 +174,8 @@ class _Rehearsal:
             self.sizes.where = _line_being_compiled
         if self.watcher.failure is not None:
             raise self.watcher.failure
+        if self.snapshot.variables.exact_types_matter and self.sizes.variables:
+            raise Untraceable("it tests whether a type is exactly int or float")
         if TorchModes.current() != modes or self.builder.scope is not None:
             raise Untraceable("it leaves one of torch's modes changed", "Use a `with` block")
         return result
@@ -182,6 +196,13 @@ class _Rehearsal:
             current = ref.read()
             # A view of a parameter, made under no_grad, says that it requires grad but has no history.
             proxy = self.tensors.operand(tensor, grad_enabled=torch.is_grad_enabled() or not tensor.is_leaf)
+            if (
+                tensor.is_leaf
+                and proxy.requires_grad
+                and ref.parent is None
+                and proxy not in self.tensors.new_leaves
+            ):
+                raise Untraceable("it changes a leaf that it has made, and hands it out", "Detach it")
             if proxy is not current:
                 self.views.add(proxy)
             self.views.update(step.read() for step in ref.chain()[:-1] if step.take is not None)

@@ -329,7 +329,9 @@ class Snapshot:
         )
 
     def _visit(self, value: Any, expression: str, path: str, is_argument: bool, key: Any = None) -> None:
-        if is_symbolic(value):  # An argument that `_variable` has replaced, or one left by an earlier rehearsal.
+        if is_symbolic(
+            value
+        ):  # An argument that `_variable` has replaced, or one left by an earlier rehearsal.
             return (
                 None
                 if value.sizes is self.variables.sizes
@@ -498,7 +500,12 @@ class Snapshot:
                 self._child(node, key, constant(key), "'s key")
             literal = self._literal(key)
             fetch = f"{name}[{literal}]" if exact else f"dict.__getitem__({name}, {literal})"
-            self._child(node, item, fetch, f"[{key!r:.40}]" if is_atom(key) else "[...]")
+            suffix = f"[{key!r:.40}]" if is_atom(key) else "[...]"
+            number = self._variable(item, node.path + suffix, fetch, False) if type(value) is dict else item
+            if number is item:
+                self._child(node, item, fetch, suffix)
+            else:  # Such as a scheduled learning rate.
+                value[key] = number
 
     def _visit_sequence(self, node: Node) -> None:
         value, name = node.value, node.expression

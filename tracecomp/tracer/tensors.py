@@ -49,6 +49,7 @@ class TensorTable:
         self.tracks_grad = tracks_grad
         self.spans = spans  # of the inputs that are known to overlap, by id
         self._flat_inputs: dict[Span, Input] = {}
+        self.new_leaves: set[Proxy] = set()
         self.refs = WeakIdKeyDictionary()  # weak, so that intermediates die as they do in eager mode
         self.inputs: dict[int, Input] = {}  # by the id of the caller's tensor, and of its stand-in
 
@@ -64,13 +65,17 @@ class TensorTable:
             return tensor
         with torch_internals.function_modes_disabled(), torch_internals.dispatch_modes_disabled():
             if not is_dense_tensor(tensor):  # What is concluded from this call does not hold for dense ones.
-                self.snapshot.guard(f"{self.snapshot.source.constant(is_dense_tensor)}({node.expression})", node.path)
+                self.snapshot.guard(
+                    f"{self.snapshot.source.constant(is_dense_tensor)}({node.expression})", node.path
+                )
             check_supported(tensor, node.path)
             with torch.inference_mode(tensor.is_inference()):
                 stand_in = tensor.data
                 if tensor.requires_grad:
                     stand_in = stand_in.requires_grad_() if tensor.is_leaf else with_dummy_history(tensor)
-            proxy = self.snapshot.variables.describe_input(tensor, node.path, node.expression, node.is_argument)
+            proxy = self.snapshot.variables.describe_input(
+                tensor, node.path, node.expression, node.is_argument
+            )
             proxy.requires_grad = tensor.requires_grad and self.tracks_grad
             buffer = self.add(stand_in, proxy).buffer
             buffer.input = self.inputs[id(tensor)] = self.inputs[id(stand_in)] = Input(
@@ -91,8 +96,12 @@ class TensorTable:
             self._flat_inputs[span] = self.inputs[id(self.stand_in(memory))]
         flat, proxy = self._flat_inputs[span], found.proxy
         distance = f"{node.expression}.data_ptr() - {flat.node.expression}.data_ptr()"
-        self.snapshot.guard(f"{distance} != {offset * proxy.dtype.itemsize}", f"the place of {node.path} in memory")
-        take = functools.partial(boundary.take_strided, shape=proxy.shape, strides=proxy.strides, offset=offset)
+        self.snapshot.guard(
+            f"{distance} != {offset * proxy.dtype.itemsize}", f"the place of {node.path} in memory"
+        )
+        take = functools.partial(
+            boundary.take_strided, shape=proxy.shape, strides=proxy.strides, offset=offset
+        )
         self.add_view(found.stand_in, self.ref(flat.stand_in), take)
         found.is_rebased = True
 
@@ -148,7 +157,9 @@ class TensorTable:
         leaf = (boundary.require_grad_ if is_input else boundary.new_leaf)(proxy)
         leaf.requires_grad = True
         ref.rename(leaf)
-        ref.buffer.frozen = "a tensor that it has made require grad"
+        self.new_leaves.add(leaf)
+        if is_input or ref.parent is not None:
+            ref.buffer.frozen = "a tensor that it has made require grad"
         return leaf
 
     def prepare_write(self, tensor: torch.Tensor, check_saved: bool = True) -> None:

@@ -12,7 +12,7 @@ import torch
 
 from tracecomp import torch_internals
 from tracecomp.ir import SourceLine
-from tracecomp.tracer import purity
+from tracecomp.tracer import kinds, purity
 from tracecomp.tracer.bytecode import CodeFacts, computes_attribute_names, facts_about
 from tracecomp.tracer.errors import Raised, Untraceable
 from tracecomp.tracer.snapshot import Snapshot
@@ -155,7 +155,9 @@ class Watcher:
             facts = self._facts[code] = self._first_entry(frame)
         if facts.reflects:
             through = None if facts.follows_paths else facts.attributes
-            self.snapshot.open_whole(_values_in(frame) if facts.follows_paths else frame.f_locals.values(), through)
+            self.snapshot.open_whole(
+                _values_in(frame) if facts.follows_paths else frame.f_locals.values(), through
+            )
         if self.names_seen is not None:
             self.names_seen.update(facts.attributes, code.co_freevars)
         if (
@@ -173,6 +175,7 @@ class Watcher:
             self.snapshot.add_code(code)
             return CodeFacts()
         facts = facts_about(code)
+        self.snapshot.variables.exact_types_matter |= facts.tests_exact_type
         self.snapshot.add_names(facts.attributes, facts.consumed)
         self.snapshot.add_code(code)
         package = module.partition(".")[0]
@@ -190,6 +193,10 @@ class Watcher:
 
     def _on_c_call(self, frame: FrameType, builtin: Any) -> None:
         name = builtin.__qualname__
+        if builtin is id and not kinds.is_library(_module_of(frame)):  # The number may be kept, or looked up.
+            for node in filter(None, map(self.snapshot.node_of, frame.f_locals.values())):
+                if isinstance(node.value, torch.Tensor):
+                    self.snapshot.pin(node)
         if name in ("list.append", "deque.append"):
             self.snapshot.note_append(builtin.__self__)
         if name in ("getattr", "hasattr", "setattr", "delattr", "vars", "dir") or "__reduce_ex__" in name:

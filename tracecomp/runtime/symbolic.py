@@ -1,0 +1,82 @@
+"""Runs a program whose sizes are symbolic. Its code reads their values from `Sizes.current`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tracecomp import torch_internals
+from tracecomp.executors.torch_executor import restride
+from tracecomp.ir import Scope, Trace, layout
+from tracecomp.ir.sizes import Sizes, Specializations
+from tracecomp.runtime.bridge import Bridge, CompileAgain, as_saved
+from tracecomp.runtime.node import Backward, Node
+from tracecomp.tracer.prologue import add_size_guards
+
+
+def with_sizes(sizes: Sizes, prologue: Trace, run: Callable[..., Any]) -> tuple[Trace, Callable[..., Any]]:
+    """Closes the call's guards, once every pass has added its own. The values come after the tensors."""
+    sizes.settle()
+    return add_size_guards(prologue, sizes), lambda *inputs: sizes.call_with(inputs[-1], run, *inputs[:-1])
+
+
+def run_scope(sizes: Sizes, scope: Scope, block: Callable[..., Any], *inputs: Tensor) -> Any:
+    """A checkpoint runs its block again when other sizes are current."""
+    return scope.run(functools.partial(sizes.call_with, sizes.current.values, block), *inputs)
+
+
+class _Call(NamedTuple):
+    """Stands for the bridge in one call's autograd node, and keeps that call's sizes for its backward."""
+
+    node: Node
+    forward: Callable[..., Any]
+    run_backward: Callable[..., Any]
+
+
+class SymbolicBridge(Bridge):
+    """A backward is compiled after the call's guards are closed, so each has guards of its own."""
+
+    def __init__(self, node: Node, compile_again: CompileAgain, sizes: Sizes) -> None:
+        super().__init__(node, compile_again)
+        self.sizes = sizes
+        self._layouts = [layout.dense_strides(proxy.shape, proxy.strides) for proxy in node.outputs]
+        self._saved_layouts = sizes.function(repr([(proxy.shape, proxy.strides) for proxy in node.saved]))
+        self._cotangent_layouts = sizes.function(repr(self._layouts))
+        self._backwards: dict[Any, Specializations] = {}
+
+    def for_one_call(self) -> Any:
+        backward = functools.partial(self.sizes.call_with, self.sizes.current.values, self.run_backward)
+        return _Call(self.node, self.forward, backward)
+
+    def run_backward(self, values: list[Any], cotangents: list[Any]) -> Sequence[Tensor | None]:
+        now = self.sizes.current.values
+        layouts = self._saved_layouts(now)
+        values[:] = [as_saved(t, proxy, *each) for t, proxy, each in zip(values, self.node.saved, layouts)]
+        plain = all(torch_internals.has_plain_memory(t) for t in cotangents if t is not None)
+        contiguous = tuple([None if t is None else plain and t.is_contiguous() for t in cotangents])
+        for place, is_contiguous in enumerate(contiguous):
+            if is_contiguous is False and plain:
+                cotangents[place] = restride(cotangents[place], self._cotangent_layouts(now)[place])
+        values += [t.to_dense() if t.is_sparse else t for t in cotangents if t is not None]
+        cotangents.clear()
+        unusual = not plain or torch.is_grad_enabled()
+        key = contiguous, plain, tuple(t.requires_grad for t in values) if unusual else None
+        if key not in self._backwards:
+            self._backwards[key] = Specializations(self.sizes, functools.partial(self._build, *key))
+        self.node.last_backward, run = self._backwards[key].get()
+        return run(*values) if unusual else run(values)
+
+    def _build(
+        self, contiguous: Sequence[bool | None], plain: bool, requires_grad: Sequence[bool] | None
+    ) -> tuple[Backward, Callable[..., Any]]:
+        node = self.node
+        pattern = tuple(
+            None if flag is None else layout.contiguous_strides(proxy.shape) if flag else strides
+            for flag, proxy, strides in zip(contiguous, node.outputs, self._layouts)
+        )
+        backward = node.new_backward(pattern)
+        if requires_grad is None:
+            return backward, node.lowered(backward)
+        return backward, self.compile_unusual(backward, requires_grad, plain)
