@@ -55,21 +55,15 @@ class NvFuserExecutor(FusionExecutor):
         return functools.partial(fill(nvfuser_direct.FusionDefinition(), source).execute, device=device.index)
 
     def compile(self, region: Region) -> Fused:
-        boundary, failure = Boundary(region), None
-        # The segmenter can fail among reshapes and reductions. It then gets the cuts ready made.
-        for source in dict.fromkeys(translate(boundary.inner, split) for split in (False, True)):
-            try:
-                return self._build(source, boundary)
-            except Exception as error:
-                failure = f"nvFuser failed: {_first_line(error)}"
-                logger.debug("%s\n%s", error, source)
-        raise FusionFailed(failure)
-
-    def _build(self, source: str, boundary: Boundary) -> Fused:
-        device, misses = boundary.region.outputs[0].device, self._prepared.cache_info().misses
-        run = boundary.around(self._prepared(source, device))
-        # nvFuser builds on the first call, and a failure must show while torch can still take over.
-        run(*_zeros(boundary.region.inputs, device))
+        boundary, device = Boundary(region), region.outputs[0].device
+        source, misses = translate(boundary.inner), self._prepared.cache_info().misses
+        try:
+            run = boundary.around(self._prepared(source, device))
+            # nvFuser builds on the first call, and a failure must show while torch can still take over.
+            run(*_zeros(region.inputs, device))
+        except Exception as error:
+            logger.debug("%s\n%s", error, source)
+            raise FusionFailed(f"nvFuser failed: {_first_line(error)}") from error
         return Fused(run, source, built=self._prepared.cache_info().misses > misses)
 
 

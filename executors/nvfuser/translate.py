@@ -45,14 +45,18 @@ def _scalar(number: Number, dtype: torch.dtype) -> _Text:
     return _Text(f"fd.define_scalar({literal}, {_data_type(dtype)})")
 
 
-def translate(region: Region, split_at_reshapes: bool = False) -> str:
+def _widens(bsym: BoundSymbol) -> bool:
+    return bsym.sym is prims.convert and bsym.output.dtype.itemsize > bsym.args[0].dtype.itemsize
+
+
+def translate(region: Region) -> str:
     """The text depends on no proxy's name, so that equal regions have equal texts."""
-    return _Translator(region, split_at_reshapes).run()
+    return _Translator(region).run()
 
 
 class _Translator:
-    def __init__(self, region: Region, split_at_reshapes: bool) -> None:
-        self.region, self.split_at_reshapes = region, split_at_reshapes
+    def __init__(self, region: Region) -> None:
+        self.region = region
         self.producers = {bsym.output: bsym for bsym in region.bound_symbols}
         self.values: dict[Proxy, _Value] = {}
         self.lines: list[str] = []
@@ -62,20 +66,25 @@ class _Translator:
             prims.narrow: self._narrow,
             prims.full: lambda shape, number, dtype, _: self._filled((1,) * len(shape), number, dtype),
             prims.iota: self._iota,
-            prims.convert: lambda a, dtype: self._cast(self.values[a], dtype),
+            prims.convert: lambda a, dtype: self._cast(self._read(a), dtype),
             prims.cat: self._cat,
             prims.gather: self._gather,
-            **dict.fromkeys((prims.alias, prims.expand, prims.copy), lambda a, *_: self.values[a]),
+            **dict.fromkeys((prims.alias, prims.expand, prims.copy), lambda a, *_: self._read(a)),
         }
 
     def run(self) -> str:
         for proxy in self.region.inputs:
             self.values[proxy] = self._input(proxy)
         for bsym in self.region.bound_symbols:
-            self.values[bsym.output] = self._step(bsym)
+            if not _widens(bsym):
+                self.values[bsym.output] = self._step(bsym)
         for proxy in self.region.outputs:
             self._output(proxy)
         return "\n    ".join([f"def {FUNCTION}(fd):", *self.lines]) + "\n"
+
+    def _read(self, proxy: Proxy) -> _Value:
+        """Each use gets a widening cast of its own: nvFuser's segmenter can fail on one that has many."""
+        return self.values.get(proxy) or self._step(self.producers[proxy])
 
     def _assign(self, expression: str, shape: Sequence[int], dtype: torch.dtype) -> _Value:
         name = f"T{len(self.lines)}"
@@ -100,7 +109,7 @@ class _Translator:
         """Ends with a selection that changes nothing. After a view, nvFuser would split the region into a
         kernel for each output, or return memory that an input or another output has.
         """
-        value = self._whole(self.values[proxy], proxy.shape)
+        value = self._whole(self._read(proxy), proxy.shape)
         value = self._pointwise("where", _scalar(True, torch.bool), value, value, dtype=proxy.dtype)
         if proxy.ndim > 1:
             order = layout.memory_order(proxy.shape, proxy.strides)
@@ -124,7 +133,7 @@ class _Translator:
         if bsym.sym.kind is Kind.REDUCTION:
             return self._reduce(bsym.sym, *bsym.args)
         dtype = bsym.inputs[-1].dtype
-        operands = [self.values[x] if isinstance(x, Proxy) else _scalar(x, dtype) for x in bsym.args]
+        operands = [self._read(x) if isinstance(x, Proxy) else _scalar(x, dtype) for x in bsym.args]
         result = self._pointwise(POINTWISE[bsym.sym], *operands, dtype=bsym.output.dtype)
         if bsym.sym is prims.abs and dtype.is_floating_point:  # nvFuser's kernels give -0.0 for abs(0.0).
             return self._pointwise("add", result, _scalar(0.0, dtype), dtype=dtype)
@@ -141,7 +150,7 @@ class _Translator:
 
     def _along(self, a: Proxy, dims: Sequence[int]) -> _Value:
         """The value of `a`, at its full size in `dims`."""
-        value = self.values[a]
+        value = self._read(a)
         return self._whole(value, tuple(a.shape[d] if d in dims else n for d, n in enumerate(value.shape)))
 
     def _reduce(self, sym: Symbol, a: Proxy, dims: tuple[int, ...]) -> _Value:
@@ -176,7 +185,7 @@ class _Translator:
     # Shapes
 
     def _reshape(self, a: Proxy, shape: Shape) -> _Value:
-        value, target = self.values[a], list(shape)
+        value, target = self._read(a), list(shape)
         for old_dims, new_dims in _matching_runs(a.shape, shape):
             if all(value.shape[dim] == 1 for dim in old_dims):
                 for dim in new_dims:
@@ -194,17 +203,15 @@ class _Translator:
         if 1 in a.shape:
             a = self._view("squeeze", a, [dim for dim, size in enumerate(a.shape) if size == 1], shape=before)
         if before != after:
-            if self.split_at_reshapes:
-                a = self._view("segment_set", a, shape=before)
             a = self._view("reshape", a, after, shape=after)
         return self._view("broadcast", a, [size == 1 for size in shape], shape=shape) if 1 in shape else a
 
     def _permute(self, a: Proxy, dims: tuple[int, ...]) -> _Value:
-        value = self.values[a]
+        value = self._read(a)
         return self._view("permute", value, list(dims), shape=[value.shape[dim] for dim in dims])
 
     def _narrow(self, a: Proxy, dim: int, start: int, length: int, _step: int) -> _Value:
-        value = self.values[a]
+        value = self._read(a)
         if value.shape[dim] in (1, length):
             return value
         starts, ends, shape = [0] * a.ndim, list(value.shape), list(value.shape)
@@ -212,7 +219,7 @@ class _Translator:
         return self._view("slice", value, starts, ends, shape=shape)
 
     def _cat(self, tensors: Sequence[Proxy], dim: int) -> _Value:
-        pieces = [self._whole(self.values[tensor], tensor.shape) for tensor in tensors]
+        pieces = [self._whole(self._read(tensor), tensor.shape) for tensor in tensors]
         if len(pieces) == 1:
             return pieces[0]
         shape = list(pieces[0].shape)
@@ -220,7 +227,7 @@ class _Translator:
         return self._call("cat", pieces, dim, shape=shape, dtype=pieces[0].dtype)
 
     def _gather(self, a: Proxy, dim: int, index: Proxy) -> _Value:
-        source, positions = self.values[a], self.values[index]
+        source, positions = self._read(a), self._read(index)
         if source.shape[dim] == 1:
             return source
         for op, bound in (("maximum", 0), ("minimum", a.shape[dim] - 1)):
