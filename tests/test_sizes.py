@@ -70,6 +70,9 @@ CONCRETE = {
     "sizes that torch works out": lambda x: (*x.chunk(2, 1), F.interpolate(x, scale_factor=2.0)),
     "a mean that torch works out": lambda x: F.kl_div(x, x.softmax(-1), reduction="batchmean"),
     "an operator with no shape rule": lambda x: torch.linalg.svdvals(x),
+    "a size kept as an output size": lambda x: F.adaptive_max_pool2d(x[None], (None, 3)),
+    "indices that torch wraps": lambda x: x.take_along_dim(x.argsort(1), 1),
+    "padding from a filter's size": lambda x: F.conv1d(x.transpose(1, 2), x.transpose(1, 2), padding="same"),
     "squeeze": lambda x: x[:, 1:].squeeze(),
     "an inner gradient": lambda x: torch.autograd.grad(x.sin().mean(), x, create_graph=True)[0],
 }

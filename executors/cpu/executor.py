@@ -10,18 +10,23 @@ from typing import Any
 
 import torch
 
+from tracecomp.executors.base import ClaimLog
 from tracecomp.executors.cpu import buffers, build
 from tracecomp.executors.cpu.generator import Program, generate
+from tracecomp.executors.cpu.vector_products import fuse_vector_products
 from tracecomp.executors.fusion import Fused, FusionFailed, LoopExecutor, Region
 from tracecomp.executors.fusion.loop_ir import Kernel
 from tracecomp.executors.fusion.specialize import sizes_of
-from tracecomp.ir import Shape, layout
+from tracecomp.ir import Shape, Trace, layout
 from tracecomp.ir.printer import define
 from tracecomp.ir.sizes import FUNCTIONS, Sizes, is_symbolic
 
 
 class CpuExecutor(LoopExecutor):
     takes_symbolic_sizes = True
+
+    def claim(self, trace: Trace, log: ClaimLog) -> Trace:
+        return super().claim(fuse_vector_products(trace), log)
 
     def start_kernel(self, kernel: Kernel, region: Region) -> Callable[[], Fused]:
         sizes = sizes_of(region)

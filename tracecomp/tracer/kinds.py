@@ -25,11 +25,22 @@ PARTS: dict[type, tuple[str, ...]] = {
 FIXED_PACKAGES = ("tracecomp.", "torch._ops", "torch._library", "torch.backends", "typing", "re.", "abc")
 LRU_CACHE = type(functools.cache(len))
 MODULE_TABLES = {name for name, value in vars(torch.nn.Module()).items() if isinstance(value, (dict, set))}
+_BOOKKEEPING = {name for name in vars(torch.nn.Module()) if "hook" in name or "persistent" in name}
 
 
 def is_library(module: Any) -> bool:
     package = str(module).partition(".")[0]
     return package in ("torch", "tracecomp", "numpy") or package in sys.stdlib_module_names
+
+
+def is_read_only_by_name(owner: Any, key: Any, value: Any) -> bool:
+    """What code that takes all of an object's attributes has no use for: methods, and tables of hooks.
+
+    A method that does get called is guarded when its code is entered.
+    """
+    if isinstance(owner, type):
+        return type(value) in (types.FunctionType, staticmethod, classmethod, property)
+    return key in _BOOKKEEPING and isinstance(owner, torch.nn.Module)
 
 
 def is_wrapper(value: Any) -> bool:

@@ -30,7 +30,7 @@ _COPY_SIZES = {
     ),
     *("scaled_dot_product_attention", "cross_entropy", "nll_loss", "dropout", "dropout_", "stack", "where"),
     *("view_as", "reshape_as", "expand_as", "__getitem__", "__setitem__", "chunk", "mse_loss", "l1_loss"),
-    *("conv1d", "conv2d", "conv3d", "max_pool2d", "avg_pool2d", "take_along_dim", "repeat_interleave"),
+    *("conv1d", "conv2d", "conv3d", "max_pool2d", "avg_pool2d", "repeat_interleave"),
 }
 # Their numbers are only ever operands, so they may differ from call to call.
 _TAKE_SYMBOLIC_NUMBERS = {
@@ -115,7 +115,8 @@ class SizeArguments:
             elif type(value) in (int, float) and (kind == "number" or name in ("triu", "tril")):
                 holder[place] = self._number(value, may_vary=name in _TAKE_SYMBOLIC_NUMBERS)
             elif kind and not self.copies_sizes and "dim" not in argument and argument != "reduction":
-                if any(number not in (-1, 0, 1) and not self._passed(number) for number in numbers_in(value)):
+                numbers = [number for number in numbers_in(value) if number not in (-1, 0, 1)]
+                if not all(map(self._passed, numbers)):
                     self.pin_all()
         return tuple(args), kwargs
 
@@ -137,7 +138,8 @@ class SizeArguments:
         if passed := self._passed(value):
             same_kind = [number for number in passed if isinstance(number, type(value))]
             return self._used(_agree(same_kind)) if may_vary and len(same_kind) == len(passed) else value
-        if not self.copies_sizes and value not in (0, 1):
+        is_a_size = any(hint(size) == value for size in symbolic_sizes_in(self.proxies))
+        if value not in (0, 1) and (is_a_size or not self.copies_sizes):
             self.pin_all()
         return value
 
@@ -189,7 +191,8 @@ class SizeArguments:
             return list(values)
         whole = math.prod(hints(old))
         remaining = [whole // -math.prod(values) if value == -1 else value for value in values]
-        sources, result = [size for size in old if hint(size) != 1], []
+        sources = [size for size in old if hint(size) != 1]
+        result: list[Any] = []
         while remaining:
             group, total = [remaining.pop(0)], 1
             while hint(total) != math.prod(group):

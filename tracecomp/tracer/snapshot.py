@@ -13,7 +13,6 @@ import re
 import types
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -23,6 +22,7 @@ from tracecomp.ir.sizes import is_symbolic
 from tracecomp.tracer import kinds, objects
 from tracecomp.tracer.dynamic import Variables
 from tracecomp.tracer.errors import FilledCache, Untraceable
+from tracecomp.tracer.nodes import Node, Store
 from tracecomp.tracer.objects import MISSING, DescriptorFields, DictFields, Fields, is_atom, same
 from tracecomp.tracer.purity import is_pure
 from tracecomp.tracer.source import Source
@@ -30,53 +30,6 @@ from tracecomp.tracer.source import Source
 MAX_OBJECTS = 500_000
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 _DEFAULTS = {name: vars(types.FunctionType)[name] for name in ("__defaults__", "__kwdefaults__")}
-
-
-@dataclass(eq=False)
-class Node:
-    """An object that existed before the call."""
-
-    value: Any
-    expression: str  # fetches it in the prologue
-    path: str  # names it for people
-    is_argument: bool
-    key: Any = None  # the name under which it was found
-    items: tuple[Any, ...] | None = None  # a mutable container's, as they were
-    stores: list["Store"] = field(default_factory=list)
-    later_guards: list[str] = field(default_factory=list)
-    is_unread: bool = False  # a list or deque that code has only appended to, so its items are not guarded
-    appends: int = 0
-
-    @property
-    def is_module_table(self) -> bool:
-        """One of the many dicts and sets that every nn.Module keeps for itself."""
-        return self.key in kinds.MODULE_TABLES and type(self.value) in _EMPTY
-
-    def appended_items(self, items: tuple[Any, ...]) -> tuple[Any, ...]:
-        return items[max(0, len(items) - self.appends) :]
-
-
-@dataclass(eq=False)
-class Store:
-    """One kind of named storage of a node, with what it held before the call."""
-
-    node: Node
-    fields: Fields
-    expression: str  # fetches `fields.owner`
-    before: dict[Any, Any]
-    complete: bool = False  # `before` has every key, and not only those that code mentioned
-    read: set[Any] = field(default_factory=set)
-
-    def changes(self) -> dict[Any, Any]:
-        keys: Iterable[Any] = self.before
-        if self.complete:
-            owner = self.fields.owner
-            now = owner if isinstance(owner, dict) else vars(owner)
-            if same(tuple(now.values()), tuple(self.before.values())) and list(now) == list(self.before):
-                return {}
-            keys = {**self.before, **now}
-        after = {key: self.fields.get(key) for key in keys}
-        return {key: value for key, value in after.items() if not same(value, self.before.get(key, MISSING))}
 
 
 class Snapshot:
@@ -129,9 +82,10 @@ class Snapshot:
         self._work += self._waiting.pop(code, ())
         self._drain()
 
-    def add_globals(self, namespace: dict[str, Any], names: Iterable[str], attributes: list[str]) -> None:
+    def add_globals(self, namespace: dict[str, Any], names: Iterable[str], attributes: Sequence[str]) -> None:
         """`attributes` are followed through modules, which hold too much to be searched for every name."""
-        pending, followed = [(namespace, list(names))], set()
+        pending: list[tuple[dict[str, Any], Sequence[str]]] = [(namespace, list(names))]
+        followed = set()
         for members, wanted in pending:
             store = self._namespace(members)
             missing = {name for name in wanted if name not in members and name not in store.before}
@@ -162,6 +116,8 @@ class Snapshot:
                 children = [child for name, child in node.value.items() if name in through]
             for store in list(node.stores):
                 for key, value in list(store.before.items()):
+                    if kinds.is_read_only_by_name(node.value, key, value):
+                        continue
                     self._read(store, key)
                     if child := self.node_of(value):
                         self._read_items(child)
@@ -251,6 +207,8 @@ class Snapshot:
 
     def _child(self, parent: Node, value: Any, expression: str, suffix: str, key: Any = None) -> None:
         path = parent.path[-200:] + suffix
+        if parent.is_module_table and suffix.startswith("['"):  # People write `.weight`.
+            path = f"{parent.path[-200:].rpartition('.')[0]}.{suffix[2:-2]}"
         self._work.append(lambda: self._visit(value, expression, path, parent.is_argument, key or parent.key))
 
     def _namespace(self, members: dict[str, Any]) -> Store:
@@ -285,7 +243,7 @@ class Snapshot:
             if number is not value:
                 return store.fields.set(key, number)
         name = name or store.node.key
-        if type(value) in (list, collections.deque) and name not in self._consumed:
+        if type(value) in (list, collections.deque) and key is not None and name not in self._consumed:
             self._visit_unread(value, expression, store.node, name)
         else:
             self._child(store.node, value, expression, suffix, name)
@@ -329,14 +287,10 @@ class Snapshot:
         )
 
     def _visit(self, value: Any, expression: str, path: str, is_argument: bool, key: Any = None) -> None:
-        if is_symbolic(
-            value
-        ):  # An argument that `_variable` has replaced, or one left by an earlier rehearsal.
-            return (
-                None
-                if value.sizes is self.variables.sizes
-                else self._guard_identity(Node(value, expression, path, False))
-            )
+        if is_symbolic(value):  # Made by `_variable`, or left behind by an earlier rehearsal.
+            if value.sizes is not self.variables.sizes:
+                self._guard_identity(Node(value, expression, path, False))
+            return None
         if is_atom(value):
             return self._guard_equal(expression, value, path)
         if known := self.nodes.get(id(value)):
@@ -352,7 +306,9 @@ class Snapshot:
         kind = type(value)
         if node.is_module_table and not value and not is_argument:
             node.items = ()  # Every nn.Module has many of these, so they get the cheapest guard.
-            self.guard(f"{expression} != {self.source.constant(_EMPTY[kind])}", path)
+            self.guard(expression, path)
+        elif key == "__dataclass_fields__":  # Fixed when the class is made.
+            self._guard_identity(node)
         elif kind is types.FunctionType:
             self._visit_function(node)
         elif kind is types.BuiltinFunctionType:
@@ -448,6 +404,7 @@ class Snapshot:
         store = self._add_store(node, objects.ClassFields(cls), dict(members), complete=True)
         for name, member in members.items():  # Python and torch call some methods with no code naming them.
             function = member.__func__ if type(member) in (staticmethod, classmethod) else member
+            function = member.fget if type(member) is property else function
             if type(function) is types.FunctionType:
                 self._when(function.__code__, functools.partial(self._read, store, name))
         for other in (*cls.__bases__, type(cls)):
@@ -509,13 +466,13 @@ class Snapshot:
 
     def _visit_sequence(self, node: Node) -> None:
         value, name = node.value, node.expression
-        base = objects.container_base(type(value)) or objects.native_base(type(value))
-        base = tuple if issubclass(base, tuple) else base
+        base: Any = objects.container_base(type(value)) or (tuple if isinstance(value, tuple) else frozenset)
         items = tuple(base.__iter__(value)) if node.items is None else node.items
         node.items = items if objects.container_base(type(value)) else None
         if type(value) not in (list, tuple):
             name = self.source.assign(f"tuple({self.source.constant(base)}.__iter__({name}))")
-        if len(items) > 4 and is_atom(items):
+        is_registry = base in (set, frozenset) and all(isinstance(item, type) for item in items)
+        if is_registry or (len(items) > 4 and is_atom(items)):
             return self._guard_equal(f"tuple({name})", items, node.path)
         self.guard(f"len({name}) != {len(items)}", f"len({node.path})")
         for place, item in enumerate(items):
@@ -562,9 +519,6 @@ class Snapshot:
             elif name not in ("__dict__", "__weakref__", "__doc__", "__module__", "__annotations__"):
                 self._when(name, functools.partial(self._read, store, key))
         return store
-
-
-_EMPTY: dict[type, Any] = {dict: {}, collections.OrderedDict: {}, set: set()}
 
 
 def guard_line(failure: str, path: str) -> str:

@@ -39,6 +39,7 @@ _TRUSTED = (
 )
 _MUTED = ("importlib", "_frozen_importlib", "logging", "tracecomp.ir.sizes")
 _BY_NAME = (getattr, hasattr, setattr, delattr)
+_NEW_MODULE = torch.nn.Module.__init__.__code__  # It names every table of a module, but reads none.
 _LOG = logging.Logger.handle.__code__
 _CUDNN_FLAGS = inspect.unwrap(torch.backends.cudnn.flags).__code__
 
@@ -125,7 +126,7 @@ class Watcher:
             self.give_up(failure, frame)
 
     def _stay_armed(self, frame: FrameType | None) -> None:
-        """Python removes a hook that raises, but `finally` blocks are still to run: a trace hook puts it back."""
+        """Python removes a hook that raises. A trace hook puts it back, for the `finally` blocks."""
 
         def rearm(frame: FrameType, event: str, arg: Any) -> None:
             if self._base is not None:
@@ -170,8 +171,9 @@ class Watcher:
     def _first_entry(self, frame: FrameType) -> CodeFacts:
         code, module = frame.f_code, _module_of(frame)
         self._nested_code.update(constant for constant in code.co_consts if type(constant) is CodeType)
-        if module.startswith(_PLUMBING):
-            self.snapshot.add_names([code.co_name])  # A jitted module's `forward` calls the module's.
+        if module.startswith(_PLUMBING) or code is _NEW_MODULE:
+            # A jitted module's `forward` calls the module's.
+            self.snapshot.add_names([code.co_name], consumed=code.co_freevars)
             self.snapshot.add_code(code)
             return CodeFacts()
         facts = facts_about(code)
