@@ -146,9 +146,7 @@ def _repeat(bsym: BoundSymbol) -> Any:
         output = map_proxies(renamed.__getitem__, whole)
         return step.substitute(renamed).replace(output=output, subsymbols=inner, all_output=None)
 
-    repeated = again(bsym)
-    current_builder().bound_symbols.append(repeated)
-    return repeated.output
+    return again(bsym).emit()
 
 
 def _with_gradient_of(differentiable: Any, replacement: Callable[..., Any], bsym: BoundSymbol) -> Any:

@@ -43,7 +43,7 @@ def test_an_installed_package_adds_an_executor(tmp_path, monkeypatch):
 
 @pytest.fixture
 def backend():
-    """Its name, where tracecomp is installed. In a bare checkout, what pyproject.toml says that name means."""
+    """Its name, where tracecomp is installed. In a bare checkout, what pyproject.toml maps it to."""
     group = "torch_dynamo_backends"
     if "tracecomp" in importlib.metadata.entry_points(group=group).names:
         return "tracecomp"

@@ -78,7 +78,7 @@ def test_reports_on_functions_with_no_trace(capsys):
     with pytest.warns(UserWarning), pytest.raises(RuntimeError, match="ran eagerly"):
         tracecomp.check(chatty, torch.ones(1))
     assert "print" in tracecomp.overview(chatty)._repr_html_()
-    with pytest.raises(TypeError, match="what tracecomp.jit returned"):
+    with pytest.raises(TypeError, match="jit returned"):
         tracecomp.explain(block)
 
 
@@ -122,6 +122,13 @@ def test_check_catches_a_wrong_operator(kernel, wrap, how):
         tracecomp.CheckFailed, match=rf"(?s)mine executor .*gelu wrong in forward.*{line_of(2)}"
     ):
         tracecomp.check(jit(block, executors=[mine]), torch.randn(8, 16) / 4, leaf(32, 16))
+
+
+def test_check_catches_a_few_percent_in_half_precision():
+    mine = OperatorExecutor("mine")
+    op = mine.register_operator("gelu", fn=lambda x: F.gelu(x) * 1.08, like=F.gelu)
+    with pytest.raises(tracecomp.CheckFailed):
+        tracecomp.check(jit(lambda x: op(x)), torch.randn(64, dtype=torch.bfloat16))
 
 
 def test_check_catches_a_write_to_an_argument():
@@ -184,14 +191,14 @@ def test_profile_lists_each_step_with_its_line_and_bytes(fused):
 
 
 def test_reports_on_sizes_that_change():
-    compiled = jit(block, executors=["cpu"], dynamic=True)
+    compiled = jit(lambda x, w: F.gelu(F.linear(x, w)), executors=["cpu"], dynamic=True)
     compiled(*inputs(5))
     assert len(tracecomp.check(compiled, *inputs(9)).agreed) == 2
     assert 4 * (7 * 16 + 16 * 32 + 7 * 32) in [
         row.nbytes for row in tracecomp.profile(compiled, *inputs(7)).rows
     ]
     assert "Saved for backward" in tracecomp.overview(compiled)._repr_html_()
-    compiled(*inputs(11)).backward()
+    compiled(*inputs(11)).sum().backward()
     assert tracecomp.stats(compiled).cache_misses == 1
 
 

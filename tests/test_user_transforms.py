@@ -240,3 +240,27 @@ def test_int8_weights_for_chosen_layers():
     compiled = jit(mlp(), transforms=[tracecomp.Int8Weights(lambda path: path.endswith(".2.weight"))])
     compiled(torch.randn(8, 16))
     assert names(tracecomp.last_traces(compiled)[-1]).count("quantized") == 1
+
+
+@pytest.mark.parametrize(
+    "transform", [tracecomp.Autocast(), tracecomp.Int8Weights(), tracecomp.Offload(None, 0)]
+)
+def test_shipped_transforms_keep_sizes_symbolic(transform):
+    net = mlp(layers=2)
+    compiled, static = (jit(net, transforms=[transform], dynamic=flag) for flag in (True, False))
+    for rows in (5, 6, 9):
+        x = leaf(rows, 16)
+        assert_close(*[torch.autograd.grad(model(x).sum(), x) for model in (compiled, static)])
+    assert tracecomp.stats(compiled).cache_misses == 1
+
+
+@pytest.mark.parametrize(
+    "read",
+    [lambda a: a.flatten().sum(), lambda a: a.size(0), lambda a: F.kl_div(a, a * a, reduction="batchmean")],
+)
+def test_a_size_that_torch_reads_in_a_rewrite_is_guarded(read):
+    rule = Before(lambda trace: trace.rewrite(lambda bsym: bsym.args[0] * read(bsym.args[0])))
+    compiled = jit(lambda x: x.sin(), transforms=[rule], dynamic=True)
+    for rows in (3, 4):
+        x = torch.rand(rows, 2)
+        assert_close(compiled(x), x * read(x))

@@ -160,7 +160,8 @@ _CONTRAST = """() => {
             canvas.fillStyle = fill;
             canvas.fillRect(0, 0, 1, 1);
         }
-        const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map(v => ((v / 255 + 0.055) / 1.055) ** 2.4);
+        const pixel = [...canvas.getImageData(0, 0, 1, 1).data];
+        const [r, g, b] = pixel.map(v => ((v / 255 + 0.055) / 1.055) ** 2.4);
         return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
     };
     const spans = [...document.querySelectorAll(".tc-fusion[open] span")];

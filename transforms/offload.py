@@ -4,6 +4,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -71,14 +72,18 @@ def _to_host(tensor: Tensor) -> Callable[[], Tensor]:
     return lambda: host.to(device, non_blocking=True)
 
 
+def _delete(path: str, owner: int) -> None:
+    if os.getpid() == owner:  # A forked data loader must not delete its parent's files.
+        Path(path).unlink(missing_ok=True)
+
+
 def _to_file(tensor: Tensor, directory: str | os.PathLike[str] | None) -> Callable[[], Tensor]:
     descriptor, path = tempfile.mkstemp(prefix="tracecomp-saved-", dir=directory)
 
     def fetch() -> Tensor:
         return torch.load(path, weights_only=True)
 
-    owner = os.getpid()  # A forked data loader must not delete its parent's files.
-    weakref.finalize(fetch, lambda: os.getpid() == owner and os.unlink(path))
+    weakref.finalize(fetch, _delete, path, os.getpid())
     with open(descriptor, "wb") as file:
         # A view would be written with all of its base.
         torch.save(tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone(), file)

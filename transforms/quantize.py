@@ -64,17 +64,20 @@ class Int8Weights(Transform):
         }
 
         def replace(bsym: BoundSymbol) -> Proxy | None:
-            return _linear(weights, *bsym.args, **bsym.kwargs) if bsym.sym.fn is F.linear else None
+            return _linear(bsym, weights, *bsym.args, **bsym.kwargs) if bsym.sym.fn is F.linear else None
 
         return trace.rewrite(replace, nested=True)
 
 
-def _linear(weights: set[Proxy], input: Proxy, weight: Proxy, bias: Proxy | None = None) -> Proxy | None:
+def _linear(
+    bsym: BoundSymbol, weights: set[Proxy], input: Proxy, weight: Proxy, bias: Proxy | None = None
+) -> Proxy | None:
     supported = weight.dtype in (torch.float32, torch.bfloat16, torch.float16) and weight.ndim == 2
-    if weight not in weights or not supported or not weight.numel():
+    if weight not in weights or not supported or not weight.numel() or 0 in weight.strides:
         return None
     codes, scales = _int8_weight(prims.stop_gradient(weight))
     if math.prod(input.shape[:-1]) <= _FEW_ROWS and not weight.requires_grad:
         result = (input.float().unsqueeze(-2) * codes).sum(-1) * scales.squeeze(1)
         return (result if bias is None else result + bias).to(input.dtype)
-    return F.linear(input, prims.with_history((codes * scales).to(weight.dtype), weight), bias)  # type: ignore
+    rounded = prims.with_history(prims.copy((codes * scales).to(weight.dtype), weight.strides), weight)
+    return bsym.substitute({weight: rounded}).emit()

@@ -34,6 +34,7 @@ class Effect(enum.Flag):
     RANDOM = enum.auto()  # draws from a generator; these keep their order
     GUARDS = enum.auto()  # what it raises means that the trace does not fit; comes with RAISES
     WRITES = enum.auto()  # changes what the caller can see; these come after all that raises
+    COMMUNICATES = enum.auto()  # other processes take part; comes with WRITES, but keeps its place
 
 
 class SourceLine(NamedTuple):
@@ -147,7 +148,7 @@ class BoundSymbol:
         for more in (sym.effects, *[step.effects for step in subsymbols]):
             if more is not Effect.NONE:
                 effects |= more
-        self.effects = effects
+        self.effects: Effect = effects
 
     def replace(self, **changes: Any) -> BoundSymbol:
         fields = ("sym", "args", "kwargs", "output", "subsymbols", "effects", "source", "scope", "all_output")
@@ -168,6 +169,11 @@ class BoundSymbol:
     def with_all_outputs(self) -> BoundSymbol:
         """As it was before DCE put None in its output."""
         return self if self.all_output is None else self.replace(output=self.all_output, all_output=None)
+
+    def emit(self) -> Any:
+        """Appends this to the trace that is being built, and returns its output."""
+        current_builder().bound_symbols.append(self)
+        return self.output
 
     def within(self, scope: Scope) -> BoundSymbol:
         """The same operation inside `scope`. What already has a scope keeps it."""

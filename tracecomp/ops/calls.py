@@ -10,11 +10,13 @@ import torch
 from tracecomp import torch_internals
 from tracecomp.ir import Proxy, Symbol, current_builder, layout, map_proxies, proxies_in
 from tracecomp.ir.proxy import OPERATORS, map_leaves
-from tracecomp.ir.sizes import map_symbolic, pin
+from tracecomp.ir.sizes import hints, map_symbolic, pin
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import meta_tensor, symbol_for
+from tracecomp.ops.aten import symbol_for
 from tracecomp.ops.dtypes import STORED
 from tracecomp.ops.functional import call_out_of_place
+
+_TAKE_NO_SIZES = ("_to_copy", "sum", "mean", "amax", "amin", "_softmax", "_log_softmax", "unsqueeze")
 
 
 @functools.cache
@@ -33,11 +35,13 @@ class _ProxyMode(torch_internals.DispatchMode):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.device = device
+        self.device, self.operators = device, 0
         self.known: dict[int, tuple[torch.Tensor, Proxy]] = {}
 
     def tensor(self, proxy: Proxy) -> torch.Tensor:
-        tensor = meta_tensor(proxy)
+        tensor = torch.empty_strided(
+            hints(proxy.shape), hints(proxy.strides), dtype=proxy.dtype, device="meta"
+        )
         self.known[id(tensor)] = tensor, proxy
         return tensor
 
@@ -48,7 +52,18 @@ class _ProxyMode(torch_internals.DispatchMode):
             )
         return self.known[id(tensor)][1]
 
+    def pin_sizes(self) -> None:
+        """The function has seen plain numbers for symbolic sizes, and may have acted on them."""
+        for _, proxy in self.known.values():
+            map_symbolic(pin, (proxy.shape, proxy.strides))
+
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.operators += 1
+        takes_no_sizes = (
+            torch.Tag.pointwise in op.tags or torch_internals.operator_name(op)[1] in _TAKE_NO_SIZES
+        )
+        if self.operators > 1 or not takes_no_sizes:
+            self.pin_sizes()
         operands, options = map_leaves(torch.Tensor, self.proxy, (args, kwargs or {}))
         if options.get("device") == torch.device("meta"):
             options["device"] = self.device
@@ -66,6 +81,9 @@ def call(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     meta_args, meta_kwargs = map_proxies(tensors.__getitem__, map_symbolic(pin, (args, kwargs)))
     with current_builder().nested() as subsymbols, torch.inference_mode(False), mode:
         output = map_leaves(torch.Tensor, mode.proxy, fn(*meta_args, **meta_kwargs))
+    is_conversion = fn is torch.Tensor.to or fn is torch.Tensor.float
+    if not is_conversion and not (mode.operators and torch_internals.is_torch_function(fn)):
+        mode.pin_sizes()
     if any(mode.proxy(tensor) is not proxy for proxy, tensor in tensors.items()):
         raise TypeError(f"proxies are immutable, but {call_symbol(fn).name} writes to its argument")
     return call_symbol(fn).emit(args, kwargs, output, subsymbols) if subsymbols else output

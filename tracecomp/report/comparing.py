@@ -11,7 +11,9 @@ from tracecomp.ops import prims
 
 # Relative to an element's size plus the tensor's typical size.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
-_NOISE_MARGIN = 16
+# How many times the effect of the inputs' last bit is still rounding. Half precision accumulates in float32.
+_NOISE_MARGINS = {torch.float64: 16, torch.float32: 16}
+_LEAST_NOISE_MARGIN = 2
 
 # Takes arguments that it may overwrite, and names its results. A missing gradient is None.
 Computation = Callable[[Any], dict[str, Tensor | None]]
@@ -73,8 +75,8 @@ def first_difference(got: dict[str, Tensor | None], reference: Computation, argu
             continue
         # Where terms cancel or a threshold is near, the reference moves as far when its inputs are rounded.
         shaken = shaken or reference(map_leaves(Tensor, _jittered, arguments))
-        moved = shaken[name]
-        if moved is not None and distance.norm() <= _NOISE_MARGIN * _finite(_distance(moved, want)).norm():
+        moved, margin = shaken[name], _NOISE_MARGINS.get(want.real.dtype, _LEAST_NOISE_MARGIN)
+        if moved is not None and distance.norm() <= margin * _finite(_distance(moved, want)).norm():
             continue
         worst = [int(i) for i in torch.unravel_index((distance * wrong).nan_to_num(0).argmax(), want.shape)]
         found, wanted = value[tuple(worst)].item(), want[tuple(worst)].item()

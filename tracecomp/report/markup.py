@@ -1,4 +1,4 @@
-"""What all views share. They hold no script and load nothing, so they also work in untrusted notebooks."""
+"""What all views share. They hold no script and load nothing."""
 
 import functools
 import html
