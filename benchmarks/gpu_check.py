@@ -143,7 +143,7 @@ def main() -> int:
     parser.add_argument("--scale", type=int, default=8, help="multiplies the batch size")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each compiler takes")
     parser.add_argument("--minutes", type=float, default=7.5, help="nothing new starts after this")
-    parser.add_argument("--jobs", type=int, default=min(len(os.sched_getaffinity(0)), 16))
+    parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 16))
     parser.add_argument("--skip-tests", action="store_true")
     parser.add_argument("--device", default="cuda", help="cpu tries this script on Triton's interpreter")
     parser.add_argument("--warm", help=argparse.SUPPRESS)

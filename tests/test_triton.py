@@ -108,6 +108,10 @@ def test_every_pointwise_primitive(dtype, executor):
     agrees(executor, fn, pairs[:, 0].contiguous(), pairs[:, 1].contiguous())
 
 
+def test_a_comparison_of_scalars_is_broadcast(executor):
+    agrees(executor, lambda x, scalar: (x > 0) & (scalar > 0), torch.randn(40), torch.ones(()))
+
+
 def test_every_conversion(executor):
     dtypes = sorted(STORED, key=str)
     values = torch.tensor(

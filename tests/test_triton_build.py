@@ -31,13 +31,6 @@ def planned(fn, *tensors):
     return executor.launched
 
 
-def test_naming_the_executor_does_not_import_triton():
-    script = (
-        "import sys, tracecomp; tracecomp.jit(abs, executors=['triton']); sys.exit('triton' in sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0
-
-
 @pytest.mark.parametrize(
     ("installed", "devices", "expected"),
     [

@@ -92,7 +92,8 @@ def _gaps_filled(failures: list[str]) -> Iterator[None]:
     with (
         mock.patch.object(JITFunction, "__call__", lambda f, *args, **more: _rewritten(f.fn)(*args, **more)),
         mock.patch.multiple(libdevice, **_libdevice()),
-        mock.patch.multiple(type(builder), cast_impl=_cast, create_assert=check),
+        mock.patch.multiple(type(builder), cast_impl=_cast, create_assert=check, create_splat=_splat),
+        mock.patch.object(type(builder), "get_all_ones_value", _all_ones),
         mock.patch.object(
             builder, "options", interpreter.InterpreterOptions(debug=True, sanitize_overflow=False)
         ),
@@ -112,7 +113,7 @@ def _tensor(data: Any, dtype: Any) -> Any:
 
 
 @functools.cache
-def _libdevice() -> dict[str, Callable[..., Any]]:
+def _libdevice() -> dict[str, Any]:
     def through_torch(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
         def call(*operands: Any) -> Any:
             like = functools.reduce(lambda a, b: tl.broadcast(a, b)[0], operands)
@@ -140,6 +141,16 @@ def _cast(builder: Any, source: Any, target: Any) -> Any:
     else:
         return _CAST(builder, source, target)
     return interpreter.TensorHandle(data, target.scalar)
+
+
+def _splat(_builder: Any, target: Any, scalar: Any) -> Any:
+    """The interpreter's own takes the result of a comparison for a number of its operands' type."""
+    return interpreter.TensorHandle(np.full(target.shape, scalar.data.reshape(())), target.scalar)
+
+
+def _all_ones(builder: Any, dtype: Any) -> Any:
+    """Triton 3.6 puts -1 in an unsigned array, which numpy 2 refuses."""
+    return interpreter.TensorHandle(~builder.get_null_value(dtype).data, dtype.scalar)
 
 
 def _reduce_by_halves(reduction: Any, operands: Any) -> Any:

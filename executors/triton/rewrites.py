@@ -189,15 +189,15 @@ def online_softmax(stage: Stage) -> Stage:
 
 
 class Partial(NamedTuple):
-    """A reduction that was split: `buffer` holds `count` copies of the results, one after another."""
+    """A reduction that was split: `buffer` holds so many `copies` of the results, one after another."""
 
     store: Store
     buffer: Buffer
-    count: int
+    copies: int
 
     @property
     def results(self) -> int:
-        return self.buffer.size // self.count
+        return self.buffer.size // self.copies
 
 
 def finish_reductions(partials: Sequence[Partial], later: Sequence[Stage]) -> list[Stage]:
@@ -215,8 +215,11 @@ def finish_reductions(partials: Sequence[Partial], later: Sequence[Stage]) -> li
             for stage in readers:
                 absorbed[stage].append(partial)
             continue
-        result = Values().at(store.buffer, Index.dense(store.index.axes))
-        copy = _stage(store.index.axes, [((), [Store(store.buffer, store.index, result)])])
+        index = store.index
+        if index.terms == Index.dense(index.axes).terms:  # One long axis takes wider loads.
+            index = Index(index.offset, Index.of(Axis(partial.results)).terms)
+        result = Values().at(store.buffer, Index.dense(index.axes))
+        copy = _stage(index.axes, [((), [Store(store.buffer, index, result)])])
         finishers.append(_absorb(copy, [partial]))
     return finishers + [_absorb(stage, absorbed[stage]) if absorbed[stage] else stage for stage in later]
 
@@ -227,12 +230,12 @@ def _can_absorb(stage: Stage, partial: Partial, others: Sequence[Partial]) -> bo
     read = {access.position for access in loads(stage) if access.buffer is partial.store.buffer}
     is_gathered = any(axis.value for index in read for axis in index.axes)
     is_small = volume(all_axes(stage)) * len(read) <= _MAX_REPEATS * partial.results
-    return is_small and not is_gathered and all(other.count == partial.count for other in others)
+    return is_small and not is_gathered and all(other.copies == partial.copies for other in others)
 
 
 def _absorb(stage: Stage, partials: Sequence[Partial]) -> Stage:
     """`stage`, after a first pass that reduces the copies of each element that it reads."""
-    copier, rows, copies = _Copier(), all_axes(stage), Axis(partials[0].count)
+    copier, rows, copies = _Copier(), all_axes(stage), Axis(partials[0].copies)
     by_buffer = {partial.store.buffer: partial for partial in partials}
     totals: list[Statement] = []
 

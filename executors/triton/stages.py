@@ -51,7 +51,8 @@ class StageWriter:
         self._axes = dict(zip(self.splits, itertools.chain(_AXIS_NAMES, spare)))
         self._dims = [axis for axis, split in self.splits.items() if split.block > 1]
         self._row_loops = tiling.looped(stage.rows)
-        indices = [each.index for sweep in stage.passes for each in (*sweep.values, *sweep.stores)]
+        indices = [value.index for sweep in stage.passes for value in sweep.values]
+        indices += [store.index for sweep in stage.passes for store in sweep.stores]
         # Counting all points bounds each position, and the copies of a split reduction's results.
         self._is_wide = max(map(self._reach, [*indices, Index.dense(list(self.splits))])) >= 2**31
         self._depth = 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import sys
 import types
 
 import torch
@@ -39,6 +40,7 @@ class OnSecondGpu(TritonExecutor):
 
 last_launch = (ctypes.c_longlong * 8).in_dll(ctypes.CDLL("libcuda.so.1"), "last_launch")
 jitted = tracecomp.jit(lambda a, b: a + b, executors=[OnSecondGpu()], fallback="error")
+assert "triton" not in sys.modules, "only the first build may import Triton"
 size, memory = 100_000, torch.zeros(200_000)
 for state.stream, offset, module in ((0x100, 0, 1), (0x200, 1, 2), (0x300, 4, 1), (0x400, 3, 2)):
     a, b = torch.zeros(size), memory[offset : offset + size]
