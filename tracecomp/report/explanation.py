@@ -58,13 +58,11 @@ def _retraces(function: JittedFunction) -> Table:
 def _symbolic_sizes(entry: Entry) -> Table:
     sizes, rows = entry.recording.sizes, []
     for place, variable in enumerate(sizes.variables):
-        guards = [(text, guard) for text, guard in sizes.call_guards.items() if place in guard.variables]
-        pinned = [(text, guard) for text, guard in guards if guard.pins]
-        for text, guard in pinned[:1] or guards or [("any value", None)]:
-            state = "pinned" if pinned else "symbolic"
-            rows.append(
-                (variable.name, as_written(variable.origin), state, text, guard.where if guard else "")
-            )
+        guards = {text: guard for text, guard in sizes.call_guards.items() if place in guard.variables}
+        pinned = [text for text, guard in guards.items() if guard.pins]
+        described = variable.name, as_written(variable.origin), "pinned" if pinned else "symbolic"
+        conditions = [(text, guards[text].where) for text in pinned[:1] or guards]
+        rows += [(*described, *condition) for condition in conditions or [("any value", "")]]
     return Table("Sizes", ("variable", "from", "is", "holds for", "line"), rows)
 
 
