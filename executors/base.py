@@ -48,6 +48,14 @@ class Executor:
         """Runs before the grad transform, while the calls that the user wrote are still whole."""
         return trace
 
+    def choose_layouts(self, trace: Trace) -> Trace:
+        """Runs on each part of a call just before the grad transform. Results must keep their strides."""
+        return trace
+
+    def tune(self, trace: Trace) -> Trace:
+        """Runs on forward and backward after every executor's `claim`, when the order of steps is final."""
+        return trace
+
     def claim(self, trace: Trace, log: ClaimLog) -> Trace:
         """Runs on forward and backward, where what is unclaimed is a primitive or an opaque operator."""
         raise NotImplementedError

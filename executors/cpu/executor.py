@@ -13,6 +13,7 @@ import torch
 from tracecomp.executors.base import ClaimLog
 from tracecomp.executors.cpu import buffers, build
 from tracecomp.executors.cpu.generator import Program, generate
+from tracecomp.executors.cpu.library import tune_library_calls
 from tracecomp.executors.cpu.vector_products import fuse_vector_products
 from tracecomp.executors.fusion import Fused, FusionFailed, LoopExecutor, Region
 from tracecomp.executors.fusion.loop_ir import Kernel
@@ -20,13 +21,21 @@ from tracecomp.executors.fusion.specialize import sizes_of
 from tracecomp.ir import Shape, Trace, layout
 from tracecomp.ir.printer import define
 from tracecomp.ir.sizes import FUNCTIONS, Sizes, is_symbolic
+from tracecomp.transforms.channels_last import use_channels_last
+from tracecomp.transforms.library_calls import rewrite_library_calls
 
 
 class CpuExecutor(LoopExecutor):
     takes_symbolic_sizes = True
 
     def claim(self, trace: Trace, log: ClaimLog) -> Trace:
-        return super().claim(fuse_vector_products(trace), log)
+        return super().claim(rewrite_library_calls(fuse_vector_products(trace)), log)
+
+    def choose_layouts(self, trace: Trace) -> Trace:
+        return use_channels_last(trace)
+
+    def tune(self, trace: Trace) -> Trace:
+        return tune_library_calls(trace, lambda sym: sym.is_fusion and sym.executor is self)
 
     def start_kernel(self, kernel: Kernel, region: Region) -> Callable[[], Fused]:
         sizes = sizes_of(region)

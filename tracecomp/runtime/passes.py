@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,18 @@ from tracecomp.transforms.cleanup import drop_gradient_marks, free_after_last_us
 from tracecomp.transforms.flatten import to_primitives
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Compiling makes many objects and few cycles, and each full collection walks the user's whole heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 @dataclass
 class Passes:
     executors: Sequence[Executor]
@@ -33,7 +46,7 @@ class Passes:
     def timed(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
         try:
-            with progress.showing(name):
+            with progress.showing(name), collector_paused():
                 yield
         finally:
             self.seconds[name] += (elapsed := time.perf_counter() - start)
@@ -68,6 +81,8 @@ class Passes:
         del history[-2]
         for executor in self.executors:
             self.run(history, f"{executor.name} executor", lambda t: executor.claim(t, self.log), executor)  # noqa: B023
+        for executor in self.executors:
+            self.run(history, "tune library calls", executor.tune)
         trace = self.run(history, "free after last use", free_after_last_use)
         with self.timed("print"):
             return observable(trace, self.log.observers)

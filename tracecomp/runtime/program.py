@@ -75,6 +75,9 @@ class Program:
         trace = self.flow.trace.replace(
             args=inputs, bound_symbols=segment.bound_symbols, output=tuple(outputs)
         )
+        with self.passes.timed("choose layouts"):
+            for executor in self.passes.executors:
+                trace = executor.choose_layouts(trace)
         if segment.reaches:
             node = Node(
                 trace.replace(function="forward"),

@@ -1,0 +1,139 @@
+"""The CPU executor's work around library calls, against eager mode."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import leaf
+from torch import nn
+
+import tracecomp
+from tracecomp.executors.cpu import masks
+
+
+def steps(traces):
+    return [repr(bsym.sym) for bsym in traces[-1].bound_symbols]
+
+
+def observe(fn, args, parameters, second_order):
+    torch.manual_seed(1)
+    outputs = fn(*args)
+    outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
+    wrt = [*parameters, *(arg for arg in args if arg.requires_grad)]
+    loss = sum((output * torch.randn(output.shape)).sum() for output in outputs)
+    gradients = torch.autograd.grad(loss, wrt, create_graph=second_order) if wrt else ()
+    if second_order:
+        total = sum(gradient.square().sum() for gradient in gradients)
+        gradients = torch.autograd.grad(total, wrt, materialize_grads=True)
+    return outputs, gradients, torch.get_rng_state()
+
+
+def matches_eager(fn, *calls, second_order=False, **options):
+    """Each of `calls` is a tuple of arguments. Returns the jitted function."""
+    jitted = tracecomp.jit(fn, fallback="error", **options)
+    parameters = list(fn.parameters()) if isinstance(fn, nn.Module) else []
+    for args in calls:
+        got, want = (observe(each, args, parameters, second_order) for each in (jitted, fn))
+        assert [t.stride() for t in got[0]] == [t.stride() for t in want[0]]
+        for ours, theirs in zip((*got[0], *got[1]), (*want[0], *want[1]), strict=True):
+            torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4 * theirs.abs().max().item())
+        assert torch.equal(got[2], want[2])
+    return jitted
+
+
+def convolution_inputs(jitted):
+    bsyms = tracecomp.last_traces(jitted)[-1].bound_symbols
+    return [bsym.args[0] for bsym in bsyms if bsym.sym.name == "convolution"]
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.norm = nn.Conv2d(3, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16)
+        self.inner = nn.Conv2d(16, 16, 3, padding=1)
+
+    def forward(self, x):
+        x = F.max_pool2d(self.norm(self.stem(x)).tanh(), 3, 2, 1)
+        y = self.inner(x)
+        y += x
+        return y, y.mean((2, 3))
+
+
+def test_images_stay_channels_last_between_convolutions():
+    torch.manual_seed(0)
+    jitted = matches_eager(Residual(), *[(leaf(batch, 3, 96, 96),) for batch in (2, 2, 3)])
+    assert [image.strides[1] for image in convolution_inputs(jitted)] == [1, 1]
+
+
+def test_channels_last_convolution_has_a_second_derivative():
+    torch.manual_seed(0)
+    args = leaf(2, 3, 64, 64), leaf(16, 3, 1, 1)
+    matches_eager(lambda x, w: F.conv2d(x, w).sin(), args, second_order=True)
+
+
+def test_views_of_a_channels_last_image_share_memory_as_in_eager_mode():
+    def fn(x, w):
+        y = F.conv2d(x, w).relu()
+        return y, y[:, 2:5], y.flatten(1), y[:, :, ::2].cumsum(1)
+
+    args = torch.randn(2, 3, 64, 64), torch.randn(16, 3, 1, 1)
+    jitted = matches_eager(fn, args)
+    whole, part, flat, _ = jitted(*args)
+    whole.fill_(-1)
+    assert (part == -1).all() and (flat == -1).all()
+    assert convolution_inputs(jitted)[0].strides[1] == 1
+
+
+@pytest.mark.parametrize(("stride", "padding"), [(1, 1), ((2, 1), (0, 2))])
+def test_gradient_of_a_large_convolution_weight_is_a_product(stride, padding):
+    calls = [(leaf(batch, 96, 4, 5), leaf(128, 96, 3, 2)) for batch in (2, 3)]
+    jitted = matches_eager(lambda x, w: F.conv2d(x, w, None, stride, padding), *calls)
+    assert "kernels.patches" in steps(tracecomp.last_backward_traces(jitted))
+
+
+@pytest.mark.parametrize("padding", [None, 3])
+def test_tied_embedding_gradient_is_added_in_place(padding):
+    def fn(index, table):
+        return F.embedding(index, table, padding).tanh() @ table.T
+
+    calls = [(torch.randint(8, (2, length)), leaf(4096, 64) / 8) for length in (40, 50)]
+    backward = steps(tracecomp.last_backward_traces(matches_eager(fn, *calls)))
+    assert "in_place.index_add" in backward and "pooled.mm" in backward
+    assert not any("full" in step or "embedding" in step for step in backward)
+
+
+def test_index_add_leaves_alone_what_is_still_visible():
+    def fn(x, index, rows):
+        kept, viewed = x * 2, x * 3
+        view = viewed[1:]
+        return kept, *(each.index_add(0, index, rows) for each in (x, kept, viewed)), view.cumsum(0)
+
+    jitted = matches_eager(fn, (torch.randn(5, 4), torch.tensor([1, 1, 3]), torch.randn(3, 4)))
+    assert "in_place.index_add" not in steps(tracecomp.last_traces(jitted))
+
+
+def test_bias_is_added_by_the_kernel_that_reads_the_product():
+    def fn(x, w, bias):
+        return F.linear(F.linear(x, w, bias) + x, w, bias)
+
+    jitted = matches_eager(fn, (leaf(4096, 64), leaf(64, 64), leaf(64)))
+    products = [step for step in steps(tracecomp.last_traces(jitted)) if step.endswith("mm")]
+    assert products == ["pooled.mm", "pooled.addmm"]
+
+
+def test_dropout_draws_eager_masks():
+    jitted = matches_eager(lambda x: F.dropout(F.dropout(x, 0.1).T, 0.6), (leaf(101, 67),), (leaf(101, 67),))
+    assert steps(tracecomp.last_traces(jitted)).count("vectorized.bernoulli_mask") == 2
+
+
+@pytest.mark.parametrize("words_used", [0, 1, 2, 311, 622, 623, 624, 625])
+@pytest.mark.parametrize("probability", [0.0, 0.3, 1.0])
+def test_mask_continues_the_stream_from_any_position(words_used, probability):
+    def draws(draw):
+        torch.manual_seed(words_used)
+        torch.rand(words_used)
+        found = [draw(count) for count in (1, 7, 304, 312, 313, 1000)]
+        return torch.cat(found), torch.get_rng_state()
+
+    got = draws(lambda count: masks.draw_mask((count,), (1,), probability, torch.device("cpu")))
+    want = draws(lambda count: torch.empty(count, dtype=torch.bool).bernoulli_(probability))
+    assert all(map(torch.equal, got, want))
