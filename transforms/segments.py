@@ -49,7 +49,7 @@ class Dataflow:
         return Dataflow(trace.replace(bound_symbols=units), reaches, views)
 
     def runs_by_torch(self, bsym: BoundSymbol) -> bool:
-        if any(proxy in self.views for proxy in bsym.outputs):
+        if Effect.COMMUNICATES in bsym.effects or any(proxy in self.views for proxy in bsym.outputs):
             return True
         if bsym.sym in boundary.WRITE_STEPS:
             return bool(self.reaches)
@@ -96,8 +96,12 @@ def split(flow: Dataflow, cuts: Collection[int] = ()) -> list[Segment]:
                 {p: None for p in gradient_inputs(bsym) if p in flow.reaches and home.get(p) != place}
             )
         home.update(dict.fromkeys(bsym.outputs, place))
-        if Effect.GUARDS in bsym.effects:  # It may decide a size, which later work reads with no edge to show it.
+        if (
+            Effect.GUARDS in bsym.effects
+        ):  # It may decide a size, which later work reads with no edge to show it.
             floor = max(floor, place)
+        if Effect.COMMUNICATES in bsym.effects:  # What follows may raise, and other ranks would wait forever.
+            floor = len(segments)
         last_random = place if Effect.RANDOM in bsym.effects else last_random
     return segments
 

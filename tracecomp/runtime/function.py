@@ -15,11 +15,13 @@ from tracecomp import torch_internals
 from tracecomp.executors.base import ClaimLog, logger
 from tracecomp.executors.foreign import is_users_mistake
 from tracecomp.ir import InvalidTrace, SourceLine
+from tracecomp.ops import collectives
 from tracecomp.ops.prims import GuardFailed
 from tracecomp.runtime import progress
 from tracecomp.runtime.budget import BudgetError
 from tracecomp.runtime.call_mode import CallMode, current_mode
 from tracecomp.runtime.options import Options
+from tracecomp.runtime.passes import collector_paused
 from tracecomp.runtime.pipeline import Entry, compile_recording
 from tracecomp.tracer import Raised, Untraceable, is_recording, record
 from tracecomp.tracer.dynamic import SizeHistory
@@ -133,13 +135,17 @@ class JittedFunction:
     def _run(self, entry: Entry, found: Any, mode: Any, misses: list[Any]) -> Any:
         """Nothing that the caller can see has happened when a guard fails or data turns out to be bad."""
         random_state = None if entry.rewinds is None else RandomState(entry.rewinds)
+        started = collectives.started() if entry.communicates else None
         try:
             tensors = entry.run(*found[0])
         except GuardFailed as failure:
+            if started not in (None, collectives.started()):
+                raise RuntimeError(f"{self.name} cannot restart after a collective, but {failure}") from None
             misses.append((entry, str(failure)))
             outcome = _MISS
         except Exception as error:
-            if is_users_mistake(error) or _may_come_from_pack_hook(error):
+            communicated = started not in (None, collectives.started())
+            if communicated or is_users_mistake(error) or _may_come_from_pack_hook(error):
                 raise
             logger.debug("a compiled call raised", exc_info=True)
             outcome = Fallback(
@@ -229,6 +235,7 @@ class JittedFunction:
             _forget_frames(failure)
         return self._compile_with(SizeHistory(dynamic=False), mode, args, kwargs)
 
+    @collector_paused()
     def _compile_with(self, history: SizeHistory, mode: CallMode, args: Any, kwargs: Any) -> Entry:
         recording = None
         try:

@@ -2,9 +2,12 @@
 
 import copy
 import functools
+import types
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from tracecomp.runtime.function import JittedFunction
 from tracecomp.runtime.options import Options
@@ -64,6 +67,8 @@ class JittedModule:
 @functools.cache
 def _jitted_class(cls: type) -> type:
     members = {"__slots__": ("_tracecomp",), "__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    if issubclass(cls, DistributedDataParallel):
+        members["__slots__"] = ("_tracecomp", "module")  # The slot hides the plain one among its children.
     return type(cls)(cls.__name__, (JittedModule, cls), members | {"__doc__": cls.__doc__})
 
 
@@ -72,10 +77,16 @@ def jit_module(module: nn.Module, options: Options) -> nn.Module:
         return self.forward(*args, **kwargs)
 
     self = module.__wrapped__ if isinstance(module, JittedModule) else module
-    function = JittedFunction(functools.update_wrapper(forward, self.forward, updated=()), options)
-    jitted: Any = object.__new__(_jitted_class(type(self)))
+    cls: type = type(self)
+    jitted: Any = object.__new__(_jitted_class(cls))
     object.__setattr__(jitted, "__dict__", self.__dict__)
-    object.__setattr__(jitted, "_tracecomp", (self, function, [function]))
+    run: Callable[..., Any]
+    if isinstance(self, DistributedDataParallel):  # It drives its reducer natively, around a compiled module.
+        object.__setattr__(jitted, "module", jit_module(self.module, options))
+        function, run = jitted.module._tracecomp[1], types.MethodType(type(self).forward, jitted)
+    else:
+        run = function = JittedFunction(functools.update_wrapper(forward, self.forward, updated=()), options)
+    object.__setattr__(jitted, "_tracecomp", (self, function, [run]))
     return jitted
 
 
