@@ -193,6 +193,18 @@ def test_hooks_that_close_over_the_call(jit):
     return seen
 
 
+@cached
+def test_a_hook_before_an_inplace_activation(jit):
+    net, log = nn.Linear(3, 3), []
+
+    def forward(x):
+        hidden = net(x)
+        hidden.register_hook(lambda grad: log.append(grad))
+        return hidden.relu_()
+
+    return with_gradients(jit(forward), (4, 3)), log
+
+
 @faithful
 def test_hooks_in_odd_places(jit):
     def on_input(x):
@@ -567,3 +579,44 @@ def test_forward_mode_and_anomaly_mode(jit):
         tangent = torch.autograd.forward_ad.unpack_dual(fn(dual)).tangent
     with torch.autograd.set_detect_anomaly(True):
         return tangent, attempt(fn(torch.zeros(2, requires_grad=True)).backward)
+
+
+@compiled
+def test_optimizing_a_leaf_made_inside(jit):
+    net = nn.Linear(3, 1)
+
+    @jit
+    def attack(x):
+        delta = torch.zeros_like(x, requires_grad=True)
+        for _ in range(2):
+            net(x + delta).sin().sum().backward()
+            delta.data = (delta.data + 0.1 * delta.grad.sign()).clamp(-0.15, 0.15)
+            delta.grad.zero_()
+        return x + delta.detach()
+
+    @jit
+    def descend(x):
+        delta = torch.zeros_like(x, requires_grad=True)
+        for _ in range(2):
+            (slope,) = torch.autograd.grad((x + delta).sin().sum(), delta)
+            with torch.no_grad():
+                delta -= slope
+        return delta.detach()
+
+    return [fn(torch.randn(3)) for fn in (attack, descend) for _ in range(3)], grads(net)
+
+
+@faithful
+def test_a_leaf_made_inside_stays_a_leaf(jit):
+    def make(x, changed):
+        made = torch.zeros_like(x, requires_grad=True)
+        if changed:
+            made.data.add_(x)
+        return (made + x).sin().sum(), made
+
+    fn, seen = jit(make), []
+    for changed in (False, True, False):
+        loss, made = fn(torch.randn(3), changed)
+        loss.backward()
+        seen.append((made.is_leaf, made.grad))
+    return seen

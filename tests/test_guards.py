@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import functools
 import itertools
+import math
 import operator
 import os
 import random
@@ -293,6 +294,13 @@ def context_variable_and_thread_local():
         lambda: variable.set(2),
         setter(local, "k", 3),
     )
+
+
+@reader
+def list_in_a_context_variable():
+    variable, gains = contextvars.ContextVar("gains"), [1]
+    variable.set(gains)
+    return (lambda x: x * variable.get()[-1]), lambda: gains.append(2)
 
 
 @reader
@@ -657,3 +665,46 @@ def test_the_encoder_fast_path_zeroes_padding(jit):
     padding = torch.tensor([[False, False, True], [False, False, False]])
     with torch.no_grad():
         return [encoder(torch.randn(2, 3, 8), src_key_padding_mask=padding) for _ in range(2)]
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_float_read_with_item_is_a_variable(grad):
+    def scenario(jit):
+        log, seen = [], []
+
+        @jit
+        def clip(x):
+            norm = x.norm().item()
+            log.append(norm)
+            return x.sin() / (norm + 1e-6) if norm > 1.5 else x.clamp(max=norm / 2) * 2
+
+        for _ in range(10):
+            x = torch.randn(3, requires_grad=grad)
+            out = clip(x)
+            seen.append((out, torch.autograd.grad(out.sum(), x) if grad else None))
+        return seen, log
+
+    (stats,) = compare(scenario)
+    assert stats.cache_misses <= 3
+
+
+@compiled
+def test_a_float_read_with_item_may_be_nan_or_zero(jit):
+    @jit
+    def scale(x):
+        total = x.sum().item()
+        return x * 0 if total != total else x * total - 1 / total
+
+    return [attempt(scale, torch.tensor([first, 1.0])) for first in (2.0, 3.0, math.nan, math.inf, -1.0, 0.0)]
+
+
+@compiled
+def test_a_float_read_with_item_is_a_float(jit):
+    fn = jit(lambda x: (type(total := x.sum().item()) is float, x * total))
+    return [fn(torch.full((2,), value)) for value in (2.0, 3.0)]
+
+
+@compiled
+def test_the_id_of_an_argument(jit):
+    fn, tensors = jit(lambda x: (x + 1, id(x))), [torch.ones(1), torch.ones(1)]
+    return [fn(x)[1] == id(x) for x in tensors]

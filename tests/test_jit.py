@@ -149,7 +149,7 @@ def test_threads_share_one_first_call():
     assert tracecomp.stats(fn).cache_misses == 1
 
 
-def test_threads_never_see_a_rehearsals_writes():
+def test_first_calls_in_threads_lose_no_write():
     count, barrier = torch.zeros(()), threading.Barrier(4)
     fn = jit(lambda x: (count.add_(1), x.sin().cos().tanh())[1], dynamic=False)
 

@@ -300,13 +300,14 @@ def test_stock_optimizers(name):
             optimizer.step()
             optimizer.zero_grad()
 
-        for _ in range(4):
+        for _ in range(5):
             net(torch.randn(4, 3)).square().sum().backward()
             step()
             seen.append(snap((list(net.parameters()), grads(net), optimizer.state_dict()["state"])))
         return seen
 
-    compare(scenario)
+    (stats,) = compare(scenario)
+    assert stats.cache_hits >= 2
 
 
 @cached
@@ -356,6 +357,13 @@ def test_data_stores(jit):
 
 
 @faithful
+def test_a_view_of_replaced_data(jit):
+    weight = nn.Parameter(torch.randn(3))
+    fn = jit(lambda: (setattr(weight, "data", weight.data * 2), weight.detach())[1])
+    return [snap((fn().add_(1), weight)) for _ in range(2)]
+
+
+@faithful
 def test_data_stores_that_autograd_can_tell(jit):
     weight, seen = nn.Parameter(torch.randn(3)), []
 
@@ -394,6 +402,24 @@ def test_a_write_to_a_slice_stores_only_that_slice():
     assert sorted(bsym.args[1].numel() for bsym in stores) == [4, 8]
 
 
+@pytest.mark.parametrize("executor", ["torch", "cpu"])
+def test_slices_that_read_what_other_stores_overwrite(executor):
+    def scenario(jit):
+        @jit
+        def shuffle(table, small, at):
+            old = table[at] * 1
+            table[at] = table[0]
+            table[0] = small
+            small.copy_(old)
+            table[at, 1:].neg_()
+            return old, table[: at + 1], table.sum(0)
+
+        table, small = torch.randn(16, 4), torch.randn(4)
+        return [snap((shuffle(table, small, at), table, small)) for at in (3, 3, 5, 7)]
+
+    compare(scenario, executors=[executor])
+
+
 @cached
 def test_inplace_activations_and_dropout(jit):
     net = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5, inplace=True), nn.ELU(inplace=True), nn.Linear(4, 4))
@@ -403,3 +429,18 @@ def test_inplace_activations_and_dropout(jit):
         out.sum().backward()
         seen.append((out, grads(net)))
     return seen
+
+
+def test_a_scheduled_learning_rate_settles():
+    def scenario(jit):
+        net = nn.Linear(3, 2)
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+        step = jit(optimizer.step)
+        for count in range(2, 8):
+            optimizer.param_groups[0]["lr"] = 0.3 / count
+            net(torch.randn(3)).sum().backward()
+            step()
+        return list(net.parameters()), optimizer.param_groups[0]["lr"]
+
+    (stats,) = compare(scenario)
+    assert stats.cache_misses <= 2

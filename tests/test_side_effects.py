@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import attempt, cached, compare, compiled, faithful, grads, leaf, snap
+from oracle import attempt, cached, compare, compiled, faithful, grads, jit, leaf, snap
 from torch import nn
 
 
@@ -259,6 +259,18 @@ def test_results_that_are_hard_to_rebuild(jit):
     }
     fns = [(jit(fn), read) for fn, read in readers.items()]
     return [read(fn(torch.randn(2))) for fn, read in fns for _ in range(2)]
+
+
+def test_a_function_jitted_during_the_call_can_be_kept():
+    holder = types.SimpleNamespace()
+
+    @jit
+    def outer(x):
+        holder.scale = jit(lambda t: t * x)
+        return holder.scale(x)
+
+    for x in torch.randn(2), torch.randn(2):
+        torch.testing.assert_close((outer(x), holder.scale(torch.ones(2))), (x * x, x))
 
 
 def effects():

@@ -10,7 +10,8 @@ DELETE = Symbol("del", statement=lambda bsym: "del " + ", ".join(proxy.name for 
 
 def drop_gradient_marks(trace: Trace) -> Trace:
     """Removes what only told the grad transform where gradients go."""
-    outputs, replacements, kept = set(trace.outputs), {}, []
+    outputs, kept = set(trace.outputs), []
+    replacements: dict[Proxy, Proxy] = {}
     for original in trace.bound_symbols:
         bsym = original.substitute(replacements)
         if bsym.sym not in _MARKS:

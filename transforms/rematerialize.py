@@ -86,7 +86,7 @@ def choose_saved(
 def _without_known(
     operands: Mapping[Proxy, list[Proxy] | None], known: set[Proxy]
 ) -> dict[Proxy, list[Proxy]]:
-    """The part of the graph that depends on something that might not be saved. Its sources have no operands."""
+    """The part of the graph that depends on what might not be saved. Its sources have no operands."""
     users: dict[Proxy, list[Proxy]] = {proxy: [] for proxy in operands}
     for proxy, sources in operands.items():
         for source in sources or ():
@@ -109,7 +109,8 @@ def _minimum_cut(graph: dict[Proxy, list[Proxy]], costs: dict[Proxy, int], sinks
     for proxy, sources in graph.items():
         for source in sources:
             neighbours[source].append(proxy)
-    cut, placed = set(), set()
+    cut: set[Proxy] = set()
+    placed = set()
     for start in graph:
         if start in placed:
             continue
@@ -127,14 +128,15 @@ def _minimum_cut(graph: dict[Proxy, list[Proxy]], costs: dict[Proxy, int], sinks
 
 @functools.lru_cache(maxsize=256)
 def _solve(problem: tuple[tuple[int, bool, tuple[int, ...]], ...]) -> list[int]:
-    """Each value is (cost, backward reads it, operands). Of equal cuts, the one with least to recompute wins."""
+    """Each value is (cost, backward reads it, operands). Of equal cuts, the latest wins."""
     import networkx  # Takes a third of a second, which inference need not pay.
 
     flow: networkx.DiGraph[object] = networkx.DiGraph()
     flow.add_nodes_from(("forward", "backward"))
     for value, (cost, is_sink, sources) in enumerate(problem):
         flow.add_edge(2 * value, 2 * value + 1, capacity=cost)
-        flow.add_edges_from([(2 * source + 1, 2 * value) for source in sources] or [("forward", 2 * value)])
+        feeds: list[object] = [2 * source + 1 for source in sources] or ["forward"]
+        flow.add_edges_from((feed, 2 * value) for feed in feeds)
         if is_sink:
             flow.add_edge(2 * value + 1, "backward")
     algorithm = networkx.algorithms.flow.boykov_kolmogorov

@@ -50,7 +50,8 @@ def _live_bytes(flow: Dataflow) -> list[int]:
 
 def cuts_every(flow: Dataflow, weights: Sequence[int], step: float) -> set[int]:
     """A cut near each multiple of `step` in the running total of `weights`."""
-    live, total, best = _live_bytes(flow), sum(weights), {}
+    live, total = _live_bytes(flow), sum(weights)
+    best: dict[int, tuple[int, float, int]] = {}
     for position, before in enumerate(itertools.accumulate(weights, initial=0)):
         multiple = round(before / step)
         if 0 < multiple < round(total / step) and position < len(weights):

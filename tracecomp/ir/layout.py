@@ -68,7 +68,7 @@ def generalize_strides(
 ) -> Shape | None:
     """Strides in terms of a symbolic `shape`, from those seen at its hints.
 
-    A stride that does not follow densely on the dimensions inside it is `on_gap(dim)`, or makes the result None.
+    A stride that leaves a gap after the dimensions inside it is `on_gap(dim)`, or makes the result None.
     """
     strides, reach = list(observed), 1
     if on_gap is None and not any(map(is_symbolic, shape)):

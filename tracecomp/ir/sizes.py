@@ -128,7 +128,7 @@ class Sizes:
             self.guards[condition] = Guard(variables, self.where(), pins)
 
     def solve(self, difference: Polynomial) -> None:
-        """`difference` is zero. If that defines its newest variable, the definition replaces it from now on."""
+        """`difference` is zero. If that defines its newest variable, the definition replaces it."""
         newest = max(self.variables_of(difference))
         number = self._atom_numbers.get(self.variables[newest].name)
         coefficient = dict(difference).get((number or 0,), 0)
@@ -231,7 +231,7 @@ class Specializations:
 
 
 class Symbolic:
-    """Torch's argument parser lets these pass as its own symbolic numbers; the recorder takes them out again."""
+    """Torch's argument parser lets these pass as its own symbolic numbers; the recorder removes them."""
 
     sizes: Sizes
     __array_ufunc__ = None
@@ -311,7 +311,7 @@ class Symbolic:
         return getattr(self.pin() if hasattr(self.__class__, name) else 0, name)
 
 
-class SymbolicInt(Symbolic, torch.SymInt):  # type: ignore[misc]
+class SymbolicInt(Symbolic, torch.SymInt):
     __class__ = int  # type: ignore[assignment]  # `isinstance(size, int)` holds, as it does in eager mode.
 
     def __init__(self, sizes: Sizes, polynomial: Polynomial) -> None:
@@ -346,7 +346,7 @@ class SymbolicInt(Symbolic, torch.SymInt):  # type: ignore[misc]
     __floor__ = __ceil__ = __trunc__ = Symbolic.__pos__
 
 
-class SymbolicFloat(Symbolic, torch.SymFloat):  # type: ignore[misc]
+class SymbolicFloat(Symbolic, torch.SymFloat):
     __class__ = float  # type: ignore[assignment]
 
     def __init__(self, sizes: Sizes, text: str, variables: frozenset[int]) -> None:
@@ -377,7 +377,7 @@ class SymbolicFloat(Symbolic, torch.SymFloat):  # type: ignore[misc]
         return self._to_integer("trunc")
 
     def is_integer(self) -> bool:
-        return self % 1 == 0
+        return _arithmetic("%", self, 1) == 0
 
 
 def is_symbolic(value: Any) -> bool:
@@ -506,7 +506,7 @@ def _compare(sign: str, left: Any, right: Any) -> Any:
         return _with_other_type(sign, left, right)
     sizes, left, right = operands
     outcome, variables = _OPERATORS[sign](hint(left), hint(right)), _variables(left, right)
-    if not variables or left is right:
+    if not variables or (left is right and isinstance(left, int)):  # A float may be NaN.
         return outcome
     if not (isinstance(left, int) and isinstance(right, int)):
         condition = f"{_operand_text(left)} {sign} {_operand_text(right)}"

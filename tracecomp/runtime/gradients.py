@@ -65,7 +65,7 @@ def _call(fn: Callable[..., Any], *args: Any) -> Any:
 def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
     """Returns `fn(*args)`, and a function from its cotangent to a tuple with a gradient for each argument."""
     if isinstance(fn, (JittedFunction, JittedModule)):
-        compiled = fn
+        compiled: Callable[..., Any] = fn
     else:  # Traces are kept with the function's code, so that a lambda made on each step finds them again.
         owner = getattr(fn, "__code__", None) or (fn if isinstance(fn, torch.nn.Module) else type(fn))
         compiled = functools.partial(_compiled_for_vjp.setdefault(owner, jit(_call)), fn)

@@ -34,10 +34,12 @@ class Entry:
     recording: Recording
     history: list[Trace]  # up to the grad transform; the program's parts have the rest
     program: Program
+    communicates: bool  # it has collectives, after the first of which it cannot be restarted
 
 
 def compile_recording(recording: Recording, mode: CallMode, options: Options, log: ClaimLog) -> Entry:
-    trace, history = recording.trace, []
+    trace = recording.trace
+    history: list[Trace] = []
     sizes = recording.sizes if recording.sizes.variables else None
     devices = {proxy.device.type for bsym in trace.bound_symbols for proxy in (*bsym.inputs, *bsym.outputs)}
     passes = Passes(resolve_executors(options.executors, devices), options.transforms, log, sizes)
@@ -74,6 +76,6 @@ def compile_recording(recording: Recording, mode: CallMode, options: Options, lo
     draws = any(Effect.RANDOM in bsym.effects for bsym in flow.trace.bound_symbols)
     with passes.timed("print"):
         prologue, epilogue = recording.prologue.python_callable(), recording.epilogue.python_callable()
-    return Entry(
-        prologue, run, epilogue, recording.generators if draws else None, recording, history, program
-    )
+    communicates = any(Effect.COMMUNICATES in bsym.effects for bsym in flow.trace.bound_symbols)
+    rewinds = recording.generators if draws else None
+    return Entry(prologue, run, epilogue, rewinds, recording, history, program, communicates)

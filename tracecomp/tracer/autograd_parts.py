@@ -30,7 +30,7 @@ from tracecomp.tracer.watcher import OnReturn
 
 
 def checkpoint_scope(preserve_rng_state: bool = True) -> Scope:
-    options = {"use_reentrant": False, "preserve_rng_state": preserve_rng_state}
+    options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": preserve_rng_state}
     return Scope("checkpoint", functools.partial(torch_checkpoint.checkpoint, **options))
 
 
@@ -173,6 +173,7 @@ class AutogradParts:
             return
         if node := self.snapshot.node_of(value):
             return None if isinstance(value, type) else self.snapshot.pin(node)
+        parts: list[Any]
         if isinstance(
             value, type
         ):  # If the call has defined it, its methods may close over the call's values.

@@ -29,7 +29,8 @@ class CodeFacts:
 
 
 def facts_about(code: CodeType) -> CodeFacts:
-    used_globals, imports, raw, extension = {}, [], code.co_code, 0
+    used_globals: dict[str, None] = {}
+    imports, raw, extension = [], code.co_code, 0
     follows_paths = "attrgetter" in code.co_names
     for opcode, low in zip(raw[::2], raw[1::2]):  # Many times faster than `dis`.
         argument = extension | low

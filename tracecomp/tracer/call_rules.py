@@ -85,7 +85,8 @@ def has_ancestor_among(tensor: Tensor, candidates: list[Tensor]) -> bool:
     if tensor.grad_fn is None:
         return False
     goals = {torch.autograd.graph.get_gradient_edge(t).node for t in candidates if t.requires_grad}
-    pending, seen = [tensor.grad_fn], set()
+    pending = [tensor.grad_fn]
+    seen: set[Any] = set()
     for node in pending:
         following = {parent for parent, _ in node.next_functions if parent is not None} - seen
         seen |= following

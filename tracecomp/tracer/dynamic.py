@@ -76,7 +76,7 @@ class Variables:
         return proxy
 
     def number_from_data(self, value: Any, where: str) -> Any:
-        """What `item` returns. A float counts as varying at once, since a fused kernel may round it otherwise."""
+        """What `item` returns. A float varies from the start, since a kernel may round it otherwise."""
         self._data_dependent += 1
         origin = f"number {self._data_dependent}, read at {where}"
         if type(value) is float:

@@ -11,7 +11,7 @@ from torch import Size, Tensor
 
 from tracecomp.ir import Trace
 from tracecomp.ir.sizes import FUNCTIONS, is_symbolic
-from tracecomp.tracer import objects
+from tracecomp.tracer import kinds, objects
 from tracecomp.tracer.errors import Untraceable
 from tracecomp.tracer.objects import MISSING, DictFields
 from tracecomp.tracer.snapshot import Snapshot
@@ -48,7 +48,7 @@ _BUILT_IN_SLOTS: dict[type, list[Any]] = {
 
 
 class Epilogue:
-    """Generates `epilogue(tensors, objects)`. The prologue fetches `objects`, which existed before the call."""
+    """Generates `epilogue(tensors, objects)`. The prologue fetches `objects`, which predate the call."""
 
     def __init__(self, snapshot: Snapshot, original: Callable[[Tensor], Tensor]) -> None:
         self.snapshot, self.original = snapshot, original
@@ -149,6 +149,10 @@ class Epilogue:
             return constant(value)
         elif kind is types.BuiltinFunctionType:
             return self.source.assign(f"getattr{self._items((value.__self__, value.__name__))}")
+        elif kinds.is_wrapper(value):  # Jitted during the call, so it has no traces yet.
+            return self.source.assign(
+                f"{constant(kind)}({self._value(value.__wrapped__)}, {constant(value.options)})"
+            )
         elif kind is functools.partial:
             keywords = "".join(f"{key!r}: {self._value(item)}, " for key, item in value.keywords.items())
             made = self.source.assign(

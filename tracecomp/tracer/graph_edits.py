@@ -5,20 +5,28 @@ an output of the trace, so an autograd node ends at it and its hooks get the who
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tracecomp import torch_internals
-from tracecomp.ir.proxy import tensors_in
+from tracecomp.ir.proxy import Proxy, tensors_in
 from tracecomp.ops import prims
 from tracecomp.tracer.epilogue import Replay
 from tracecomp.tracer.errors import Untraceable
 from tracecomp.tracer.snapshot import guard_line
-from tracecomp.tracer.tensors import TensorTable
+from tracecomp.tracer.tensors import TensorTable, with_dummy_history
 
 HOOKS = ("register_hook", "retain_grad")
+
+
+class _Hooked(NamedTuple):
+    """A tensor as it was when it got a hook."""
+
+    tensor: Tensor
+    value: Proxy
+    version: int
 
 
 def _call_with_node(install: Callable[[Any], None], tensor: Tensor) -> None:
@@ -44,13 +52,23 @@ class GraphEdits:
     def __init__(self, tensors: TensorTable) -> None:
         self.tensors = tensors
         self._replays: list[Replay] = []
-        self._hooked: list[tuple[Tensor, int]] = []  # with the version of its memory then
+        self._hooked: dict[int, _Hooked] = {}  # by the position of the replay
         self._grads: dict[int, Tensor | None] = {}  # by the id of their owner, which a replay keeps alive
 
     def finish(self) -> list[Replay]:
-        if any(self.tensors.ref(tensor).buffer.version != version for tensor, version in self._hooked):
-            raise Untraceable("it writes to a tensor after putting a hook on it", "Write to a clone")
+        for place, hooked in self._hooked.items():
+            if self.tensors.ref(hooked.tensor).buffer.version != hooked.version:
+                self._replays[place] = self._on_old_value(self._replays[place], hooked)
         return [r for r in self._replays if r.result is None or torch_internals.is_registered(r.result)]
+
+    def _on_old_value(self, replay: Replay, hooked: _Hooked) -> Replay:
+        """After a write, a hook stays with the value that it was put on."""
+        tensor = hooked.tensor
+        owns_memory = not torch_internals.is_view(tensor) and id(tensor) not in self.tensors.inputs
+        if replay.fn is not Tensor.register_hook or not owns_memory or tensor.is_leaf:
+            raise Untraceable("it writes to a tensor after putting a hook on it", "Write to a clone")
+        self.tensors.add(old := with_dummy_history(tensor), hooked.value)
+        return replay._replace(args=(old, *replay.args[1:]))
 
     def release(self) -> None:
         for holder in (self._replays, self._hooked, self._grads):
@@ -66,7 +84,8 @@ class GraphEdits:
         self._repeat_on(tensor, Replay(_call_with_node, (install, tensor)))
 
     def _repeat_on(self, tensor: Tensor, replay: Replay) -> None:
-        self._hooked.append((tensor, self.tensors.ref(tensor).buffer.version))
+        value = self.tensors.operand(tensor, grad_enabled=True)
+        self._hooked[len(self._replays)] = _Hooked(tensor, value, self.tensors.ref(tensor).buffer.version)
         self._replays.append(replay)
 
     def read_grad(self, tensor: Tensor) -> Tensor | None:
@@ -89,7 +108,7 @@ class GraphEdits:
         if old.buffer is new.buffer and tensor.is_set_to(data) and tensor.dtype is data.dtype:
             return  # As after `tensor.data += 1`.
         history, value = self.tensors.operand(tensor, self.tensors.tracks_grad), new.read()
-        hooked = any(tensor is other for other, _ in self._hooked)
+        hooked = any(tensor is other.tensor for other in self._hooked.values())
         if old.is_saved() or hooked or history.type_text() != value.type_text():
             reason = (
                 "it replaces the .data of a tensor that is saved or hooked, or with another shape or dtype"
@@ -107,7 +126,7 @@ class GraphEdits:
             self._replays.append(Replay(setattr, (tensor, "data", data)))
 
     def leaves_to_accumulate(self, root: Tensor, inputs: Any) -> list[Tensor]:
-        """For a `backward` inside the call, which can be repeated if it does nothing but fill their `.grad`."""
+        """For a `backward` inside the call, which can be repeated if it only fills their `.grad`."""
         leaves = leaves_of([root]) if inputs is None else tensors_in(inputs)
         if not leaves or not all(leaf.is_leaf and self.tensors.find(leaf) for leaf in leaves):
             raise Untraceable("its backward() goes into a graph made outside it")

@@ -30,7 +30,7 @@ _PURE_FUNCTIONS = {
     *("sys._getframe", "sys._getframemodulename", "sys.intern", "sys.exc_info", "sys.getrecursionlimit"),
     *("_thread.get_ident", "_thread.allocate_lock", "posix.fspath", "_contextvars.copy_context"),
 }
-_PURE_OWNERS = (
+_PURE_OWNERS: tuple[type, ...] = (
     *(str, bytes, int, float, complex, tuple, list, dict, set, frozenset, range, slice, collections.deque),
     *(types.GeneratorType, types.MappingProxyType, types.CodeType, type({}.keys()), property, BaseException),
     *(re.Pattern, re.Match, contextvars.ContextVar, type(threading.Lock()), type(threading.RLock())),
@@ -38,7 +38,7 @@ _PURE_OWNERS = (
 )
 _OBJECT_METHODS = {*dir(object), *dir(type), "__enter__", "__exit__"}
 _TORCH_GETTER = re.compile(r"_?(cuda_|mps_|xpu_|accelerator_)?(is|get|has|are|len)(_|[A-Z])|.*_available$")
-# Modes whose effect shows in the operators that are recorded. The recorder checks that they end as they began.
+# Modes whose effect shows in the operators that are recorded. They have to end as they began.
 _TORCH_MODES = re.compile(
     r".*(autocast|torch_function|sdp_use|sdp_priority|log_api|_set_grad_enabled|fwd_grad_enabled"
     r"|saved_tensors_default_hooks|unwrap_if_dead|_infer_size|_parse_to|_is_alias_of|_group_tensors)"

@@ -20,6 +20,7 @@ from tracecomp.ops import prims
 from tracecomp.ops.calls import call_symbol
 from tracecomp.ops.dtypes import is_differentiable
 from tracecomp.tracer import call_rules, data_sizes, size_calls
+from tracecomp.tracer.collectives import Collectives
 from tracecomp.tracer.errors import NeedsAutograd, Raised, Unsupported, Untraceable
 from tracecomp.tracer.graph_edits import HOOKS, GraphEdits, accumulate_gradients
 from tracecomp.tracer.operators import OperatorRecorder, run_operator, written_places
@@ -29,6 +30,7 @@ from tracecomp.tracer.snapshot import guard_line
 from tracecomp.tracer.tensors import TensorTable, with_dummy_history
 from tracecomp.tracer.watcher import Watcher
 
+MAX_TRACE_LENGTH = 100_000
 _CURRENT_GPU = torch.device("cuda")
 
 
@@ -47,6 +49,7 @@ class Recorder:
         self.operators = OperatorRecorder(tensors)
         self.sizes = tensors.snapshot.variables.sizes
         self.keeps_saved, self.edits = keeps_saved, GraphEdits(tensors)
+        self.collectives = Collectives(builder, watcher, tensors)
         self.calls: list[Call] = []
         # While set, operators belong to something that is recorded whole, and are only shown to this.
         self.observer: Callable[[Any, Any, Any], None] | None = None
@@ -76,6 +79,9 @@ class Recorder:
                 self.operators.where = str(self.builder.source)
             with self.builder:
                 yield
+            self.collectives.check_nothing_is_read()
+            if len(self.builder.bound_symbols) > MAX_TRACE_LENGTH:
+                raise Unsupported(f"its trace has over {MAX_TRACE_LENGTH} steps", "Jit the body of its loop")
         except Untraceable as failure:
             self.watcher.give_up(failure)
         finally:
@@ -101,7 +107,7 @@ class Recorder:
         if self.watcher.cudnn_blocks and call_rules.obeys_cudnn_flags(op, tensors_in(args)):
             raise Untraceable(f"it runs {op} under cudnn.flags", "Set the flags outside the function")
         if "c10d" in namespace:
-            raise Untraceable("it calls a collective")
+            raise Untraceable(f"it calls {op}, a collective that cannot be recorded in this form")
         if self.observer is not None or self.watcher.muted is not None:
             if self.observer is not None:
                 self.observer(op, args, kwargs)
@@ -128,6 +134,8 @@ class Recorder:
         if any(self.tensors.stand_in(tensor) is not tensor for tensor in given):
             args, kwargs = _replace_tensors(self.tensors.stand_in, (args, kwargs))
             given = tensors_in((args, kwargs))
+        if self.collectives.takes(fn):
+            return self.collectives.record(fn, args, kwargs)
         if name == "grad_fn" and args[0].is_leaf:
             return None
         if not unrecorded and name in call_rules.REFUSED:
@@ -266,8 +274,8 @@ class Recorder:
         )
         if visible and all(tensor is not other for tensor in results for other in given):
             output = map_leaves(Tensor, lambda tensor: self.tensors.ref(tensor).read(), result)
-            arguments = map_leaves(Tensor, lambda tensor: operands[id(tensor)], (args, kwargs))
-            bsym = BoundSymbol(call_symbol(fn), *arguments, output, (), Effect.NONE, self.builder.source)
+            given_as, options = map_leaves(Tensor, lambda tensor: operands[id(tensor)], (args, kwargs))
+            bsym = BoundSymbol(call_symbol(fn), given_as, options, output, source=self.builder.source)
             self.calls.append(Call(bsym, start, len(emitted)))
         return result
 
@@ -321,7 +329,8 @@ class Recorder:
         args, kwargs = map_symbolic(hint, (args, kwargs))
         self.drew |= Effect.RANDOM in sym.effects
         with torch_internals.dispatch_modes_disabled(), torch.no_grad(), no_builder():
-            result = sym.fn(*args, **kwargs)
+            with self.collectives.forbidden_in(sym):
+                result = sym.fn(*args, **kwargs)
             carries = any(proxy.requires_grad for proxy in proxies_in((operands, options)))
             proxies = iter(call_rules.check_custom_result(sym, output, tensors_in(result)))
 
@@ -405,7 +414,10 @@ class _DispatchMode(torch_internals.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with self.recorder.emitting(), torch_internals.function_modes_disabled():
-            return self.recorder.on_operator(func, args, kwargs or {})
+            if torch_internals.operator_name(func)[0] == "aten":
+                return self.recorder.on_operator(func, args, kwargs or {})
+            with self.recorder.collectives.forbidden_in(func):
+                return self.recorder.on_operator(func, args, kwargs or {})
 
 
 def group_calls(bsyms: list[BoundSymbol], calls: list[Call], results: list[Proxy]) -> list[BoundSymbol]:

@@ -39,9 +39,7 @@ class Recording:
     trace: Trace  # returns the epilogue's tensors, and then the bases of those that are views
     epilogue: Trace
     views: set[Proxy]  # must be torch's own views, since the caller gets them or views of them
-    unsaved: set[
-        Proxy
-    ]  # inputs and outputs that the caller may write to, since eager mode does not save them
+    unsaved: set[Proxy]  # inputs and outputs that the caller may write to: eager mode does not save them
     parameters: set[Proxy]
     differentiable: set[Proxy]  # the outputs that require grad in eager mode
     generators: list[torch.Generator]
@@ -113,7 +111,10 @@ class _Rehearsal:
             differentiable = {
                 p for p, t in zip(trace.outputs, epilogue.tensors) if p.requires_grad and t.requires_grad
             }
-            facts = (
+            return Recording(
+                prologue,
+                trace,
+                epilogue_trace,
                 self.views,
                 unsaved,
                 parameters,
@@ -122,7 +123,6 @@ class _Rehearsal:
                 self.watcher.logged,
                 self.sizes,
             )
-            return Recording(prologue, trace, epilogue_trace, *facts)
 
     @contextlib.contextmanager
     def _leaving_no_mark(self) -> Iterator[None]:
@@ -154,6 +154,7 @@ class _Rehearsal:
 
     def _call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         AutogradParts(self.recorder)
+        self.watcher.interceptors |= self.recorder.collectives.interceptors(self.recorder)
         modes, result = TorchModes.current(), None
         _thread.recording = self.sizes.recording = True
         self.sizes.where = lambda: str(self.watcher.user_line() or self.builder.source)
@@ -162,6 +163,9 @@ class _Rehearsal:
                 result = self.watcher.run(fn, args, kwargs)
         except InvalidTrace:
             raise
+        except RecursionError:
+            too_deep = Raised("its calls nest too deeply to be recorded", "Raise sys.setrecursionlimit")
+            self.watcher.failure = self.watcher.failure or too_deep
         except Exception as error:
             if self.watcher.failure is None:
                 raise Raised(
@@ -174,6 +178,7 @@ class _Rehearsal:
             self.sizes.where = _line_being_compiled
         if self.watcher.failure is not None:
             raise self.watcher.failure
+        self.recorder.collectives.finish()
         if self.snapshot.variables.exact_types_matter and self.sizes.variables:
             raise Untraceable("it tests whether a type is exactly int or float")
         if TorchModes.current() != modes or self.builder.scope is not None:
@@ -187,6 +192,9 @@ class _Rehearsal:
         new_values = {found: found.buffer.value for found in inputs if found.write_modes}
         if any(ref.buffer.frozen == BORROWED for ref in refs):
             raise Untraceable(f"it returns {BORROWED}", "Return a clone")
+        new_data = {self.tensors.ref(found.stand_in).buffer for found in inputs if found.gets_new_data}
+        if any(ref.buffer in new_data for ref in refs):
+            raise Untraceable("it returns a view of a tensor whose .data it has replaced", "Return a clone")
         if new_values and any(bsym.scope is not None for bsym in self.builder.bound_symbols):
             self._check_no_write_in_scope(new_values)
         self.views |= commit(inputs)
@@ -196,12 +204,8 @@ class _Rehearsal:
             current = ref.read()
             # A view of a parameter, made under no_grad, says that it requires grad but has no history.
             proxy = self.tensors.operand(tensor, grad_enabled=torch.is_grad_enabled() or not tensor.is_leaf)
-            if (
-                tensor.is_leaf
-                and proxy.requires_grad
-                and ref.parent is None
-                and proxy not in self.tensors.new_leaves
-            ):
+            is_new_leaf = tensor.is_leaf and proxy.requires_grad and ref.parent is None
+            if is_new_leaf and proxy not in self.tensors.new_leaves:
                 raise Untraceable("it changes a leaf that it has made, and hands it out", "Detach it")
             if proxy is not current:
                 self.views.add(proxy)

@@ -5,9 +5,12 @@ user passed is recognised as such. One that torch worked out is trusted only fro
 more than copy and multiply sizes. Anything else pins every size that the call could have looked at.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from tracecomp import torch_internals
 from tracecomp.ir import Proxy, proxies_in
@@ -51,6 +54,13 @@ _NOT_SIZES = (
 )
 
 
+@functools.cache
+def _is_pointwise(name: str) -> bool:
+    packet: Any = getattr(aten, name.strip("_"), None)
+    overloads = [getattr(packet, variant) for variant in packet.overloads()] if hasattr(packet, "overloads") else []
+    return any(torch.Tag.pointwise in overload.tags for overload in overloads)
+
+
 def _agree(candidates: Sequence[Any]) -> Any:
     """Values with one hint cannot be told apart, so they are required to stay equal."""
     return next(first for first in candidates if all(first == other for other in candidates))
@@ -60,7 +70,7 @@ class SizeArguments:
     """For one call of a torch function."""
 
     def __init__(self, fn: Any, name: str, args: Any, kwargs: Any, operands: Sequence[Proxy]) -> None:
-        self.copies_sizes = name in _COPY_SIZES or name.endswith("_like")
+        self.copies_sizes = name in _COPY_SIZES or name.endswith("_like") or _is_pointwise(name)
         self.direct = (args, kwargs) if torch_internals.is_overload(fn) else None
         self.numbers = [n for n in numbers_in((args, kwargs)) if not isinstance(n, bool)]
         self.lists = [list(a) for a in (*args, *kwargs.values()) if isinstance(a, (tuple, list))]

@@ -60,7 +60,8 @@ def _apply_basic_index(tensor: Tensor, index: Any) -> tuple[Tensor, tuple[Any, .
         is_mask = isinstance(entry, Tensor) and entry.dtype is torch.bool
         return entry.ndim if is_mask else int(entry is not None and entry is not Ellipsis)
 
-    skipped, dim, rest = tensor.ndim - sum(map(width, entries)), 0, []
+    skipped, dim = tensor.ndim - sum(map(width, entries)), 0
+    rest: list[Any] = []
     if skipped < 0 or sum(entry is Ellipsis for entry in entries) > 1:
         return None
     for entry in entries:

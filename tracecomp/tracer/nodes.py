@@ -1,0 +1,56 @@
+"""What a snapshot keeps about each object that it has found."""
+
+import collections
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tracecomp.tracer import kinds
+from tracecomp.tracer.objects import MISSING, Fields, same
+
+
+@dataclass(eq=False)
+class Node:
+    """An object that existed before the call."""
+
+    value: Any
+    expression: str  # fetches it in the prologue
+    path: str  # names it for people
+    is_argument: bool
+    key: Any = None  # the name under which it was found
+    items: tuple[Any, ...] | None = None  # a mutable container's, as they were
+    stores: list["Store"] = field(default_factory=list)
+    later_guards: list[str] = field(default_factory=list)
+    is_unread: bool = False  # a list or deque that code has only appended to, so its items are not guarded
+    appends: int = 0
+
+    @property
+    def is_module_table(self) -> bool:
+        """One of the many dicts and sets that every nn.Module keeps for itself."""
+        return self.key in kinds.MODULE_TABLES and type(self.value) in (dict, collections.OrderedDict, set)
+
+    def appended_items(self, items: tuple[Any, ...]) -> tuple[Any, ...]:
+        return items[max(0, len(items) - self.appends) :]
+
+
+@dataclass(eq=False)
+class Store:
+    """One kind of named storage of a node, with what it held before the call."""
+
+    node: Node
+    fields: Fields
+    expression: str  # fetches `fields.owner`
+    before: dict[Any, Any]
+    complete: bool = False  # `before` has every key, and not only those that code mentioned
+    read: set[Any] = field(default_factory=set)
+
+    def changes(self) -> dict[Any, Any]:
+        keys: Iterable[Any] = self.before
+        if self.complete:
+            owner = self.fields.owner
+            now = owner if isinstance(owner, dict) else vars(owner)
+            if same(tuple(now.values()), tuple(self.before.values())) and list(now) == list(self.before):
+                return {}
+            keys = {**self.before, **now}
+        after = {key: self.fields.get(key) for key in keys}
+        return {key: value for key, value in after.items() if not same(value, self.before.get(key, MISSING))}
