@@ -3,14 +3,15 @@
 As views they cost nothing, whereas inside a definition they slow nvFuser's schedulers and split its kernels.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, dtype
 
 from tracecomp.executors.fusion import Region
-from tracecomp.ir import BoundSymbol, Kind, Proxy, Shape, layout
+from tracecomp.ir import BoundSymbol, Builder, Kind, Proxy, Shape, layout
 from tracecomp.ops import prims
 from tracecomp.transforms.dce import live_part
 
@@ -33,6 +34,15 @@ def _hinders(bsym: BoundSymbol) -> bool:
     return [n for n in bsym.args[0].shape if n != 1] != [n for n in bsym.output.shape if n != 1]
 
 
+def _keeps_order_in_memory(bsym: BoundSymbol) -> bool:
+    if bsym.sym not in (prims.reshape, prims.permute, prims.alias, prims.convert):
+        return False
+    operand, result = bsym.args[0], bsym.output
+    if bsym.sym is prims.convert and not layout.same_layout(result.shape, result.strides, operand.strides):
+        return False
+    return layout.is_dense(operand.shape, operand.strides)
+
+
 class Boundary:
     """`inner` is the region without those views, and `around` puts them back."""
 
@@ -50,19 +60,26 @@ class Boundary:
             if bsym.output not in self.places or not _hinders(bsym):
                 steps.append(bsym)
         self.producers = {bsym.output: bsym for bsym in steps}
-        outputs = [self._before_reshapes(proxy) for proxy in region.outputs]
-        steps = live_part(steps, outputs)
+        with Builder() as builder:
+            outputs = [self._before_reshapes(proxy) for proxy in region.outputs]
+        steps = live_part(steps + builder.bound_symbols, outputs)
+        own = {bsym.output for bsym in steps}
         read = dict.fromkeys([*(proxy for bsym in steps for proxy in bsym.inputs), *outputs])
-        inputs = [proxy for proxy in read if proxy not in self.producers]
+        inputs = [proxy for proxy in read if proxy not in own]
         self.inner = replace(region, inputs=inputs, bound_symbols=steps, outputs=outputs)
 
     def _before_reshapes(self, output: Proxy) -> Proxy:
+        """A value with the memory of `output`. Casts that followed the reshapes are emitted again."""
         found = proxy = output
-        while (bsym := self.producers.get(proxy)) and bsym.sym in (prims.reshape, prims.permute, prims.alias):
+        casts: list[dtype] = []
+        skipped_casts: list[dtype] = []
+        while (bsym := self.producers.get(proxy)) and _keeps_order_in_memory(bsym):
+            if bsym.sym is prims.convert:
+                casts.insert(0, proxy.dtype)
             proxy = bsym.args[0]
-            if _hinders(bsym) and layout.is_dense(proxy.shape, proxy.strides):
-                found = proxy
-        return found
+            if _hinders(bsym):
+                found, skipped_casts = proxy, list(casts)
+        return functools.reduce(prims.convert, skipped_casts, found)
 
     def around(self, execute: Execute) -> Callable[..., Sequence[Tensor]]:
         """The function for the region, given the one for `inner`."""

@@ -133,6 +133,13 @@ def test_an_infinite_element_keeps_its_mean():
     assert "var_mean" in agree(fn, x)
 
 
+def test_a_result_that_is_reshaped_and_then_rounded():
+    def fn(x):
+        return lang.convert(lang.reshape(x - lang.reduce(prims.amax, x, [1]), (2, 32, 512)), torch.bfloat16)
+
+    assert "reshape" not in agree(fn, randn(64, 512))
+
+
 def test_indices_are_clamped():
     index = torch.tensor([[-5, 0, 2, 99]] * 3, device=DEVICE)
     agree(lambda x, index: prims.gather(x, 1, index), randn(3, 7), index)
