@@ -250,17 +250,10 @@ class StageWriter:
 
     def _interleaving(self, sweep: Pass, varying: Sequence[Value]) -> int:
         """How many vectors to work on at once. A processor cannot overlap long iterations by itself."""
-        import os
-
         size, cost = sweep.axes[-1].size, sum(cost_of(value.op) for value in varying)
         if weight(self.stage.rows) * weight(sweep.axes) * cost < _HOT_WORK or not 16 <= cost <= 400:
             return 1
-        fitting = [
-            n
-            for n in (4, 2)
-            if n <= int(os.environ.get("U", 4))
-            and (size % (n * MAX_LANES) == 0 or typical(size) > 16 * n * MAX_LANES)
-        ]
+        fitting = [n for n in (4, 2) if size % (n * MAX_LANES) == 0 or typical(size) > 16 * n * MAX_LANES]
         return max(fitting, default=1)
 
     def _statements(self, sweep: Pass, lanes: Lanes, code: Code) -> None:

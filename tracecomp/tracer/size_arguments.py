@@ -21,19 +21,11 @@ from tracecomp.tracer.dynamic import symbolic_sizes_in
 _COPY_SIZES = {
     *("linear", "matmul", "__matmul__", "__rmatmul__", "bmm", "einsum", "outer", "tensordot", "mv", "addmm"),
     *("reshape", "flatten", "unflatten", "ravel", "broadcast_to", "broadcast_tensors", "contiguous", "to"),
-    *(
-        "embedding",
-        "layer_norm",
-        "rms_norm",
-        "group_norm",
-        "batch_norm",
-        "softmax",
-        "log_softmax",
-        "normalize",
-    ),
-    *("scaled_dot_product_attention", "cross_entropy", "nll_loss", "dropout", "dropout_", "stack", "where"),
-    *("view_as", "reshape_as", "expand_as", "__getitem__", "__setitem__", "chunk", "mse_loss", "l1_loss"),
-    *("conv1d", "conv2d", "conv3d", "max_pool2d", "avg_pool2d", "repeat_interleave"),
+    *("layer_norm", "rms_norm", "group_norm", "batch_norm", "norm", "linalg_vector_norm", "normalize"),
+    *("scaled_dot_product_attention", "softmax", "log_softmax", "dropout", "dropout_", "embedding", "where"),
+    *("view_as", "reshape_as", "expand_as", "__getitem__", "__setitem__", "chunk", "repeat_interleave"),
+    *("cross_entropy", "nll_loss", "mse_loss", "l1_loss", "softplus", "relu6", "stack"),
+    *("conv1d", "conv2d", "conv3d", "max_pool2d", "avg_pool2d"),
 }
 # Their numbers are only ever operands, so they may differ from call to call.
 _TAKE_SYMBOLIC_NUMBERS = {
