@@ -36,7 +36,7 @@ class ClaimLog:
 
 
 class Executor:
-    """Takes over bound symbols. A claimed one has a symbol whose `executor` is set, and no later one sees it."""
+    """Takes over bound symbols. A claimed one has its symbol's `executor` set, and no later one sees it."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -49,7 +49,7 @@ class Executor:
         return trace
 
     def choose_layouts(self, trace: Trace) -> Trace:
-        """Runs on each part of a call just before the grad transform. Results must keep their strides."""
+        """Runs before `claim` on the parts of a call with no backward. Results must keep their strides."""
         return trace
 
     def tune(self, trace: Trace) -> Trace:

@@ -23,7 +23,7 @@ def restride(tensor: Tensor, strides: Sequence[int]) -> Tensor:
 
 class TorchExecutor(Executor):
     def claim(self, trace: Trace, log: ClaimLog) -> Trace:
-        """Generated kernels rely on strides, so they are checked wherever a callee is free to pick its own."""
+        """Generated kernels rely on strides, so they are checked wherever a callee may pick its own."""
         guarded: dict[Any, Symbol] = {}
         with trace.builder() as builder:
             for bsym in trace.bound_symbols:

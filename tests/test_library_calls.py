@@ -18,7 +18,7 @@ def observe(fn, args, parameters, second_order):
     torch.manual_seed(1)
     outputs = fn(*args)
     outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
-    wrt = [*parameters, *(arg for arg in args if arg.requires_grad)]
+    wrt = [tensor for tensor in (*parameters, *args) if tensor.requires_grad]
     loss = sum((output * torch.randn(output.shape)).sum() for output in outputs)
     gradients = torch.autograd.grad(loss, wrt, create_graph=second_order) if wrt else ()
     if second_order:
@@ -60,14 +60,9 @@ class Residual(nn.Module):
 
 def test_images_stay_channels_last_between_convolutions():
     torch.manual_seed(0)
-    jitted = matches_eager(Residual(), *[(leaf(batch, 3, 96, 96),) for batch in (2, 2, 3)])
+    model = Residual().eval().requires_grad_(False)
+    jitted = matches_eager(model, *[(torch.randn(batch, 3, 96, 96),) for batch in (2, 2, 3)])
     assert [image.strides[1] for image in convolution_inputs(jitted)] == [1, 1]
-
-
-def test_channels_last_convolution_has_a_second_derivative():
-    torch.manual_seed(0)
-    args = leaf(2, 3, 64, 64), leaf(16, 3, 1, 1)
-    matches_eager(lambda x, w: F.conv2d(x, w).sin(), args, second_order=True)
 
 
 def test_views_of_a_channels_last_image_share_memory_as_in_eager_mode():
@@ -99,6 +94,11 @@ def test_tied_embedding_gradient_is_added_in_place(padding):
     backward = steps(tracecomp.last_backward_traces(matches_eager(fn, *calls)))
     assert "in_place.index_add" in backward and "pooled.mm" in backward
     assert not any("full" in step or "embedding" in step for step in backward)
+
+
+def test_embedding_gradient_has_a_second_derivative():
+    args = torch.randint(8, (40,)), leaf(2048, 64) / 8
+    matches_eager(lambda index, table: F.embedding(index, table).tanh() @ table.T, args, second_order=True)
 
 
 def test_index_add_leaves_alone_what_is_still_visible():

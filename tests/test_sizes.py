@@ -36,7 +36,9 @@ def traces_for(fn, calls, **options):
 
 GENERAL = {
     "arithmetic on sizes": lambda x: x.sum(1) / x.shape[1] ** 0.5 + x.numel() // 3,
-    "constants that torch supplies": lambda x: x.square() + F.relu6(x) + F.softplus(x).norm(dim=1, keepdim=True),
+    "constants that torch supplies": lambda x: (
+        x.square() + F.relu6(x) + F.softplus(x).norm(dim=1, keepdim=True)
+    ),
     "reshapes": lambda x: x.reshape(-1, 2, 4).transpose(1, 2).flatten(1).view(x.size(0), x.size(1), 8),
     "slices": lambda x: x[:, -1] + x[:, : x.shape[1], None].sum((1, 2)) + x[-1, 0],
     "concatenation": lambda x: torch.cat([x, x.exp()], 1).softmax(1),

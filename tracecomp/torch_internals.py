@@ -63,7 +63,7 @@ push_function_mode: Callable[[Any], None] = _C._push_on_torch_function_stack
 
 
 def call_under_mode(fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    """Calls a torch function written in Python so that the active mode sees the calls inside it, if possible."""
+    """Calls a torch function written in Python so that the active mode sees inside it, if torch can."""
     redispatch = getattr(torch.overrides, "redispatch_function", None)
     return redispatch(fn, types, args, kwargs) if redispatch else NotImplemented
 
@@ -167,7 +167,8 @@ def argument_kinds(overload: Any) -> list[tuple[str, str]]:
     def kind(declared: Any) -> str:
         while declared.kind() in ("OptionalType", "ListType"):
             declared = declared.getElementType()
-        kinds = {"SymIntType": "size", "IntType": "integer", "NumberType": "number", "FloatType": "number", "TensorType": "number"}
+        kinds = dict.fromkeys(("NumberType", "FloatType", "TensorType"), "number")
+        kinds |= {"SymIntType": "size", "IntType": "integer"}
         return kinds.get(declared.kind(), "")
 
     return [(argument.name, kind(argument.real_type)) for argument in overload._schema.arguments]
@@ -189,7 +190,7 @@ def out_of_place_overload(overload: Any) -> Any:
 
 @functools.cache
 def composite_kernel(overload: Any) -> Callable[..., Any] | None:
-    """Torch's own definition in terms of other operators. A mode meets such operators under inference mode."""
+    """Torch's own definition in terms of other operators, which a mode needs under inference mode."""
     key = _C.DispatchKey.CompositeImplicitAutograd
     if _C._dispatch_has_kernel(overload.name()) and _C._dispatch_has_kernel_for_dispatch_key(
         overload.name(), key

@@ -1,22 +1,19 @@
 """Keeps images channels-last from one CPU convolution to the next, so that oneDNN need not reorder them.
 
-It runs before the grad transform, whose rules then follow the new layout. Results keep their strides.
+It works on primitives, where there is no backward. Results keep their strides.
 """
 
 import torch
 
 from tracecomp.ir import BoundSymbol, Kind, Proxy, Shape, Trace, current_builder, layout, substitute
-from tracecomp.ir.sizes import hints
 from tracecomp.ops import lang, prims
 from tracecomp.ops.convolution import convolution, is_channels_last
 from tracecomp.transforms.dce import live_part
-from tracecomp.transforms.flatten import flatten
-from tracecomp.transforms.grad import is_unit
 
 _LEAST_BYTES = 1 << 18
 # Torch copies the weight to channels-last on each call, which only a much larger image repays.
 _LEAST_IMAGE_TO_WEIGHT = 2
-_ANY_LAYOUT = (Kind.POINTWISE, Kind.REDUCTION, Kind.INDEXING, Kind.FACTORY, Kind.CHECK)
+_ANY_LAYOUT = (Kind.POINTWISE, Kind.INDEXING)
 _RESTRIDABLE_VIEWS = (prims.alias, prims.expand, prims.narrow)
 
 
@@ -59,58 +56,36 @@ class _Relayout:
         image = lang.with_strides(self.moved.get(a, a), _last_strides(a.shape))
         self.moved[bsym.output] = convolution(image, *others)
 
-    def can_follow(self, bsym: BoundSymbol) -> bool:
-        """Whether `bsym` works on its moved operands as they are, and gives only dense results."""
-        reached = {proxy for proxy in bsym.inputs if proxy in self.moved}
-        if not reached or bsym.sym.executor is not None or bsym.sym.aliases:
-            return False
-        if not all(layout.is_dense(proxy.shape, proxy.strides) for proxy in bsym.outputs):
-            return False
-        for step in bsym.leaves():
-            if not reached.isdisjoint(step.inputs):
-                if step.sym.kind not in _ANY_LAYOUT and step.sym not in _RESTRIDABLE_VIEWS:
-                    return False
-                reached.update(step.outputs if _moves(step) else ())
-        return True
-
-    def follow(self, bsym: BoundSymbol) -> BoundSymbol:
+    def follow(self, bsym: BoundSymbol) -> bool:
+        """Emits `bsym` on its moved operands, if it has some and can work on any layout."""
         if not any(proxy in self.moved for proxy in bsym.inputs):
-            return bsym
-        steps = [self.follow(step) for step in bsym.subsymbols]
-        args, kwargs = substitute((bsym.args, bsym.kwargs), self.moved)
-        if not steps and _moves(bsym):
-            old = bsym.output
-            if bsym.sym.kind is Kind.VIEW:
-                self.moved[old] = bsym.sym.meta(*args)  # type: ignore[misc]
-            else:
-                self.moved[old] = old.like(strides=_last_strides(old.shape))
-                args = (args[0], self.moved[old].strides) if bsym.sym is prims.copy else args
-        output, all_output = substitute((bsym.output, bsym.all_output), self.moved)
-        return bsym.replace(args=args, kwargs=kwargs, output=output, all_output=all_output, subsymbols=steps)
-
-
-def _moves(step: BoundSymbol) -> bool:
-    """Whether a primitive's result takes on its operand's layout. Statistics by channel have only one."""
-    return bool(step.outputs) and (step.sym.kind is Kind.VIEW or hints(step.output.shape[2:]) != (1, 1))
+            return False
+        if bsym.sym is prims.copy and not layout.is_dense(bsym.output.shape, bsym.output.strides):
+            return False
+        args, old = substitute(bsym.args, self.moved), bsym.output
+        if bsym.sym in _RESTRIDABLE_VIEWS:
+            self.views[old], self.moved[old] = bsym, bsym.sym(*args)
+        elif bsym.sym.kind is Kind.REDUCTION:
+            bsym.sym.emit(args, {}, old)
+        elif bsym.sym is prims.copy:
+            self.moved[old] = prims.copy(args[0], _last_strides(old.shape))
+        elif bsym.sym.kind in _ANY_LAYOUT:
+            self.moved[old] = bsym.sym.emit(args, {}, old.like(strides=_last_strides(old.shape)))
+        else:
+            return False
+        return True
 
 
 def use_channels_last(trace: Trace) -> Trace:
-    if not any(_gains(leaf) for bsym in trace.bound_symbols for leaf in bsym.leaves()):
-        return trace
-    if not torch.backends.mkldnn.is_available() or not torch.backends.mkldnn.enabled:
+    if not any(map(_gains, trace.bound_symbols)) or not torch.backends.mkldnn.is_available():
         return trace
     relayout = _Relayout()
     with trace.builder() as builder:
-        for bsym in flatten(trace.bound_symbols, is_unit):
+        for bsym in trace.bound_symbols:
             builder.follow(bsym)
             if _gains(bsym):
                 relayout.convolve(bsym)
-            elif bsym.sym in _RESTRIDABLE_VIEWS:
-                relayout.views[bsym.output] = bsym
-                builder.bound_symbols.append(relayout.follow(bsym))
-            elif relayout.can_follow(bsym):
-                builder.bound_symbols.append(relayout.follow(bsym))
-            else:
+            elif not relayout.follow(bsym):
                 for proxy in bsym.inputs:
                     relayout.restore(proxy)
                 builder.bound_symbols.append(bsym)

@@ -38,7 +38,7 @@ def _cost(sweep: Pass) -> int:
 
 
 def _capacity(size: int) -> int:
-    """A fixed length for an array of `size` elements. Outgrowing it fails a guard, and builds a new kernel."""
+    """A fixed length for an array of `size` elements. Outgrowing it fails a guard and builds a kernel."""
     if not is_symbolic(size):
         return size
     capacity = _LEAST_CAPACITY

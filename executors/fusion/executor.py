@@ -46,8 +46,8 @@ class FusionExecutor(Executor):
     """A subclass says what it can fuse, in `declines`, and turns each region of that into a function."""
 
     max_region_size: float = math.inf  # in operations, views aside
-    # If false, a region with symbolic sizes is compiled for each size that occurs. If true, it comes as it is:
-    # what the executor finds out about a size is guarded, and `==` tells whether two are equal for all values.
+    # If false, a region with symbolic sizes is compiled for each size that occurs. If true, it comes as it
+    # is: what the executor finds out about a size is guarded, and `==` means equal for all values.
     takes_symbolic_sizes = False
 
     def declines(self, bsym: BoundSymbol) -> str | None:

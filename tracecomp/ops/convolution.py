@@ -55,8 +55,6 @@ def convolution_backward(g: Proxy, a: Proxy, weight: Proxy, bias_shape: Any, *re
 @gradient(convolution)
 def _convolution_gradient(g: Proxy, out: Proxy, a: Proxy, weight: Proxy, bias: Any, *geometry: Any) -> Any:
     wanted = [needs_grad(a), needs_grad(weight), False]
-    if is_channels_last(out):
-        g = lang.with_strides(g, out.strides)  # Torch would make this copy, and it would not fuse.
     grads = convolution_backward(g, a, weight, None, *geometry, wanted) if any(wanted) else (None, None)
     # As a plain sum, the bias's gradient fuses with whatever made the cotangent.
     for_bias = lang.reshape(lang.sum(g, [0, *range(2, g.ndim)]), bias.shape) if needs_grad(bias) else None

@@ -22,6 +22,8 @@ def _below_peak(a: Proxy, dims: Sequence[int]) -> Proxy:
 
 @composite(aten._softmax.default)
 def _softmax(a: Proxy, dim: int, half_to_float: bool) -> Proxy:
+    if not a.dtype.is_floating_point:
+        return NotImplemented  # Torch takes integers if there are none.
     dims = reduced_dims(a, dim)
     weights = prims.exp(_below_peak(a, dims))
     result = weights * prims.reciprocal(lang.sum(weights, dims))
@@ -43,6 +45,8 @@ def _safe_softmax(a: Proxy, dim: int, dtype: torch.dtype | None = None) -> Proxy
 
 @composite(aten._log_softmax.default)
 def _log_softmax(a: Proxy, dim: int, half_to_float: bool) -> Proxy:
+    if not a.dtype.is_floating_point:
+        return NotImplemented
     dims = reduced_dims(a, dim)
     shifted = _below_peak(a, dims)
     result = shifted - prims.log(lang.sum(prims.exp(shifted), dims))

@@ -271,7 +271,11 @@ def _div_gradient(g: Proxy, out: Proxy, a: Any, b: Any, *, rounding_mode: str | 
     return _as_primitive(prims.div, g, out, a, b)
 
 
-composite(aten.floor_divide.default, aten.floor_divide.Scalar)(functools.partial(_div, rounding_mode="floor"))
+@composite(aten.floor_divide.default, aten.floor_divide.Scalar)
+def _floor_division(a: Operand, b: Operand) -> Any:
+    if any(isinstance(x, Proxy) and x.requires_grad for x in (a, b)):
+        return NotImplemented  # Unlike that of `div`, its backward raises, which torch has to do.
+    return _div(a, b, rounding_mode="floor")
 
 
 @elementwise(*both("fmod"), arity=2)

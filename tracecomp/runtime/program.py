@@ -75,9 +75,6 @@ class Program:
         trace = self.flow.trace.replace(
             args=inputs, bound_symbols=segment.bound_symbols, output=tuple(outputs)
         )
-        with self.passes.timed("choose layouts"):
-            for executor in self.passes.executors:
-                trace = executor.choose_layouts(trace)
         if segment.reaches:
             node = Node(
                 trace.replace(function="forward"),
@@ -89,6 +86,8 @@ class Program:
             return Part(segment, inputs, outputs, node.history, node)
         history = [trace.replace(function="forward")]
         self.passes.run(history, "simplify", lambda t: memory.isolate(simplify(t)))
+        for executor in self.passes.executors:
+            self.passes.run(history, "choose layouts", executor.choose_layouts, executor)
         if self.needs_no_grad:  # Views made under no_grad would still claim to require grad.
             history[-1] = detach_aliases(history[-1], outputs)
         return Part(segment, inputs, outputs, history[1:])

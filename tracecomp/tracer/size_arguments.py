@@ -49,8 +49,8 @@ _NOT_SIZES = (
 @functools.cache
 def _is_pointwise(name: str) -> bool:
     packet: Any = getattr(aten, name.strip("_"), None)
-    overloads = [getattr(packet, variant) for variant in packet.overloads()] if hasattr(packet, "overloads") else []
-    return any(torch.Tag.pointwise in overload.tags for overload in overloads)
+    variants = packet.overloads() if hasattr(packet, "overloads") else []
+    return any(torch.Tag.pointwise in getattr(packet, variant).tags for variant in variants)
 
 
 def _agree(candidates: Sequence[Any]) -> Any:
