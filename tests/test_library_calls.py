@@ -1,5 +1,7 @@
 """The CPU executor's work around library calls, against eager mode."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,8 @@ from oracle import leaf
 from torch import nn
 
 import tracecomp
-from tracecomp.executors.cpu import masks
+from tracecomp import torch_internals
+from tracecomp.executors.cpu import attention, masks, winograd
 
 
 def steps(traces):
@@ -137,3 +140,76 @@ def test_mask_continues_the_stream_from_any_position(words_used, probability):
     got = draws(lambda count: masks.draw_mask((count,), (1,), probability, torch.device("cpu")))
     want = draws(lambda count: torch.empty(count, dtype=torch.bool).bernoulli_(probability))
     assert all(map(torch.equal, got, want))
+
+
+@pytest.fixture
+def outcomes(monkeypatch):
+    """Whether each run of a hand-written kernel succeeded. They take work of any size."""
+    found = []
+    for module in (attention, winograd):
+        monkeypatch.setattr(module, "_LEAST_PRODUCTS", 0)
+
+        def spy(*args, succeeds=module.kernel.succeeds):
+            found.append(succeeds(*args))
+            return found[-1]
+
+        monkeypatch.setattr(module.kernel, "succeeds", spy)
+    return found
+
+
+def causal(q, k, v):
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True, scale=0.3)
+
+
+@pytest.mark.parametrize(("heads", "features"), [(1, 64), (2, 20), (4, 3)])
+def test_causal_attention(heads, features, outcomes):
+    lengths = [(2, 64, 64), (3, 33, 70), (2, 100, 41)]
+    calls = [(leaf(b, q, 4, features), *(leaf(b, k, heads, features) for _ in "kv")) for b, q, k in lengths]
+    matches_eager(causal, *calls)
+    assert outcomes == [True] * 6
+
+
+@pytest.mark.parametrize("padding", [(0, 0), (1, 1), (2, 1)])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_winograd_convolution(padding, layout, outcomes):
+    def fn(x, weight, bias):
+        return F.conv2d(x, weight, bias, padding=padding).sin()
+
+    shapes = [(2, 35, 7, 10), (3, 35, 31, 29)]  # with few tiles, and with enough for each thread
+    calls = [
+        (leaf(*shape).contiguous(memory_format=layout), leaf(50, 35, 3, 3) / 9, leaf(50)) for shape in shapes
+    ]
+    matches_eager(fn, *calls)
+    assert outcomes == [True] * 4, "both gradients, but not the forward before them"
+    matches_eager(fn, *[[tensor.detach() for tensor in call] for call in calls])
+    assert outcomes == [True] * 6
+
+
+@pytest.mark.parametrize("special", [math.inf, math.nan])
+@pytest.mark.parametrize("place", range(2))
+def test_torch_takes_over_where_a_number_is_not_finite(special, place, outcomes):
+    cases = [(causal, [(1, 40, 2, 8)] * 3), (F.conv2d, [(1, 32, 12, 12), (32, 32, 3, 3)])]
+    for fn, shapes in cases:
+        args = [torch.randn(shape) for shape in shapes]
+        args[-place][0, 30, 1, 1] = special
+        got = tracecomp.jit(fn, fallback="error")(*args)
+        torch.testing.assert_close(got, fn(*args), equal_nan=True, rtol=1e-4, atol=1e-4)
+    assert outcomes == [False, False]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_products_are_widened_where_torch_would_emulate_them(dtype, monkeypatch):
+    def fn(x, filters, weight):
+        y = F.linear(F.conv2d(x, filters), weight, weight[0])
+        return F.scaled_dot_product_attention(y, y, y, attn_mask=weight.detach()[:14, :14])
+
+    monkeypatch.setattr(torch_internals, "has_cpu_kernels_for", lambda _: False)
+    args = [(leaf(*shape) / 4).to(dtype) for shape in ((2, 8, 16, 18), (8, 8, 3, 3), (16, 16))]
+    jitted = tracecomp.jit(fn, fallback="error")
+    got, want = (observe(each, args, [], False) for each in (jitted, fn))
+    for ours, theirs in zip((*got[0], *got[1]), (*want[0], *want[1]), strict=True):
+        assert ours.dtype is dtype and (ours - theirs).float().norm() < 0.02 * theirs.float().norm()
+    bsyms = tracecomp.last_backward_traces(jitted)[-1].bound_symbols
+    calls = [bsym for bsym in bsyms if bsym.sym.name == "mm" or "backward" in bsym.sym.name]
+    assert len(calls) == 4 and {bsym.inputs[0].dtype for bsym in calls} == {torch.float32}

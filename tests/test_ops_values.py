@@ -57,8 +57,10 @@ BINARY = """
 @pytest.mark.parametrize("name", UNARY.split())
 def test_functions_of_special_values(name):
     values = torch.tensor(SPECIAL)
-    # Eager mode's gelu of infinity is infinity or NaN, depending on the library that it picks.
-    assert_matches(lookup(name), values[values != math.inf] if name == "gelu" else values)
+    if name == "gelu":  # Its result for infinity, and the signs of its zeros, vary with torch's library.
+        assert_matches(lookup(name), values[values != math.inf], signed_zeros=False)
+    else:
+        assert_matches(lookup(name), values)
 
 
 @pytest.mark.parametrize("exponent", [0, 1, 2, 3, 4, 0.5, -0.5, -1, -2, 2.5])

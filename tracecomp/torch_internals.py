@@ -212,6 +212,13 @@ empty_strided_cpu: Callable[[Any, Any, torch.dtype], torch.Tensor] = getattr(
 )
 
 
+@functools.cache
+def has_cpu_kernels_for(half: torch.dtype) -> bool:
+    """Whether oneDNN has products in bfloat16 or float16 for this processor."""
+    name = f"_is_mkldnn_{'bf16' if half is torch.bfloat16 else 'fp16'}_supported"
+    return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)()
+
+
 def cpu_allocator_address() -> int | None:
     """The address of torch's default `c10::Allocator` for the CPU."""
     try:

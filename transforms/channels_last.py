@@ -3,6 +3,8 @@
 It works on primitives, where there is no backward. Results keep their strides.
 """
 
+from collections.abc import Callable
+
 import torch
 
 from tracecomp.ir import BoundSymbol, Kind, Proxy, Shape, Trace, current_builder, layout, substitute
@@ -76,14 +78,16 @@ class _Relayout:
         return True
 
 
-def use_channels_last(trace: Trace) -> Trace:
-    if not any(map(_gains, trace.bound_symbols)) or not torch.backends.mkldnn.is_available():
+def use_channels_last(trace: Trace, also: Callable[[BoundSymbol], bool]) -> Trace:
+    """`also` picks more convolutions, whose kernel does not copy the weight."""
+    chosen = {b for b in trace.bound_symbols if _gains(b) or (also(b) and not is_channels_last(b.output))}
+    if not chosen or not torch.backends.mkldnn.is_available():
         return trace
     relayout = _Relayout()
     with trace.builder() as builder:
         for bsym in trace.bound_symbols:
             builder.follow(bsym)
-            if _gains(bsym):
+            if bsym in chosen:
                 relayout.convolve(bsym)
             elif not relayout.follow(bsym):
                 for proxy in bsym.inputs:

@@ -6,15 +6,22 @@ from typing import Any
 
 import torch
 
-from tracecomp.ir import BoundSymbol, Kind, Proxy, Shape, Symbol, Trace
-from tracecomp.ir.sizes import hint
+from tracecomp import torch_internals
+from tracecomp.ir import BoundSymbol, Kind, Proxy, Shape, Symbol, Trace, map_proxies
+from tracecomp.ir.sizes import hint, hints
 from tracecomp.ops import indexing, lang, linalg, prims
-from tracecomp.ops.convolution import convolution_backward, per_dimension
+from tracecomp.ops.attention import cpu_attention_backward
+from tracecomp.ops.convolution import convolution, convolution_backward, per_dimension
+from tracecomp.ops.dtypes import HALVES
 from tracecomp.transforms.cleanup import drop_gradient_marks
 from tracecomp.transforms.flatten import to_primitives
 
 _LEAST_BYTES = 1 << 18  # Smaller results stay in the cache, where another pass costs little.
 _WIDE = (torch.float32, torch.float64)  # In half precision the order of additions shows.
+_MATRIX_PRODUCTS = (linalg.mm, linalg.bmm, linalg.addmm, linalg.baddbmm)
+_PRODUCTS = (*_MATRIX_PRODUCTS, convolution, convolution_backward, cpu_attention_backward)
+_LEAST_WIDENED_ROWS = 8  # With fewer, copying the other operand takes longer than the product.
+_LEAST_WIDENED_BYTES = 1 << 12
 
 
 def _is_worthwhile(result: Proxy) -> bool:
@@ -104,6 +111,27 @@ def multiply_out_weight_gradients(trace: Trace) -> Trace:
         patches = _PATCHES.emit((a, *geometry), {}, a.like((weight.numel() // g.shape[1], rows.shape[1])))
         for_weight = lang.reshape(linalg.mm(rows, lang.transpose(patches)), weight.shape)
         return convolution_backward(*bsym.args[:-1], [True, False, False])[0], for_weight, None
+
+    return _rewritten(trace, replace)
+
+
+def widen_emulated_halves(trace: Trace) -> Trace:
+    """With no instructions for a half-precision type, torch's products in it are many times slower.
+
+    They too add up in float32 and round once.
+    """
+
+    def replace(bsym: BoundSymbol) -> Any:
+        if bsym.sym not in _PRODUCTS or (result := bsym.outputs[0]).device.type != "cpu":
+            return None
+        if result.dtype not in HALVES or torch_internals.has_cpu_kernels_for(result.dtype):
+            return None
+        is_thin = bsym.sym in _MATRIX_PRODUCTS and min(hints(result.shape[-2:])) < _LEAST_WIDENED_ROWS
+        if is_thin or max(proxy.nbytes for proxy in bsym.inputs) < _LEAST_WIDENED_BYTES:
+            return None
+        args, kwargs = map_proxies(lang.widen, (bsym.args, bsym.kwargs))
+        wide = bsym.sym(*args, **kwargs)
+        return map_proxies(lambda proxy: lang.convert(proxy, result.dtype), wide)
 
     return _rewritten(trace, replace)
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
@@ -32,6 +32,12 @@ def allocate(dtype: torch.dtype, shape: Shape, strides: Shape, size_bytes: int) 
     if size_bytes < POOLED_BYTES or sys.platform != "linux" or (pool := _pool()) is None:
         return torch_internals.empty_strided_cpu(shape, strides, dtype)
     return torch_internals.empty_with_allocator(pool.address, size_bytes, shape, strides, dtype)
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None) -> torch.Tensor:
+    """`order` lists the dimensions from the outermost in memory."""
+    strides = layout.strides_in_order(tuple(shape), order or range(len(shape)))
+    return allocate(dtype, tuple(shape), strides, math.prod(shape) * dtype.itemsize)
 
 
 def allocator(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
@@ -68,7 +74,7 @@ def _opened_pool() -> _Pool | None:
 
 @functools.cache
 def _start_pool_build() -> Future[build.Library | build.BuildError]:
-    return build.submit(Path(__file__).with_name("buffer_pool.h").read_text(encoding="utf-8"))
+    return build.submit_file("buffer_pool.h")
 
 
 @functools.cache

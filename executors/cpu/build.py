@@ -29,7 +29,7 @@ from tracecomp.executors import cache
 from tracecomp.executors.cpu import merging, toolchain
 from tracecomp.executors.cpu.toolchain import BuildError, Toolchain
 
-__all__ = ["BuildError", "Library", "build", "submit"]
+__all__ = ["BuildError", "Library", "build", "submit", "submit_file"]
 
 _SECTION = "cpu"
 
@@ -53,6 +53,11 @@ class Library:
 
 def submit(source: str) -> Future[Library | BuildError]:
     return _submit_all([source])[0]
+
+
+def submit_file(name: str) -> Future[Library | BuildError]:
+    """One of the C files in this package."""
+    return submit((toolchain.HEADER_FOLDER / name).read_text(encoding="utf-8"))
 
 
 def build(sources: Sequence[str]) -> list[Library | BuildError]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
@@ -13,33 +12,32 @@ import torch
 from tracecomp.executors.base import ClaimLog
 from tracecomp.executors.cpu import buffers, build
 from tracecomp.executors.cpu.generator import Program, generate
-from tracecomp.executors.cpu.library import tune_library_calls
+from tracecomp.executors.cpu.library import tune_for_inference, tune_library_calls, use_handwritten_kernels
 from tracecomp.executors.cpu.vector_products import fuse_vector_products
 from tracecomp.executors.fusion import Fused, FusionFailed, LoopExecutor, Region
 from tracecomp.executors.fusion.loop_ir import Kernel
-from tracecomp.executors.fusion.specialize import sizes_of
+from tracecomp.executors.fusion.specialize import define_launcher, sizes_of
 from tracecomp.ir import Shape, Trace, layout
-from tracecomp.ir.printer import define
-from tracecomp.ir.sizes import FUNCTIONS, Sizes, is_symbolic
-from tracecomp.transforms.channels_last import use_channels_last
-from tracecomp.transforms.library_calls import rewrite_library_calls
+from tracecomp.ir.sizes import Sizes, is_symbolic, naming
+from tracecomp.transforms.library_calls import rewrite_library_calls, widen_emulated_halves
 
 
 class CpuExecutor(LoopExecutor):
     takes_symbolic_sizes = True
 
     def claim(self, trace: Trace, log: ClaimLog) -> Trace:
-        return super().claim(rewrite_library_calls(fuse_vector_products(trace)), log)
+        trace = use_handwritten_kernels(widen_emulated_halves(fuse_vector_products(trace)))
+        return super().claim(rewrite_library_calls(trace), log)
 
     def choose_layouts(self, trace: Trace) -> Trace:
-        return use_channels_last(trace)
+        return tune_for_inference(trace)
 
     def tune(self, trace: Trace) -> Trace:
         return tune_library_calls(trace, lambda sym: sym.is_fusion and sym.executor is self)
 
     def start_kernel(self, kernel: Kernel, region: Region) -> Callable[[], Fused]:
         sizes = sizes_of(region)
-        with sizes.naming() if sizes else contextlib.nullcontext({}) as names:
+        with naming(sizes) as names:
             program = generate(kernel, names)
         layouts = [(proxy.shape, proxy.strides, proxy.dtype) for proxy in region.outputs]
         layouts += [((buffer.size,), (1,), buffer.dtype) for buffer in program.allocated]
@@ -81,16 +79,14 @@ def _launcher(
         raise error(message)
 
     arguments = [f"{name}.data_ptr()" for name in inputs + fresh] + [str(size) for size in program.sizes]
-    lines = [sizes.unpacking("sizes.values")] if sizes else []
-    lines += [f"{name} = new_{name}({given})" for name, (_, given) in zip(fresh, allocators)]
+    lines = [f"{name} = new_{name}({given})" for name, (_, given) in zip(fresh, allocators)]
     lines += [f"if status := kernel({', '.join(arguments)}):", "    fail(status)"]
     if kernel.written:
         lines.append(f"increment_version([{', '.join(inputs[place] for place in kernel.written)}])")
     lines.append(f"return ({''.join(f'{name}, ' for name in outputs)})")
     namespace: dict[str, Any] = {f"new_{name}": allocate for name, (allocate, _) in zip(fresh, allocators)}
-    namespace |= {**FUNCTIONS, "sizes": sizes.current} if sizes else {}
     helpers = {"kernel": function, "fail": fail, "increment_version": torch.autograd.graph.increment_version}
-    return define("launch", "\n    ".join([f"def launch({', '.join(inputs)}):", *lines]), namespace | helpers)
+    return define_launcher(inputs, lines, namespace | helpers, sizes)
 
 
 cpu_executor = CpuExecutor("cpu")

@@ -22,11 +22,11 @@ class Program(NamedTuple):
 
     source: str
     allocated: Sequence[Buffer]  # the temporaries that the caller provides
-    sizes: Sequence[int | str]  # numbers, or Python expressions of the symbolic sizes
+    sizes: Sequence[int]
 
 
-def generate(kernel: Kernel, symbolic: Mapping[str, str]) -> Program:
-    """`symbolic` fills, as they are printed, with the symbolic sizes' expressions and their names in C."""
+def generate(kernel: Kernel, symbolic: Mapping[int, str]) -> Program:
+    """`symbolic` fills, as they are printed, with the symbolic sizes and their names in C."""
     kernel = pack_strided_loads(kernel)
     stages = [StageWriter(stage, number) for number, stage in enumerate(kernel.stages)]
     on_stack: list[Buffer] = []
@@ -38,7 +38,7 @@ def generate(kernel: Kernel, symbolic: Mapping[str, str]) -> Program:
         if budget >= 0:
             on_stack.append(buffer)
     allocated = [buffer for buffer in kernel.temporaries if buffer not in on_stack]
-    sizes: dict[str, int | str] = {stage.size_name: stage.sized.size for stage in stages if stage.sized}
+    sizes = {stage.size_name: stage.sized.size for stage in stages if stage.sized}
     passed = [*kernel.inputs, *kernel.outputs, *allocated]
 
     def pointers(buffers: Sequence[Buffer]) -> list[str]:
@@ -52,7 +52,7 @@ def generate(kernel: Kernel, symbolic: Mapping[str, str]) -> Program:
     for stage in stages:
         stage.define(functions)
         stage.call(calls)
-    sizes |= {name: text for text, name in symbolic.items()}
+    sizes |= {name: size for size, name in symbolic.items()}
     counts = [f"i64 {name}" for name in sizes]
     with code.block("struct arguments", "};"):
         code.add(*[f"{field};" for field in (*pointers([*passed, *on_stack]), *counts, "void *scratch")])

@@ -1,33 +1,31 @@
 """Faster ways to make the library calls that are left once every executor has claimed its part."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tracecomp.executors.cpu import buffers, masks
+from tracecomp.executors.cpu import attention, buffers, masks, winograd
 from tracecomp.executors.torch_executor import RESTRIDE
 from tracecomp.ir import BoundSymbol, Proxy, Shape, Symbol, Trace, layout
 from tracecomp.ops import indexing, linalg, prims
+from tracecomp.ops.attention import cpu_attention, cpu_attention_backward
+from tracecomp.ops.convolution import convolution, convolution_backward
 from tracecomp.ops.random import bernoulli_mask
+from tracecomp.transforms.channels_last import use_channels_last
 from tracecomp.transforms.ownership import Bases
-
-
-def _empty(shape: Shape, dtype: torch.dtype) -> Tensor:
-    return buffers.allocate(dtype, shape, layout.contiguous_strides(shape), math.prod(shape) * dtype.itemsize)
 
 
 def _product(multiply: Callable[..., Tensor], *operands: Tensor, **scales: Any) -> Tensor:
     a, b = operands[-2:]
     # `data` drops the version count that writing leaves.
-    return multiply(*operands, **scales, out=_empty((*a.shape[:-1], b.shape[-1]), a.dtype)).data
+    return multiply(*operands, **scales, out=buffers.empty((*a.shape[:-1], b.shape[-1]), a.dtype)).data
 
 
 def _full(shape: Shape, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return _empty(tuple(shape), dtype).fill_(value).data
+    return buffers.empty(shape, dtype).fill_(value).data
 
 
 def _variant(sym: Symbol, fn: Callable[..., Any], module: str) -> Symbol:
@@ -35,10 +33,14 @@ def _variant(sym: Symbol, fn: Callable[..., Any], module: str) -> Symbol:
 
 
 _PRODUCTS = (linalg.mm, linalg.bmm, linalg.addmm, linalg.baddbmm)
-_POOLED = {sym: _variant(sym, functools.partial(_product, sym.fn), "pooled") for sym in _PRODUCTS}
-_POOLED[prims.full] = _variant(prims.full, _full, "pooled")
+_POOLED = {prims.full: _variant(prims.full, _full, "pooled")}
+_POOLED |= {sym: _variant(sym, functools.partial(_product, sym.fn), "pooled") for sym in _PRODUCTS}
 _DRAW_MASK = _variant(bernoulli_mask, masks.draw_mask, "vectorized")
 _INDEX_ADD = _variant(indexing.index_add, lambda a, *rest: a.index_add_(*rest).data, "in_place")
+_ATTENTION = _variant(cpu_attention, attention.forward, "blocked")
+_ATTENTION_BACKWARD = _variant(cpu_attention_backward, attention.backward, "blocked")
+_WINOGRAD = _variant(convolution, winograd.forward, "winograd")
+_WINOGRAD_BACKWARD = _variant(convolution_backward, winograd.backward, "winograd")
 _MAKE_NEW_MEMORY = (*_POOLED, indexing.index_add)
 
 
@@ -66,6 +68,35 @@ class _Lifetimes:
         return target in self.new and memory in self.new and dies and fits
 
 
+def _with_symbols(trace: Trace, choose: Callable[[BoundSymbol], Symbol | None]) -> Trace:
+    chosen = {bsym: bsym.replace(sym=sym) for bsym in trace.bound_symbols if (sym := choose(bsym))}
+    return trace.replace(bound_symbols=[chosen.get(b, b) for b in trace.bound_symbols]) if chosen else trace
+
+
+def _suits_winograd(bsym: BoundSymbol) -> bool:
+    return bsym.sym is convolution and winograd.suits(*bsym.args[:2], *bsym.args[3:])
+
+
+def tune_for_inference(trace: Trace) -> Trace:
+    """Winograd's method rounds neighbours differently, which before a backward would break ties in pooling."""
+    trace = use_channels_last(trace, _suits_winograd)
+    return _with_symbols(trace, lambda bsym: _WINOGRAD if _suits_winograd(bsym) else None)
+
+
+def use_handwritten_kernels(trace: Trace) -> Trace:
+    def choose(bsym: BoundSymbol) -> Symbol | None:
+        sym, args = bsym.sym, bsym.args
+        if sym is cpu_attention and attention.suits(*args, **bsym.kwargs):
+            return attention.kernel.serving(_ATTENTION)
+        if sym is cpu_attention_backward and attention.suits(*args[1:4], *args[6:], **bsym.kwargs):
+            return attention.kernel.serving(_ATTENTION_BACKWARD)
+        if sym is convolution_backward and winograd.suits(*args[1:3], *args[4:-1]):
+            return winograd.kernel.serving(_WINOGRAD_BACKWARD)
+        return winograd.kernel.serving(sym) if sym is _WINOGRAD else None
+
+    return _with_symbols(trace, choose)
+
+
 def tune_library_calls(trace: Trace, is_own_kernel: Callable[[Symbol], bool]) -> Trace:
     lifetimes = functools.cache(lambda: _Lifetimes(trace, is_own_kernel))
 
@@ -81,5 +112,4 @@ def tune_library_calls(trace: Trace, is_own_kernel: Callable[[Symbol], bool]) ->
             return _INDEX_ADD
         return None
 
-    chosen = {bsym: bsym.replace(sym=sym) for bsym in trace.bound_symbols if (sym := faster(bsym))}
-    return trace.replace(bound_symbols=[chosen.get(b, b) for b in trace.bound_symbols]) if chosen else trace
+    return _with_symbols(trace, faster)

@@ -6,7 +6,6 @@ import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ _lock = threading.Lock()
 
 @functools.cache
 def start_build() -> Future[build.Library | build.BuildError]:
-    return build.submit(Path(__file__).with_name("twister.h").read_text(encoding="utf-8"))
+    return build.submit_file("twister.h")
 
 
 def _fill(draw: Callable[..., None], mask: torch.Tensor, probability: float, generator: Any) -> torch.Tensor:

@@ -1,9 +1,13 @@
 """Compiles a region whose sizes are symbolic: once for each range of sizes that its code holds for."""
 
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
 from tracecomp.executors.fusion.region import Region
 from tracecomp.ir import Proxy, map_proxies
 from tracecomp.ir.builder import Builder
-from tracecomp.ir.sizes import Sizes, is_symbolic, map_symbolic, numbers_in, pin
+from tracecomp.ir.printer import define
+from tracecomp.ir.sizes import FUNCTIONS, Sizes, is_symbolic, map_symbolic, numbers_in, pin
 
 
 def sizes_of(region: Region) -> Sizes | None:
@@ -11,6 +15,15 @@ def sizes_of(region: Region) -> Sizes | None:
     proxies = [*region.inputs, *(proxy for bsym in region.bound_symbols for proxy in bsym.outputs)]
     numbers = numbers_in([[(p.shape, p.strides) for p in proxies], [b.args for b in region.bound_symbols]])
     return next((number.sizes for number in numbers if is_symbolic(number)), None)
+
+
+def define_launcher(
+    parameters: Sequence[str], lines: Sequence[str], namespace: Mapping[str, Any], sizes: Sizes | None
+) -> Callable[..., Any]:
+    """A function with the body `lines`, in which symbolic sizes have the running call's values."""
+    head = [f"def launch({', '.join(parameters)}):", *([sizes.unpacking("sizes.values")] if sizes else [])]
+    known = {**FUNCTIONS, "sizes": sizes.current} if sizes else {}
+    return define("launch", "\n    ".join([*head, *lines]), {**namespace, **known})
 
 
 def with_sizes_replaced(region: Region) -> Region:

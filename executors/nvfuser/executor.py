@@ -16,7 +16,7 @@ from tracecomp.ir import BoundSymbol, Proxy, layout
 from tracecomp.ir.printer import define
 
 try:
-    import nvfuser_direct  # type: ignore[import-not-found]
+    import nvfuser_direct
 except ImportError as error:
     raise ImportError(
         f"the nvfuser executor needs nvFuser, which could not be imported ({error}). "

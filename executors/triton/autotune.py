@@ -20,7 +20,9 @@ _BY_TEXT = {repr(tuning).encode(): tuning for tuning in CANDIDATES}
 
 
 def _identity(launches: Sequence[Launch]) -> Hashable:
-    return tuple((each.source, each.programs, each.warps, *each.sizes.values()) for each in launches)
+    return tuple(
+        (each.source, each.warps, repr([s.splits.values() for s in each.stages])) for each in launches
+    )
 
 
 def autotuned(

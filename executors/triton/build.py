@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 import triton
 from triton.compiler import ASTSource
 
-from tracecomp.executors.triton.generator import Launch
+from tracecomp.executors.triton.generator import ALIGNMENT, Launch
 
-ALIGNMENT = 16  # bytes: what a 128-bit load needs
 _OPTIONS = {
     "enable_fp_fusion": False,  # Eager mode rounds a product before it adds to it,
     "enable_reflect_ftz": False,  # and keeps subnormal numbers.
@@ -45,7 +44,7 @@ def load(source: str) -> types.ModuleType:
 def compile_launch(launch: Launch, target: Any, misaligned: frozenset[int] = frozenset()) -> Binary:
     """`misaligned` lists the places of the pointers that are no multiple of ALIGNMENT."""
     divisible = [place not in misaligned for place in range(len(launch.buffers))]
-    divisible += [size % ALIGNMENT == 0 for size in launch.sizes.values()]
+    divisible += launch.divisible
     hints = {(place,): [["tt.divisibility", ALIGNMENT]] for place, holds in enumerate(divisible) if holds}
     source = ASTSource(getattr(load(launch.source), launch.name), launch.signature, {}, hints)
     options = _OPTIONS | {"num_warps": launch.warps, "debug": launch.has_checks}

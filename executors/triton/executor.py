@@ -11,17 +11,18 @@ import torch
 
 from tracecomp.executors.fusion import Fused, FusionFailed, LoopExecutor, Region
 from tracecomp.executors.fusion.loop_ir import Kernel, Limits, Role
+from tracecomp.executors.fusion.specialize import define_launcher, sizes_of
 from tracecomp.executors.triton.autotune import autotuned
 from tracecomp.executors.triton.device import Device, Runner
 from tracecomp.executors.triton.generator import Launch, generate
 from tracecomp.executors.triton.tiling import MAX_COLUMN, Tuning
-from tracecomp.ir.printer import define
 
 
 class TritonExecutor(LoopExecutor):
     """With `autotune`, each region's first call times several launch shapes. None asks TRACECOMP_AUTOTUNE."""
 
     device_type = "cuda"
+    takes_symbolic_sizes = True
     limits = Limits(min_rows=64, max_column=MAX_COLUMN, uniform_passes=True, fewest_stages=True)
 
     def __init__(self, name: str = "triton", autotune: bool | None = None) -> None:
@@ -47,7 +48,7 @@ class TritonExecutor(LoopExecutor):
 
             return finish
 
-        plan = functools.partial(generate, kernel, region.name)
+        plan = functools.partial(generate, kernel, region.name, sizes_of(region))
         wanted = os.environ.get("TRACECOMP_AUTOTUNE", "0") not in ("", "0")
         try:
             if wanted if self.autotune is None else self.autotune:
@@ -96,13 +97,12 @@ def _launcher(
     if kernel.written:
         lines.append(f"increment_version([{', '.join(kernel.inputs[n].name for n in kernel.written)}])")
     lines.append(f"return ({''.join(f'{buffer.name}, ' for buffer in kernel.outputs)})")
-    header = f"def launch({', '.join(buffer.name for buffer in kernel.inputs)}):"
     namespace = {
         **{"torch": torch, "device": device, "empty_strided": torch.empty_strided},
         "increment_version": torch.autograd.graph.increment_version,
         **{launch.name: runner.run for launch, runner in zip(launches, runners)},
     }
-    return define("launch", "\n    ".join([header, *lines]), namespace)
+    return define_launcher([buffer.name for buffer in kernel.inputs], lines, namespace, sizes_of(region))
 
 
 triton_executor = TritonExecutor()

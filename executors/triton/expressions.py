@@ -6,6 +6,7 @@ import math
 
 import torch
 
+from tracecomp.ir.sizes import is_symbolic
 from tracecomp.ops.dtypes import HALVES
 
 _TYPES = {
@@ -54,7 +55,7 @@ def constant(number: float, dtype: torch.dtype, shape: str = "[]") -> str:
     if dtype in HALVES:
         return conversion(constant(number, torch.float32, shape), torch.float32, dtype)
     if not dtype.is_floating_point:
-        return f"tl.full({shape}, {int(number)}, {type_name(dtype)})"
+        return f"tl.full({shape}, {number if is_symbolic(number) else int(number)}, {type_name(dtype)})"
     if number == 0 and math.copysign(1, number) < 0:  # Triton makes any zero literal positive.
         return f"({constant(0.0, dtype, shape)} * -1.0)"
     text = repr(float(number)) if math.isfinite(number) else f'float("{number}")'

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tracecomp.executors.fusion.loop_ir import Buffer, Kernel, Role, Stage
@@ -18,7 +19,9 @@ from tracecomp.executors.triton.rewrites import (
 )
 from tracecomp.executors.triton.stages import StageWriter
 from tracecomp.executors.triton.tiling import Tuning, choose_tiling, launch_warps
+from tracecomp.ir.sizes import Sizes, evaluator, naming, typical
 
+ALIGNMENT = 16  # bytes: what a 128-bit load needs
 _MAX_STAGES_PER_LAUNCH = 8
 _FEW_PROGRAMS = 128  # So small a stage runs as well with another's number of warps.
 _HEADER = """import triton
@@ -31,12 +34,14 @@ from tracecomp.executors.triton import functions as fn
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """`source` defines the kernel `name`, which takes a pointer for each of `buffers` and then `sizes`."""
+    """`source` defines the kernel `name`, which takes a pointer for each of `buffers` and then sizes."""
 
     name: str
     source: str
     buffers: Sequence[Buffer]
-    sizes: dict[str, int]
+    signature: dict[str, str]
+    divisible: Sequence[bool]  # whether each size is a multiple of ALIGNMENT
+    numbers: Callable[[], Sequence[int]]  # the number of programs and then the sizes, in the running call
     programs: int
     warps: int
     has_checks: bool
@@ -46,13 +51,15 @@ class Launch:
     def listing(self) -> str:
         return f"# {self.programs} programs of {self.warps} warps\n{self.source}"
 
-    @property
-    def signature(self) -> dict[str, str]:
-        pointers = {buffer.name: pointer_type(buffer.dtype) for buffer in self.buffers}
-        return pointers | {name: "i32" if size < 2**31 else "i64" for name, size in self.sizes.items()}
+
+def generate(kernel: Kernel, name: str, sizes: Sizes | None, tuning: Tuning) -> list[Launch]:
+    with naming(sizes) as names:
+        groups = _group(_writers(kernel, tuning))
+        launches = [(f"fused_{name}" + f"_{n}" * (len(groups) > 1), group) for n, group in enumerate(groups)]
+        return [_launch(*each, names) for each in launches]
 
 
-def generate(kernel: Kernel, name: str, tuning: Tuning) -> list[Launch]:
+def _writers(kernel: Kernel, tuning: Tuning) -> list[StageWriter]:
     pending = [stage for stage in map(forward_stores, kernel.stages) if stage.passes]
     if not kernel.written:
         pending = recompute_temporaries(pending)
@@ -62,8 +69,7 @@ def generate(kernel: Kernel, name: str, tuning: Tuning) -> list[Launch]:
         stage = pending.pop(0)
         writers.append(StageWriter(stage, choose_tiling(stage, tuning), errors, len(writers)))
         pending = finish_reductions(writers[-1].partials, pending)
-    groups = _group(writers)
-    return [_launch(f"fused_{name}" + f"_{n}" * (len(groups) > 1), group) for n, group in enumerate(groups)]
+    return writers
 
 
 def _writes_inputs(stage: Stage) -> bool:
@@ -83,7 +89,7 @@ def _group(writers: Sequence[StageWriter]) -> list[list[StageWriter]]:
     for writer in writers:
         levels[writer] = max((n + 1 for other, n in levels.items() if _must_follow(writer, other)), default=0)
     by_level: dict[int, list[list[StageWriter]]] = defaultdict(list)
-    for writer in sorted(writers, key=lambda writer: -writer.tiling.programs * writer.tiling.tile):
+    for writer in sorted(writers, key=lambda writer: -typical(writer.tiling.programs) * writer.tiling.tile):
         groups = by_level[levels[writer]]
         if (group := next((group for group in groups if _fits(writer, group)), None)) is None:
             groups.append(group := [])
@@ -93,7 +99,7 @@ def _group(writers: Sequence[StageWriter]) -> list[list[StageWriter]]:
 
 def _fits(writer: StageWriter, group: Sequence[StageWriter]) -> bool:
     ours, largest = writer.tiling, group[0].tiling
-    can_adapt = (ours if ours.warps < largest.warps else largest).programs <= _FEW_PROGRAMS
+    can_adapt = typical((ours if ours.warps < largest.warps else largest).programs) <= _FEW_PROGRAMS
     return len(group) < _MAX_STAGES_PER_LAUNCH and (ours.warps == largest.warps or can_adapt)
 
 
@@ -101,7 +107,13 @@ def _function(name: str, parameters: Sequence[str], body: Sequence[str]) -> str:
     return "\n    ".join([f"\n\n@triton.jit\ndef {name}({', '.join(parameters)}):", *body]) + "\n"
 
 
-def _launch(name: str, writers: Sequence[StageWriter]) -> Launch:
+def _sizes_in(lines: Sequence[str], names: Mapping[int, str]) -> dict[str, int]:
+    words = set(re.findall(r"\w+", " ".join(lines)))
+    return {name: size for size, name in names.items() if name in words}
+
+
+def _launch(name: str, writers: Sequence[StageWriter], names: Mapping[int, str]) -> Launch:
+    """`names` fills with the symbolic sizes as they are printed."""
     buffers = sorted({buffer for writer in writers for buffer in writer.buffers}, key=lambda each: each.name)
     sizes = {size: value for writer in writers for size, value in writer.sizes.items()}
     starts = list(itertools.accumulate((writer.tiling.programs for writer in writers), initial=0))
@@ -110,10 +122,18 @@ def _launch(name: str, writers: Sequence[StageWriter]) -> Launch:
         body += writers[0].lines
     for writer, start, end in zip(writers, starts, starts[1:]) if len(writers) > 1 else ():
         parameters = [*(buffer.name for buffer in writer.buffers), *writer.sizes]
+        parameters += _sizes_in(writer.lines, names)
         source += _function(f"stage{writer.number}", ["program", *parameters], writer.lines)
         arguments = ", ".join([f"program - {start}" if start else "program", *parameters])
         body += [f"{'elif' if start else 'if'} program < {end}:", f"    stage{writer.number}({arguments})"]
+    sizes |= _sizes_in(body, names)
     source += _function(name, [*(buffer.name for buffer in buffers), *sizes], body)
     warps = launch_warps([writer.tiling for writer in writers])
     has_checks = any(writer.has_checks for writer in writers)
-    return Launch(name, source, buffers, sizes, starts[-1], warps, has_checks, writers)
+    signature = {buffer.name: pointer_type(buffer.dtype) for buffer in buffers}
+    signature |= {name: "i32" if -(2**31) <= size < 2**31 else "i64" for name, size in sizes.items()}
+    divisible = [size % ALIGNMENT == 0 for size in sizes.values()]
+    numbers = evaluator((starts[-1], *sizes.values()))
+    return Launch(
+        name, source, buffers, signature, divisible, numbers, starts[-1], warps, has_checks, writers
+    )

@@ -14,7 +14,10 @@ from triton.runtime import driver
 
 from tracecomp.executors.triton import build
 from tracecomp.executors.triton.device import Device, Runner
-from tracecomp.executors.triton.generator import Launch
+from tracecomp.executors.triton.generator import ALIGNMENT, Launch
+from tracecomp.ir.sizes import hint
+
+_KEPT_GRIDS = 64
 
 
 class Gpu(Device):
@@ -33,26 +36,29 @@ class Gpu(Device):
 
         return finish
 
-    def _bind(self, launch: Launch, kernel: Any) -> Callable[..., None]:
-        with torch.cuda.device(self.index):  # Triton loads the binary on the current device.
-            return kernel[launch.programs, 1, 1]
-
     def _runner(self, launch: Launch, kernel: Any) -> Callable[..., None]:
-        aligned, sizes, index = self._bind(launch, kernel), tuple(launch.sizes.values()), self.index
-        current_stream = driver.active.get_current_stream
+        index, current_stream, aligned = self.index, driver.active.get_current_stream, frozenset[int]()
 
         @functools.cache
-        def variant(misaligned: frozenset[int]) -> Callable[..., None]:
-            return self._bind(launch, build.compile_launch(launch, self.target, misaligned).kernel)
+        def variant(misaligned: frozenset[int]) -> Any:
+            return build.compile_launch(launch, self.target, misaligned).kernel if misaligned else kernel
+
+        @functools.lru_cache(_KEPT_GRIDS)
+        def bound(misaligned: frozenset[int], programs: int) -> Callable[..., None]:
+            with torch.cuda.device(index):  # Triton loads the binary on the current device.
+                return variant(misaligned)[programs, 1, 1]
+
+        bound(aligned, hint(launch.programs))  # A binary that cannot load has to fail now.
 
         def run(*tensors: torch.Tensor) -> None:
             if torch.cuda.current_device() != index:
                 with torch.cuda.device(index):
                     return run(*tensors)
-            pointers, chosen = [tensor.data_ptr() for tensor in tensors], aligned
-            if functools.reduce(operator.or_, pointers, 0) % build.ALIGNMENT:
-                chosen = variant(frozenset(n for n, at in enumerate(pointers) if at % build.ALIGNMENT))
-            chosen(*pointers, *sizes, stream=current_stream(index))
+            pointers, misaligned = [tensor.data_ptr() for tensor in tensors], aligned
+            if functools.reduce(operator.or_, pointers, 0) % ALIGNMENT:
+                misaligned = frozenset(n for n, at in enumerate(pointers) if at % ALIGNMENT)
+            programs, *sizes = launch.numbers()
+            bound(misaligned, programs)(*pointers, *sizes, stream=current_stream(index))
 
         return run
 

@@ -69,8 +69,9 @@ def interpret(launch: Launch, *tensors: torch.Tensor) -> None:
     vars(module)["core"] = tl.core  # The interpreter patches the language modules that a kernel can see.
     kernel = interpreter.InterpretedFunction(getattr(module, launch.name).fn)
     failures: list[str] = []
+    programs, *sizes = launch.numbers()
     with _PATCHING, _gaps_filled(failures), np.errstate(all="ignore"):
-        kernel[(launch.programs,)](*[_Pointer(tensor) for tensor in tensors], *launch.sizes.values())
+        kernel[(programs,)](*[_Pointer(tensor) for tensor in tensors], *sizes)
     if failures:
         raise DeviceAssertionFailed(failures[0])
 

@@ -19,8 +19,10 @@ from tracecomp.executors.fusion.loop_ir import (
     Value,
     Values,
     volume,
+    weight,
 )
 from tracecomp.executors.fusion.schedule import Access
+from tracecomp.ir.sizes import typical
 
 SUM_EXP = "sum_exp"  # The reduction `sum(exp(value - amax(value)))`. That `amax` stands earlier in the pass.
 _MAX_RECOMPUTED = 64  # values in one expression
@@ -141,17 +143,18 @@ def _is_worth_recomputing(store: Store, readers: Sequence[Stage]) -> bool:
     buffer, written = store.buffer, Access(store.buffer, store.index)
     if buffer.role is not Role.TEMPORARY or store.reduction:
         return False
+    size = typical(buffer.size)
     for stage in readers:
-        if buffer.size > 1 and volume(all_axes(stage)) > _MAX_REPEATS * buffer.size:
+        if size > 1 and weight(all_axes(stage)) > _MAX_REPEATS * size:
             return False
         if any(access.buffer is buffer and access.footprint != written.footprint for access in loads(stage)):
             return False
     values = _needed([store.value])
-    sources = [(value.buffer, volume(value.axes)) for value in values if value.buffer is not None]
+    sources = [(value.buffer, weight(value.axes)) for value in values if value.buffer is not None]
     if len(values) > _MAX_RECOMPUTED or any(source.role is Role.LOCAL for source, _ in sources):
         return False
     read_again = sum(count * source.dtype.itemsize for source, count in sources) * len(readers)
-    return buffer.size == 1 or read_again <= buffer.size * buffer.dtype.itemsize * (len(readers) + 1)
+    return size == 1 or read_again <= size * buffer.dtype.itemsize * (len(readers) + 1)
 
 
 def _without_buffer(stage: Stage, store: Store) -> Stage:
@@ -197,7 +200,7 @@ class Partial(NamedTuple):
 
     @property
     def results(self) -> int:
-        return self.buffer.size // self.copies
+        return volume(self.store.index.axes)
 
 
 def finish_reductions(partials: Sequence[Partial], later: Sequence[Stage]) -> list[Stage]:
@@ -229,7 +232,7 @@ def _can_absorb(stage: Stage, partial: Partial, others: Sequence[Partial]) -> bo
         return False
     read = {access.position for access in loads(stage) if access.buffer is partial.store.buffer}
     is_gathered = any(axis.value for index in read for axis in index.axes)
-    is_small = volume(all_axes(stage)) * len(read) <= _MAX_REPEATS * partial.results
+    is_small = weight(all_axes(stage)) * len(read) <= _MAX_REPEATS * typical(partial.results)
     return is_small and not is_gathered and all(other.copies == partial.copies for other in others)
 
 

@@ -28,6 +28,7 @@ from tracecomp.executors.fusion.schedule import Access
 from tracecomp.executors.triton.expressions import constant, conversion, identity, operation
 from tracecomp.executors.triton.rewrites import SUM_EXP, Partial, online_softmax
 from tracecomp.executors.triton.tiling import Tiling
+from tracecomp.ir.sizes import is_symbolic
 
 _AXIS_NAMES = "ijklmnpqrstu"
 
@@ -54,7 +55,7 @@ class StageWriter:
         indices = [value.index for sweep in stage.passes for value in sweep.values]
         indices += [store.index for sweep in stage.passes for store in sweep.stores]
         # Counting all points bounds each position, and the copies of a split reduction's results.
-        self._is_wide = max(map(self._reach, [*indices, Index.dense(list(self.splits))])) >= 2**31
+        self._is_wide = any(self._reach(i) >= 2**31 for i in {*indices, Index.dense(list(self.splits))})
         self._depth = 0
         self._counter = itertools.count()
         self._names: dict[Value, str] = {}
@@ -84,10 +85,10 @@ class StageWriter:
         return str([self.splits[axis].block if axis in axes else 1 for axis in self._dims])
 
     def _locate_program(self) -> None:
-        shared = [axis for axis, split in self.splits.items() if split.pieces > 1]
+        shared = [axis for axis, split in self.splits.items() if split.pieces != 1]
         for place, axis in enumerate(shared):
             below = math.prod(self.splits[inner].pieces for inner in shared[place + 1 :])
-            text = "program" + (f" // {below}" if below > 1 else "")
+            text = "program" + (f" // {below}" if below != 1 else "")
             text += f" % {self.splits[axis].pieces}" if place else ""
             self._add(f"{self._axes[axis]}_piece = {self._widened(text)}")
         for axis, split in self.splits.items():
@@ -98,9 +99,9 @@ class StageWriter:
         """Empty if the axis has one block."""
         name, split = self._axes[axis], self.splits[axis]
         step = self._widened(f"{name}_step")
-        if split.pieces > 1:
-            return f"({name}_piece * {split.steps} + {step})" if split.steps > 1 else f"{name}_piece"
-        return step if split.steps > 1 else ""
+        if split.pieces != 1:
+            return f"({name}_piece * {split.steps} + {step})" if split.steps != 1 else f"{name}_piece"
+        return step if split.steps != 1 else ""
 
     def _define_axis(self, axis: Axis) -> None:
         name, split, number = self._axes[axis], self.splits[axis], self._block_number(axis)
@@ -115,7 +116,8 @@ class StageWriter:
             return
         bound = str(axis.size)
         # As an argument, the outermost size leaves the code the same for many batch sizes.
-        if axis is next(iter(self.splits)) and split.steps == 1 and split.pieces > 1:
+        is_outermost = axis is next(iter(self.splits)) and not is_symbolic(axis.size)
+        if is_outermost and split.steps == 1 and split.pieces != 1:
             bound = f"size{self.number}"
             self.sizes[bound] = axis.size
         self._add(f"{name}_inside = {name} < {bound}")
@@ -293,11 +295,11 @@ class StageWriter:
         for axis in reversed(reduced):
             split = self.splits[axis]
             copies = split.pieces * (split.steps if axis in outer else 1)
-            if copies > 1:
+            if copies != 1:
                 number = self._block_number(axis) if axis in outer else f"{self._axes[axis]}_piece"
                 first.append(_scaled(number, count * results))
                 count *= copies
-        if count > 1:
+        if count != 1:
             buffer = Buffer(Role.TEMPORARY, dtype, count * results, f"part{self.number}_{len(self.partials)}")
             self.partials.append(Partial(store, buffer, count))
             self._store(buffer, Index.dense(store.index.axes), name, " + ".join(first))

@@ -1,6 +1,7 @@
 """Launch shapes: how each axis of a stage is divided among programs, loop steps and the lanes of a tile.
 
 The choice depends on the stage alone and not on the device, so sums are taken in one order everywhere.
+A symbolic axis gets a fixed block, and its numbers of steps and pieces are worked out at each launch.
 """
 
 from __future__ import annotations
@@ -10,9 +11,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tracecomp.executors.fusion.loop_ir import Axis, Role, Stage, Store, volume
+from tracecomp.executors.fusion.loop_ir import Axis, Role, Stage, Store, volume, weight
 from tracecomp.executors.fusion.schedule import Access, memory_order
 from tracecomp.executors.triton.rewrites import all_axes, loads, stores
+from tracecomp.ir.sizes import is_symbolic, lesser, typical
 
 MAX_COLUMN = 8192  # The longest row that stays in registers beside the accumulators of column reductions,
 _MAX_ROW = 16384  # and without them.
@@ -41,6 +43,7 @@ class Split:
     size: int
     block: int = 1
     steps: int = 1
+    shares: int | None = None  # the number of pieces, once it is looped over
 
     @property
     def blocks(self) -> int:
@@ -48,7 +51,7 @@ class Split:
 
     @property
     def pieces(self) -> int:
-        return _divide_up(self.blocks, self.steps)
+        return self.blocks if self.shares is None else self.shares
 
     @property
     def padded(self) -> int:
@@ -69,15 +72,15 @@ class Tiling:
         return math.prod(split.block for split in self.splits.values())
 
     def looped(self, axes: Sequence[Axis]) -> list[Axis]:
-        return [axis for axis, split in self.splits.items() if axis in axes and split.steps > 1]
+        return [axis for axis, split in self.splits.items() if axis in axes and split.steps != 1]
 
 
 def _divide_up(total: int, part: int) -> int:
-    return -(-total // part)
+    return (total + part - 1) // part
 
 
 def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+    return 1 << (typical(size) - 1).bit_length()
 
 
 def choose_tiling(stage: Stage, tuning: Tuning) -> Tiling:
@@ -86,7 +89,8 @@ def choose_tiling(stage: Stage, tuning: Tuning) -> Tiling:
 
 def launch_warps(tilings: Sequence[Tiling]) -> int:
     """A small launch spreads its tiles over more threads, which also makes its code shorter."""
-    if sum(tiling.programs * tiling.tile for tiling in tilings) <= _FEW_POINTS:
+    points = sum(tiling.programs * tiling.tile for tiling in tilings)
+    if not is_symbolic(points) and points <= _FEW_POINTS:
         return min(max(max(tiling.tile for tiling in tilings) // _WARP, 1), _MAX_WARPS)
     return max(tiling.warps for tiling in tilings)
 
@@ -113,7 +117,7 @@ class _Tiler:
             for store in sweep.stores
             if store.reduction
         ]
-        reductions.sort(key=lambda pair: -volume(pair[0].index.axes))  # Copies of many results cost most.
+        reductions.sort(key=lambda pair: -weight(pair[0].index.axes))  # Copies of many results cost most.
         if len(self.stage.passes) > 1:
             self._whole_rows([reduced for _, reduced in reductions])
         elif reductions:
@@ -133,8 +137,12 @@ class _Tiler:
         """Widens blocks, innermost first, until the tile has that size or covers `axes`."""
         for axis in reversed(axes):
             split = self.splits[axis]
-            block = min(_power_of_two(axis.size), split.block * max(tile // self.tiling.tile, 1))
-            divisor = axis.size & -axis.size
+            block = split.block * max(tile // self.tiling.tile, 1)
+            if len(self.axes) > 1 or not is_symbolic(axis.size):
+                block = min(_power_of_two(axis.size), block)
+            divisor = block
+            while axis.size % divisor != 0:
+                divisor //= 2
             if axis is not axes[0] and max(_LINE, split.block) <= divisor < block:
                 block = divisor  # No lane is idle, and the next axis fills the tile.
             split.block = block
@@ -166,12 +174,12 @@ class _Tiler:
         if rows and self.axes[-1] is rows[-1]:
             self._grow(rows[-1:], _LOAD_BYTES)
         length = self.tiling.tile * math.prod(_power_of_two(axis.size) for axis in inner)
-        if length <= (MAX_COLUMN if columns else _MAX_ROW):
+        if length <= (MAX_COLUMN if columns else _MAX_ROW) and not is_symbolic(volume(inner)):
             for axis in inner:
                 self.splits[axis].block = _power_of_two(axis.size)
             self._grow(rows, self._elements(8 if columns else 4))
         else:
-            self._grow(inner, self._elements(16 if volume(rows) < 2 * _ENOUGH_PROGRAMS else 8))
+            self._grow(inner, self._elements(16 if weight(rows) < 2 * _ENOUGH_PROGRAMS else 8))
             self._loop(inner, pieces=1)
         if columns:
             self._share_out(columns[0])
@@ -179,18 +187,24 @@ class _Tiler:
     def _share_out(self, reduced: Sequence[Axis]) -> None:
         """Loops over `reduced`, in as many pieces as it takes to keep the device busy."""
         steps = math.prod(self.splits[axis].blocks for axis in reduced)
-        others = self.tiling.programs // steps
-        pieces = min(_divide_up(_ENOUGH_PROGRAMS, others), volume(reduced) // _LEAST_PER_COPY)
-        is_needless = steps <= _FEW_STEPS or 2 * others >= _ENOUGH_PROGRAMS
-        self._loop(reduced, 1 if is_needless else max(pieces, 1))
+        others = typical(self.tiling.programs) // typical(steps)
+        pieces = 1 if 2 * others >= _ENOUGH_PROGRAMS else _divide_up(_ENOUGH_PROGRAMS, others)
+        if not is_symbolic(steps):
+            pieces = 1 if steps <= _FEW_STEPS else max(min(pieces, volume(reduced) // _LEAST_PER_COPY), 1)
+        self._loop(reduced, pieces)
 
     def _loop(self, axes: Iterable[Axis], pieces: int) -> None:
         for axis in axes:
             split = self.splits[axis]
-            least = _divide_up(split.blocks, pieces)
-            even = (steps for steps in range(least, least * 3 // 2 + 1) if split.blocks % steps == 0)
-            split.steps = next(even, least)
-            pieces = max(pieces // split.pieces, 1)
+            if is_symbolic(split.blocks) or is_symbolic(pieces):
+                split.shares = 1 if 1 in (pieces, split.blocks) else lesser(split.blocks, pieces)
+                split.steps = _divide_up(split.blocks, split.shares)
+            else:
+                least = _divide_up(split.blocks, pieces)
+                even = (steps for steps in range(least, least * 3 // 2 + 1) if split.blocks % steps == 0)
+                split.steps = next(even, least)
+                split.shares = _divide_up(split.blocks, split.steps)
+            pieces //= split.shares
 
 
 def _unit_stride(access: Access) -> list[Axis]:

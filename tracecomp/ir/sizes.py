@@ -60,7 +60,7 @@ class Sizes:
         self.version = 0  # counts the changes to `solved`
         self.solved: dict[int, Polynomial] = {}  # variables that turned out to equal something simpler
         self.equal_by_form = False
-        self.names: dict[str, str] | None = None
+        self.names: dict[Any, str] | None = None
         self._typical: dict[str, Any] = {}
         self._settled = False
         self._values: list[Symbolic] = []
@@ -171,15 +171,6 @@ class Sizes:
         finally:
             self.equal_by_form = False
 
-    @contextlib.contextmanager
-    def naming(self) -> Iterator[dict[str, str]]:
-        """Inside, each expression prints as a short name, for languages other than Python."""
-        self.names = {}
-        try:
-            yield self.names
-        finally:
-            self.names = None
-
     def typical_value(self, text: str) -> Any:
         if text not in self._typical:
             values = {variable.name: _TYPICAL_SIZE + 2 * at for at, variable in enumerate(self.variables)}
@@ -256,7 +247,7 @@ class Symbolic:
 
     def __repr__(self) -> str:
         if (names := self.sizes.names) is not None and self.variables:
-            return names.setdefault(self.text, f"n{len(names)}")
+            return names.setdefault(self, f"n{len(names)}")
         return repr(self.pin()) if self._seen_by_user() else self.text
 
     def __str__(self) -> str:
@@ -426,6 +417,32 @@ def map_symbolic(fn: Callable[[Any], Any], tree: Any) -> Any:
 def in_running_call(tree: Any) -> Any:
     """`tree` with the values that its symbolic numbers have while compiled code runs."""
     return map_symbolic(lambda number: number.sizes.value_now(number.text), tree)
+
+
+def evaluator(numbers: Sequence[Any]) -> Callable[[], Sequence[Any]]:
+    """`in_running_call` for one tuple, with the least overhead on each call."""
+    sizes = next((number.sizes for number in numbers if is_symbolic(number)), None)
+    if sizes is None:
+        return lambda: numbers
+    evaluate = sizes.function("".join(f"{_operand_text(number)}, " for number in numbers))
+    return lambda: evaluate(sizes.current.values)
+
+
+@contextlib.contextmanager
+def naming(sizes: Sizes | None) -> Iterator[dict[Any, str]]:
+    """Inside, each symbolic number prints as a short name, for languages other than Python."""
+    sizes = sizes or Sizes()
+    sizes.names = {}
+    try:
+        yield sizes.names
+    finally:
+        sizes.names = None
+
+
+def lesser(left: Any, right: Any) -> Any:
+    """`min` of two positive integers, one of them symbolic, with no guard."""
+    text = f"min({_operand_text(left)}, {_operand_text(right)})"
+    return (left if is_symbolic(left) else right).sizes.opaque(text, _variables(left, right), 1)
 
 
 def _operand_text(value: Any) -> str:

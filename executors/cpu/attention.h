@@ -1,0 +1,209 @@
+/* Causal attention and its gradient in float32. attention.py builds this file as a source.
+ *
+ * Scores are kept transposed, with a query in each lane, so a softmax never crosses lanes. A block of queries
+ * meets only the keys that the mask leaves. Tensors are [batch, head, position, feature]. Each function
+ * returns nonzero if it ran out of memory or met a number that is not finite. */
+#include "products.h"
+#include "vector.h"
+
+enum { QUERIES = 32 };
+
+struct attention {
+  struct tensor query, key, value, out, logsumexp, cotangent, for_query, for_key, for_value;
+  i64 failed;
+  f64 scale;
+};
+
+INLINE f32 *row_of(const struct tensor *t, i64 batch, i64 head, i64 position) {
+  return t->data + batch * t->stride[0] + head * t->stride[1] + position * t->stride[2];
+}
+
+/* Copies rows to `width` floats each, padded with zeros. Returns their sum. */
+OUTLINE vf32 pack(const struct tensor *t, const f32 *from, i64 rows, f32 *to, i64 width) {
+  vf32 total = {0};
+  for (i64 row = 0; row < rows; row++)
+    for (i64 at = 0; at < width; at += LANES) {
+      vf32 x = load_some(from + row * t->stride[2] + at * t->stride[3], t->stride[3], t->size[3] - at);
+      store_f32(to + row * width + at, x);
+      total += x;
+    }
+  return total;
+}
+
+/* The reverse of `pack`, for a tensor whose features are adjacent. */
+OUTLINE vf32 unpack(const struct tensor *t, f32 *to, i64 rows, const f32 *from, i64 width, f32 factor) {
+  vf32 total = {0};
+  for (i64 row = 0; row < rows; row++)
+    for (i64 at = 0; at < t->size[3]; at += LANES) {
+      vf32 x = load_f32(from + row * width + at) * factor;
+      store_some(to + row * t->stride[2] + at, 1, x, t->size[3] - at);
+      total += x;
+    }
+  return total;
+}
+
+/* Both sizes are multiples of LANES. */
+OUTLINE void transpose(const f32 *from, i64 rows, i64 columns, f32 *to) {
+  for (i64 row = 0; row < rows; row += LANES)
+    for (i64 column = 0; column < columns; column += LANES) {
+      vf32 square[LANES];
+      _Pragma("GCC unroll 16") FOR_LANES(LANES) square[i] = load_f32(from + (row + i) * columns + column);
+      transpose_f32(square);
+      _Pragma("GCC unroll 16") FOR_LANES(LANES) store_f32(to + (column + i) * rows + row, square[i]);
+    }
+}
+
+/* One task's memory, and the queries that it is at. `width` is the padded number of features. */
+struct block {
+  i64 width, batch, head, first, queries, keys;
+  f32 *key, *value, *scores, *rows, *columns;
+  vf32 total; /* of all that was read and written: it is finite only if they are */
+};
+
+INLINE f32 *take(f32 **memory, i64 floats) { return (*memory += floats) - floats; }
+
+static struct block new_block(const struct attention *job, i64 width, f32 **memory) {
+  struct block b = {width};
+  i64 keys = job->key.size[2];
+  b.key = take(memory, keys * width), b.value = take(memory, keys * width);
+  b.scores = take(memory, keys * QUERIES);
+  b.rows = take(memory, QUERIES * width), b.columns = take(memory, QUERIES * width);
+  return b;
+}
+
+static void pack_head(const struct attention *job, struct block *b, i64 batch, i64 head) {
+  b->total += pack(&job->key, row_of(&job->key, batch, head, 0), job->key.size[2], b->key, b->width);
+  b->total += pack(&job->value, row_of(&job->value, batch, head, 0), job->key.size[2], b->value, b->width);
+}
+
+/* The block's part of `t`, as `rows` and transposed as `columns`. */
+static void pack_block(const struct tensor *t, struct block *b, f32 *rows, f32 *columns) {
+  b->total += pack(t, row_of(t, b->batch, b->head, b->first), b->queries, rows, b->width);
+  __builtin_memset(rows + b->queries * b->width, 0, (QUERIES - b->queries) * b->width * sizeof(f32));
+  transpose(rows, QUERIES, b->width, columns);
+}
+
+/* Moves to a block of queries, and leaves its scaled and masked scores in `b->scores`. */
+static void score(const struct attention *job, struct block *b, i64 batch, i64 head, i64 first) {
+  b->batch = batch, b->head = head, b->first = first;
+  b->queries = LESSER(QUERIES, job->query.size[2] - first);
+  b->keys = LESSER(first + b->queries, job->key.size[2]);
+  pack_block(&job->query, b, b->rows, b->columns);
+  multiply(b->keys, QUERIES, job->query.size[3], b->key, b->width, 1, b->columns, QUERIES, b->scores, QUERIES, 0);
+  vf32 scale = splat_f32(job->scale);
+  for (i64 lane = 0; lane < QUERIES; lane += LANES)
+    for (i64 key = 0, keys = b->keys, query = first + lane; key < keys; key++) {
+      f32 *at = b->scores + key * QUERIES + lane;
+      vf32 x = load_f32(at) * scale;
+      store_f32(at, key <= query ? x : select_f32(first_lanes(key - query), splat_f32(-INFINITY), x));
+    }
+}
+
+/* Writes `features` transposed `weights`, times each query's factor, to the block's part of `t`. */
+static void write_product(const struct tensor *t, struct block *b, const f32 *features, const f32 *weights,
+                          const vf32 *factors) {
+  multiply(t->size[3], QUERIES, b->keys, features, 1, b->width, weights, QUERIES, b->columns, QUERIES, 0);
+  for (i64 at = 0; at < t->size[3] * QUERIES; at += LANES)
+    store_f32(b->columns + at, load_f32(b->columns + at) * factors[(u64)at % QUERIES / LANES]);
+  transpose(b->columns, b->width, QUERIES, b->rows);
+  b->total += unpack(t, row_of(t, b->batch, b->head, b->first), b->queries, b->rows, b->width, 1);
+}
+
+static void attend(const struct attention *job, struct block *b) {
+  vf32 factors[QUERIES / LANES];
+  for (i64 lane = 0; lane < QUERIES; lane += LANES) {
+    f32 *start = b->scores + lane, *end = start + b->keys * QUERIES;
+    vf32 peak = splat_f32(-INFINITY), sum = {0};
+    for (f32 *at = start; at < end; at += QUERIES) peak = at_least_f32(load_f32(at), peak);
+    for (f32 *at = start; at < end; at += QUERIES) {
+      vf32 weight = exp_f32(load_f32(at) - peak);
+      store_f32(at, weight);
+      sum += weight;
+    }
+    factors[lane / LANES] = 1 / sum;
+    f32 *kept = row_of(&job->logsumexp, b->batch, b->head, b->first + lane);
+    store_some(kept, job->logsumexp.stride[2], peak + log_f32(sum), b->queries - lane);
+  }
+  write_product(&job->out, b, b->value, b->scores, factors);
+}
+
+static void forward_share(void *shared, int task, int tasks) {
+  struct attention *job = shared;
+  i64 heads = job->query.size[1], group = heads / job->key.size[1], width = round_up(job->query.size[3], TILE_COLUMNS);
+  void *memory = scratch_for(job->key.size[2] * (2 * width + QUERIES) + 2 * QUERIES * width);
+  if (!memory) { job->failed = 1; return; }
+  f32 *next = aligned(memory);
+  struct block b = new_block(job, width, &next);
+  i64 blocks = (job->query.size[2] + QUERIES - 1) / QUERIES, count = job->query.size[0] * heads * blocks;
+  for (i64 item = count * task / tasks, packed = -1; item < count * (task + 1) / tasks; item++) {
+    i64 batch = item / blocks / heads, head = item / blocks % heads, turn = item % blocks;
+    if (packed != item / blocks / group) pack_head(job, &b, batch, head / group);
+    packed = item / blocks / group;
+    /* Early and late blocks alternate, so that any share of a head costs alike. */
+    score(job, &b, batch, head, (turn % 2 ? blocks - 1 - turn / 2 : turn / 2) * QUERIES);
+    attend(job, &b);
+  }
+  if (!all_finite(b.total)) job->failed = 1;
+  __builtin_free(memory);
+}
+
+struct gradients { f32 *for_key, *for_value, *for_scores, *rows, *columns, *out; };
+
+static void pull_back(const struct attention *job, struct block *b, const struct gradients *g) {
+  i64 features = job->query.size[3], width = b->width;
+  vf32 factors[QUERIES / LANES];
+  pack_block(&job->out, b, g->rows, g->out);
+  pack_block(&job->cotangent, b, g->rows, g->columns);
+  multiply(b->keys, QUERIES, features, b->value, width, 1, g->columns, QUERIES, g->for_scores, QUERIES, 0);
+  for (i64 lane = 0; lane < QUERIES; lane += LANES) {
+    const f32 *kept = row_of(&job->logsumexp, b->batch, b->head, b->first + lane);
+    vf32 logsumexp = load_some(kept, job->logsumexp.stride[2], b->queries - lane), mean = {0};
+    for (i64 at = lane; at < features * QUERIES; at += QUERIES)
+      mean = fma_f32(load_f32(g->out + at), load_f32(g->columns + at), mean);
+    f32 *scores = b->scores, *for_scores = g->for_scores;
+    for (i64 at = lane, end = b->keys * QUERIES; at < end; at += QUERIES) {
+      vf32 weight = exp_f32(load_f32(scores + at) - logsumexp);
+      store_f32(scores + at, weight);
+      store_f32(for_scores + at, weight * (load_f32(for_scores + at) - mean));
+    }
+    factors[lane / LANES] = splat_f32(job->scale);
+  }
+  multiply(b->keys, width, b->queries, b->scores, QUERIES, 1, g->rows, width, g->for_value, width, 1);
+  multiply(b->keys, width, b->queries, g->for_scores, QUERIES, 1, b->rows, width, g->for_key, width, 1);
+  write_product(&job->for_query, b, b->key, g->for_scores, factors);
+}
+
+static void backward_share(void *shared, int task, int tasks) {
+  struct attention *job = shared;
+  i64 heads = job->key.size[1], group = job->query.size[1] / heads, keys = job->key.size[2];
+  i64 width = round_up(job->query.size[3], TILE_COLUMNS), count = job->key.size[0] * heads;
+  void *memory = scratch_for(keys * (4 * width + 2 * QUERIES) + 5 * QUERIES * width);
+  if (!memory) { job->failed = 1; return; }
+  f32 *next = aligned(memory);
+  struct block b = new_block(job, width, &next);
+  struct gradients g;
+  g.for_key = take(&next, keys * width), g.for_value = take(&next, keys * width);
+  g.for_scores = take(&next, keys * QUERIES), g.out = take(&next, QUERIES * width);
+  g.rows = take(&next, QUERIES * width), g.columns = take(&next, QUERIES * width);
+  for (i64 item = count * task / tasks; item < count * (task + 1) / tasks; item++) {
+    i64 batch = item / heads, head = item % heads;
+    pack_head(job, &b, batch, head);
+    __builtin_memset(g.for_key, 0, 2 * keys * width * sizeof(f32));
+    for (i64 member = head * group; member < (head + 1) * group; member++)
+      for (i64 first = 0; first < job->query.size[2]; first += QUERIES) {
+        score(job, &b, batch, member, first);
+        pull_back(job, &b, &g);
+      }
+    b.total += unpack(&job->for_key, row_of(&job->for_key, batch, head, 0), keys, g.for_key, width, job->scale);
+    b.total += unpack(&job->for_value, row_of(&job->for_value, batch, head, 0), keys, g.for_value, width, 1);
+  }
+  if (!all_finite(b.total)) job->failed = 1;
+  __builtin_free(memory);
+}
+
+/* It runs backward if the job has a cotangent. */
+int kernel(const struct attention *given) {
+  struct attention job = *given;
+  parallel(job.cotangent.data ? backward_share : forward_share, &job, max_threads());
+  return job.failed;
+}
