@@ -204,6 +204,10 @@ def check(seed, executor):
     """Gives the first difference from eager mode or None, and the jitted function."""
     program = Program(seed)
     eager = program.function()
+    if executor == "triton":
+        from tracecomp.executors.triton.interpreter import InterpretingExecutor
+
+        executor = InterpretingExecutor()
     fast = tracecomp.jit(eager, executors=[executor])
     for call, sizes in enumerate(program.calls):
         want, got = observe(eager, program, call), observe(fast, program, call)
@@ -218,7 +222,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=1000)
-    parser.add_argument("--executor", default="cpu", choices=["cpu", "torch"])
+    parser.add_argument("--executor", default="cpu", choices=["cpu", "torch", "triton"])
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop early after this long")
     options = parser.parse_args()
     counts, reasons, start = collections.Counter(), collections.Counter(), time.monotonic()

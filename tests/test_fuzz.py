@@ -11,8 +11,12 @@ from tracecomp.ops import prims
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-@pytest.mark.parametrize(("executor", "seeds"), [("torch", range(120)), ("cpu", range(120, 130))])
+@pytest.mark.parametrize(
+    ("executor", "seeds"), [("torch", range(200)), ("cpu", range(120, 135)), ("triton", range(120, 135))]
+)
 def test_random_programs_agree_with_eager_mode(executor, seeds):
+    if executor == "triton":
+        pytest.importorskip("triton")
     outcomes = [fuzz.check(seed, executor) for seed in seeds]
     differences = [difference for difference, _ in outcomes if difference]
     assert not differences, "\n\n".join(differences)
@@ -31,6 +35,15 @@ def test_floor_division_has_no_gradient():
 def test_softmax_of_no_integers(fn):
     x = torch.zeros(0, 5, dtype=torch.bool)
     assert_same(jit(lambda x: fn(x, 1))(x), fn(x, 1))
+
+
+def test_a_copy_that_is_returned_before_its_source_has_its_own_memory():
+    def fn(x):
+        total = x.sum(0)
+        return total.clone(), total
+
+    copy, total = jit(fn)(torch.randn(3, 3))
+    assert copy.data_ptr() != total.data_ptr()
 
 
 def test_a_seed_always_gives_the_same_program():

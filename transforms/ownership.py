@@ -57,11 +57,12 @@ def give_own_memory(trace: Trace, owners: Sequence[Proxy], overwritten: Collecti
     Also copies what still has to be read, through a view, when an argument in `overwritten` is written to.
     """
     base, taken, chosen = Bases(trace.bound_symbols), set(trace.args), set()
-    for owner in sorted(dict.fromkeys(owners), key=lambda proxy: base(proxy) is not proxy):
+    owning = set(owners)
+    # In the trace's order, so that none keeps memory that it reaches through an owner which is then copied.
+    for owner in (proxy for bsym in trace.bound_symbols for proxy in bsym.outputs if proxy in owning):
         if base(owner) in taken or _bytes(base(owner)) != _bytes(owner):
             chosen.add(owner)
-        else:
-            taken.add(base(owner))
+        taken.add(base(owner))
     destinations = {p for b in trace.bound_symbols if b.sym in boundary.WRITE_STEPS for p in b.outputs}
     chosen.update(p for p in trace.outputs if base(p) in overwritten and p not in destinations)
     trace = _redefine(trace, chosen, as_copy=True)
