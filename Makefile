@@ -73,4 +73,6 @@ $(STAMP)-%: pyproject.toml | $(BIN)/pip
 	@$(record_install)
 
 # The install replaced any other version of torch, so that version's stamps no longer hold.
-record_install = find $(VENV) -maxdepth 1 -name 'installed-torch-*' ! -name '$(notdir $(STAMP))-*' -delete; touch $@
+# Python is left to compile an editable install itself, and PYTHONDONTWRITEBYTECODE has it do so on each import.
+record_install = $(BIN)/python -m compileall -q tracecomp tracecomp/transforms/ tracecomp/executors/; \
+    find $(VENV) -maxdepth 1 -name 'installed-torch-*' ! -name '$(notdir $(STAMP))-*' -delete; touch $@

@@ -30,6 +30,7 @@ class ClaimLog:
     kernels_built: int = 0  # by a compiler; kernels found in a cache do not count
     replacements: dict[BoundSymbol, Replacement] = field(default_factory=dict)  # of calls, before autodiff
     observers: list[Any] = field(default_factory=list)  # while `check` or `profile` watches
+    anticipated: dict[Any, Any] = field(default_factory=dict)  # builds that were started ahead of their claim
 
     def refuse(self, executor: "Executor", bsym: BoundSymbol, reason: str) -> None:
         self.refusals[Refusal(executor.name, bsym.sym.name, bsym.source, reason)] = None
@@ -55,6 +56,9 @@ class Executor:
     def tune(self, trace: Trace) -> Trace:
         """Runs on forward and backward after every executor's `claim`, when the order of steps is final."""
         return trace
+
+    def anticipate(self, trace: Trace, log: ClaimLog) -> None:
+        """`claim` is likely to get this backward later, so work for it may start in the background."""
 
     def claim(self, trace: Trace, log: ClaimLog) -> Trace:
         """Runs on forward and backward, where what is unclaimed is a primitive or an opaque operator."""

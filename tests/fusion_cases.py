@@ -318,3 +318,26 @@ def writes_that_overlap_their_reads(a, b, c):
     b.copy_(old - old.mean(1, keepdim=True))
     c[1:] = c[:-1] * 2
     return old.sum(0)
+
+
+CHANGING = {
+    "norm": lambda x, w: F.gelu(F.layer_norm(x, (32,), w, w)) + x.shape[1],
+    "softmax along a changing size": lambda x, w: x.transpose(1, 2).softmax(-1) * w.exp().mean(),
+    "concatenation and mean": lambda x, w: torch.cat([x, x[:, :-1].exp()], 1).mean() * w,
+    "loss": lambda x, w: F.cross_entropy((x + w).flatten(0, 1), torch.arange(x.shape[0] * x.shape[1]) % 32),
+}
+
+
+def check_changing_sizes(fn, executor, device, monkeypatch):
+    """Once sizes are symbolic, the executor is given no more regions."""
+    started, start = [], executor.start
+    monkeypatch.setattr(executor, "start", lambda region: started.append(region) or start(region))
+    jitted, counts = tracecomp.jit(fn, executors=[executor], fallback="error"), []
+    for shape in ((3, 5), (4, 7), (2, 3), (5, 16), (2, 300)):
+        args = [torch.randn(size, device=device, requires_grad=True) for size in ((*shape, 32), 32)]
+        with device:
+            results = [each(*args) for each in (jitted, fn)]
+        got, want = ((y, *torch.autograd.grad(y.sin().sum(), args)) for y in results)
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-3)
+        counts.append(len(started))
+    assert counts[0] < counts[1] == counts[-1]

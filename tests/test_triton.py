@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from fusion_cases import CASES, INTEGERS, SPECIAL, Case, check, fusions
+from fusion_cases import CASES, CHANGING, INTEGERS, SPECIAL, Case, check, check_changing_sizes, fusions
 from random_programs import build_trace, claim, compare, random_program, run
 from triton_support import DEVICE, ON_GPU, compile_all, moved, needs_gpu, new_executor, on_device
 
@@ -322,25 +322,6 @@ jitted(x, labels + 9).item()
     assert "good" in result.stdout and result.returncode and "Target is out of bounds" in result.stderr
 
 
-@pytest.mark.parametrize(
-    "fn",
-    [
-        lambda x, w: F.gelu(F.layer_norm(x, (32,), w, w)) + x.shape[1],
-        lambda x, w: (x * w).transpose(1, 2).softmax(-1),
-        lambda x, w: torch.cat([x, x[:, :-1].exp()], 1).mean() * w,
-        lambda x, w: F.cross_entropy((x + w).flatten(0, 1), torch.arange(x.shape[0] * x.shape[1]) % 32),
-    ],
-    ids=["norm", "softmax along a changing size", "concatenation and mean", "loss"],
-)
-def test_a_new_size_builds_no_kernel(fn, executor, monkeypatch):
-    started, start_kernel = [], executor.start_kernel
-    monkeypatch.setattr(executor, "start_kernel", lambda *args: started.append(args) or start_kernel(*args))
-    jitted, counts = tracecomp.jit(fn, executors=[executor], fallback="error"), []
-    for shape in ((3, 5), (4, 7), (2, 3), (5, 16), (2, 300)):
-        args = [torch.randn(size, device=DEVICE, requires_grad=True) for size in ((*shape, 32), 32)]
-        with DEVICE:
-            results = [each(*args) for each in (jitted, fn)]
-        got, want = ((y, *torch.autograd.grad(y.sin().sum(), args)) for y in results)
-        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-3)
-        counts.append(len(started))
-    assert counts[0] < counts[1] == counts[-1]
+@pytest.mark.parametrize("name", CHANGING)
+def test_a_new_size_builds_no_kernel(name, executor, monkeypatch):
+    check_changing_sizes(CHANGING[name], executor, DEVICE, monkeypatch)

@@ -1,14 +1,17 @@
 """tracecomp: a trace-and-transform compiler for PyTorch that behaves as eager mode does."""
 
-from tracecomp.report import CheckFailed, check, dataflow, diff, explain, memory_plot, overview, profile
-from tracecomp.runtime.api import jit
-from tracecomp.runtime.budget import BudgetError
-from tracecomp.runtime.function import CompileError
-from tracecomp.runtime.gradients import grad, value_and_grad, vjp
-from tracecomp.runtime.history import last_backward_traces, last_prologue_traces, last_traces, stats
-from tracecomp.transforms.autocast import Autocast
-from tracecomp.transforms.offload import Offload
-from tracecomp.transforms.quantize import Int8Weights
+from tracecomp.collector import collector_paused
+
+with collector_paused():
+    from tracecomp.report import CheckFailed, check, dataflow, diff, explain, memory_plot, overview, profile
+    from tracecomp.runtime.api import jit
+    from tracecomp.runtime.budget import BudgetError
+    from tracecomp.runtime.function import CompileError
+    from tracecomp.runtime.gradients import grad, value_and_grad, vjp
+    from tracecomp.runtime.history import last_backward_traces, last_prologue_traces, last_traces, stats
+    from tracecomp.transforms.autocast import Autocast
+    from tracecomp.transforms.offload import Offload
+    from tracecomp.transforms.quantize import Int8Weights
 
 __all__ = [
     "Autocast",

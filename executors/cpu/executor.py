@@ -26,8 +26,10 @@ class CpuExecutor(LoopExecutor):
     takes_symbolic_sizes = True
 
     def claim(self, trace: Trace, log: ClaimLog) -> Trace:
-        trace = use_handwritten_kernels(widen_emulated_halves(fuse_vector_products(trace)))
-        return super().claim(rewrite_library_calls(trace), log)
+        return super().claim(_rewritten(trace), log)
+
+    def anticipate(self, trace: Trace, log: ClaimLog) -> None:
+        super().anticipate(_rewritten(trace), log)
 
     def choose_layouts(self, trace: Trace) -> Trace:
         return tune_for_inference(trace)
@@ -52,6 +54,10 @@ class CpuExecutor(LoopExecutor):
             return Fused(launch, program.source, library.built, exact_strides=True)
 
         return finish
+
+
+def _rewritten(trace: Trace) -> Trace:
+    return rewrite_library_calls(use_handwritten_kernels(widen_emulated_halves(fuse_vector_products(trace))))
 
 
 _Allocator = tuple[Callable[..., torch.Tensor], str]  # with its arguments, as Python

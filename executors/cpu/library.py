@@ -78,7 +78,7 @@ def _suits_winograd(bsym: BoundSymbol) -> bool:
 
 
 def tune_for_inference(trace: Trace) -> Trace:
-    """Winograd's method rounds neighbours differently, which before a backward would break ties in pooling."""
+    """Winograd's method rounds neighbours differently. Before a backward that would break ties."""
     trace = use_channels_last(trace, _suits_winograd)
     return _with_symbols(trace, lambda bsym: _WINOGRAD if _suits_winograd(bsym) else None)
 

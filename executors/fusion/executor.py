@@ -62,7 +62,7 @@ class FusionExecutor(Executor):
         """Override this to compile in the background: all regions start before any result is asked for."""
         return lambda: self.compile(region)
 
-    def claim(self, trace: Trace, log: ClaimLog) -> Trace:
+    def _partition(self, trace: Trace, log: ClaimLog) -> tuple[list[Any], dict[Region, Hashable]]:
         def accepts(bsym: BoundSymbol) -> bool:
             if bsym.sym.executor is not None or bsym.sym.kind is Kind.CALL:
                 return False
@@ -72,9 +72,15 @@ class FusionExecutor(Executor):
             return reason is None
 
         steps = partition(trace, accepts, self.max_region_size)
-        keys = {step: step.key() for step in steps if isinstance(step, Region)}
+        return steps, {step: step.key() for step in steps if isinstance(step, Region)}
+
+    def claim(self, trace: Trace, log: ClaimLog) -> Trace:
+        steps, keys = self._partition(trace, log)
         distinct = {key: region for region, key in keys.items()}
-        started = {key: self._start(region, log) for key, region in distinct.items()}
+        started = {
+            key: log.anticipated.pop((self, key), None) or self._start(region, log)
+            for key, region in distinct.items()
+        }
         symbols: dict[Hashable, Symbol] = {}
         failures: list[str] = []
         for key, region in distinct.items():
@@ -173,6 +179,11 @@ class LoopExecutor(FusionExecutor):
         if bsym.sym in (prims.copy, prims.copy_) and layout.overlaps_itself(target.shape, target.strides):
             return "it writes to overlapping memory"
         return None
+
+    def anticipate(self, trace: Trace, log: ClaimLog) -> None:
+        for region, key in self._partition(trace, log)[1].items():
+            if (self, key) not in log.anticipated:
+                log.anticipated[self, key] = self.start(region)
 
     def start(self, region: Region) -> Callable[[], Fused]:
         return self.start_kernel(lower(region, self.limits), region)

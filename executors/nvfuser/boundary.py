@@ -12,10 +12,11 @@ from torch import Tensor, dtype
 
 from tracecomp.executors.fusion import Region
 from tracecomp.ir import BoundSymbol, Builder, Kind, Proxy, Shape, layout
+from tracecomp.ir.sizes import evaluator
 from tracecomp.ops import prims
 from tracecomp.transforms.dce import live_part
 
-Execute = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+Execute = Callable[[Sequence[Tensor | int]], Sequence[Tensor]]
 
 
 class _Place(NamedTuple):
@@ -81,24 +82,28 @@ class Boundary:
                 found, skipped_casts = proxy, list(casts)
         return functools.reduce(prims.convert, skipped_casts, found)
 
-    def around(self, execute: Execute) -> Callable[..., Sequence[Tensor]]:
-        """The function for the region, given the one for `inner`."""
+    def around(self, execute: Execute, sizes: Sequence[int]) -> Callable[..., Sequence[Tensor]]:
+        """The function for the region, given the one for `inner`, which also takes `sizes`."""
+        numbers = evaluator(sizes)
         readers = [self._reader(proxy) for proxy in self.inner.inputs]
         pairs = enumerate(zip(self.region.outputs, self.inner.outputs))
         reshaped = [
-            (place, outer.shape, outer.strides) for place, (outer, inner) in pairs if outer is not inner
+            (place, evaluator(outer.shape), evaluator(outer.strides))
+            for place, (outer, inner) in pairs
+            if outer is not inner
         ]
 
         def run(*tensors: Tensor) -> Sequence[Tensor]:
-            results = list(execute([read(tensors) for read in readers]))
+            results = list(execute([*[read(tensors) for read in readers], *numbers()]))
             for place, shape, strides in reshaped:
-                results[place] = results[place].as_strided(shape, strides)
+                results[place] = results[place].as_strided(shape(), strides())
             return results
 
         return run
 
     def _reader(self, proxy: Proxy) -> Callable[[Sequence[Tensor]], Tensor]:
-        (argument, offset), shape, strides = self.places[proxy], distinct_shape(proxy), proxy.strides
-        if proxy is self.region.inputs[argument] and shape == proxy.shape:
-            return lambda tensors: tensors[argument]
-        return lambda ts: ts[argument].as_strided(shape, strides, ts[argument].storage_offset() + offset)
+        at, offset = self.places[proxy]
+        if proxy is self.region.inputs[at] and distinct_shape(proxy) == proxy.shape:
+            return lambda tensors: tensors[at]
+        shape, strides, start = map(evaluator, (distinct_shape(proxy), proxy.strides, (offset,)))
+        return lambda ts: ts[at].as_strided(shape(), strides(), ts[at].storage_offset() + start()[0])

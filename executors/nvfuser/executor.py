@@ -9,11 +9,13 @@ from torch import Tensor
 
 from tracecomp.executors.base import logger
 from tracecomp.executors.fusion import Fused, FusionExecutor, FusionFailed, Region
+from tracecomp.executors.fusion.specialize import sizes_of
 from tracecomp.executors.nvfuser import support
 from tracecomp.executors.nvfuser.boundary import Boundary, Execute
 from tracecomp.executors.nvfuser.translate import FUNCTION, translate
 from tracecomp.ir import BoundSymbol, Proxy, layout
 from tracecomp.ir.printer import define
+from tracecomp.ir.sizes import Sizes, hints, naming
 
 try:
     import nvfuser_direct
@@ -42,6 +44,7 @@ def fill(definition: Any, source: str) -> Any:
 class NvFuserExecutor(FusionExecutor):
     max_region_size = 200  # The segmenter's time grows faster than a region does.
     device_type = "cuda"
+    takes_symbolic_sizes = True
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -55,12 +58,17 @@ class NvFuserExecutor(FusionExecutor):
         return functools.partial(fill(nvfuser_direct.FusionDefinition(), source).execute, device=device.index)
 
     def compile(self, region: Region) -> Fused:
-        boundary, device = Boundary(region), region.outputs[0].device
-        source, misses = translate(boundary.inner), self._prepared.cache_info().misses
+        sizes, device = sizes_of(region) or Sizes(), region.outputs[0].device
+        misses = self._prepared.cache_info().misses
+        with sizes.by_form(), naming(sizes) as names:
+            boundary = Boundary(region)
+            source = translate(boundary.inner, names)
         try:
-            run = boundary.around(self._prepared(source, device))
+            with sizes.by_form():
+                run = boundary.around(self._prepared(source, device), list(names))
             # nvFuser builds on the first call, and a failure must show while torch can still take over.
-            run(*_zeros(region.inputs, device))
+            values = [sizes.hint_of(variable.name) for variable in sizes.variables]
+            sizes.call_with(values, run, *_zeros(region.inputs, device))
         except Exception as error:
             logger.debug("%s\n%s", error, source)
             raise FusionFailed(f"nvFuser failed: {_first_line(error)}") from error
@@ -73,9 +81,10 @@ def _first_line(error: Exception) -> str:
 
 def _zeros(proxies: Sequence[Proxy], device: torch.device) -> list[Tensor]:
     """Tensors that fit `proxies`, all on the memory that the largest needs."""
-    sizes = [layout.extent(proxy.shape, proxy.strides) * proxy.dtype.itemsize for proxy in proxies]
+    layouts = [(hints(proxy.shape), hints(proxy.strides)) for proxy in proxies]
+    sizes = [layout.extent(*each) * proxy.dtype.itemsize for each, proxy in zip(layouts, proxies)]
     memory = torch.zeros(max(sizes, default=0) // 8 + 1, dtype=torch.int64, device=device)
-    return [memory.view(proxy.dtype).as_strided(proxy.shape, proxy.strides) for proxy in proxies]
+    return [memory.view(proxy.dtype).as_strided(*each) for each, proxy in zip(layouts, proxies)]
 
 
 nvfuser_executor = NvFuserExecutor("nvfuser")

@@ -1,7 +1,7 @@
 """Prints a region as the Python function that fills in its FusionDefinition. That text is what runs."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from tracecomp.executors.nvfuser import patterns
 from tracecomp.executors.nvfuser.boundary import distinct_shape
 from tracecomp.executors.nvfuser.support import DTYPES, POINTWISE, REDUCTIONS
 from tracecomp.ir import BoundSymbol, Kind, Proxy, Shape, Symbol, layout
+from tracecomp.ir.sizes import is_symbolic, typical
 from tracecomp.ops import prims
 from tracecomp.ops.dtypes import HALVES, Number, rounded
 
@@ -40,6 +41,8 @@ def _data_type(dtype: torch.dtype) -> _Text:
 
 
 def _scalar(number: Number, dtype: torch.dtype) -> _Text:
+    if is_symbolic(number):
+        return _Text(repr(number))
     number = rounded(number, dtype)
     literal = repr(number) if math.isfinite(number) else f"float('{number}')"
     return _Text(f"fd.define_scalar({literal}, {_data_type(dtype)})")
@@ -49,9 +52,34 @@ def _widens(bsym: BoundSymbol) -> bool:
     return bsym.sym is prims.convert and bsym.output.dtype.itemsize > bsym.args[0].dtype.itemsize
 
 
-def translate(region: Region) -> str:
-    """The text depends on no proxy's name, so that equal regions have equal texts."""
-    return _Translator(region).run()
+def _broadcast(*shapes: Shape) -> list[int]:
+    return [next((size for size in sizes if size != 1), 1) for sizes in zip(*shapes)]
+
+
+def _symbolic_layout(shape: Shape, strides: Shape) -> str:
+    """A dimension counts as contiguous only if it is so for all sizes."""
+    order = sorted(
+        range(len(shape)), key=lambda dim: -typical(strides[dim]) if shape[dim] != 1 else -math.inf
+    )
+    contiguity: list[bool | None] = []
+    expected = 1
+    for dim in reversed(order):
+        contiguity.insert(0, None if shape[dim] == 1 else strides[dim] == expected)
+        expected = expected if shape[dim] == 1 else strides[dim] * shape[dim]
+    ranks = [len(order) - 1 - order.index(dim) for dim in range(len(order))]
+    sizes = [-1 if is_symbolic(size) else size for size in shape]
+    return f"shape={sizes}, contiguity={contiguity}, stride_order={ranks}"
+
+
+def translate(region: Region, names: Mapping[int, str] | None = None) -> str:
+    """The text depends on no proxy's name, so that equal regions have equal texts.
+
+    `names` fills with the symbolic sizes as they are printed. They are the inputs that follow the tensors.
+    """
+    lines = _Translator(region).run()
+    scalars = [f"{name} = fd.define_scalar(dtype=DataType.Int)" for name in (names or {}).values()]
+    lines[len(region.inputs) : len(region.inputs)] = scalars
+    return "\n    ".join([f"def {FUNCTION}(fd):", *lines]) + "\n"
 
 
 class _Translator:
@@ -72,7 +100,7 @@ class _Translator:
             **dict.fromkeys((prims.alias, prims.expand, prims.copy), lambda a, *_: self._read(a)),
         }
 
-    def run(self) -> str:
+    def run(self) -> list[str]:
         for proxy in self.region.inputs:
             self.values[proxy] = self._input(proxy)
         for bsym in self.region.bound_symbols:
@@ -80,7 +108,7 @@ class _Translator:
                 self.values[bsym.output] = self._step(bsym)
         for proxy in self.region.outputs:
             self._output(proxy)
-        return "\n    ".join([f"def {FUNCTION}(fd):", *self.lines]) + "\n"
+        return self.lines
 
     def _read(self, proxy: Proxy) -> _Value:
         """Each use gets a widening cast of its own: nvFuser's segmenter can fail on one that has many."""
@@ -101,9 +129,11 @@ class _Translator:
 
     def _input(self, proxy: Proxy) -> _Value:
         shape = distinct_shape(proxy)
-        sizes = f"sizes={list(shape)}, strides={list(proxy.strides)}"
-        definition = f"fd.define_tensor({sizes}, dtype={_data_type(proxy.dtype)}, static_sizes=True)"
-        return self._assign(definition, shape, proxy.dtype)
+        if any(map(is_symbolic, (*shape, *proxy.strides))):
+            sizes = _symbolic_layout(shape, proxy.strides)
+        else:
+            sizes = f"sizes={list(shape)}, strides={list(proxy.strides)}, static_sizes=True"
+        return self._assign(f"fd.define_tensor({sizes}, dtype={_data_type(proxy.dtype)})", shape, proxy.dtype)
 
     def _output(self, proxy: Proxy) -> None:
         """Ends with a selection that changes nothing. After a view, nvFuser would split the region into a
@@ -141,7 +171,7 @@ class _Translator:
 
     def _pointwise(self, op: str, *operands: _Value | _Text, dtype: torch.dtype) -> _Value:
         shapes = [operand.shape for operand in operands if isinstance(operand, _Value)]
-        return self._call(op, *operands, shape=[max(sizes) for sizes in zip(*shapes)], dtype=dtype)
+        return self._call(op, *operands, shape=_broadcast(*shapes), dtype=dtype)
 
     def _cast(self, a: _Value, dtype: torch.dtype) -> _Value:
         if (a.dtype in HALVES or dtype in HALVES) and torch.float32 not in (a.dtype, dtype):
@@ -232,7 +262,7 @@ class _Translator:
             return source
         for op, bound in (("maximum", 0), ("minimum", a.shape[dim] - 1)):
             positions = self._pointwise(op, positions, _scalar(bound, torch.int64), dtype=torch.int64)
-        shape = [max(sizes) for sizes in zip(source.shape, positions.shape)]
+        shape = _broadcast(source.shape, positions.shape)
         shape[dim] = positions.shape[dim]
         return self._call("take_along_axis", source, positions, dim, shape=shape, dtype=a.dtype)
 
@@ -241,10 +271,15 @@ def _matching_runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     """The shortest runs of dimensions that hold the same elements on both sides of a reshape."""
     left, right = ([dim for dim, size in enumerate(shape) if size != 1] for shape in (old, new))
     runs = []
-    while left:
-        old_dims, new_dims = [left.pop()], [right.pop()]
-        while excess := math.prod(old[dim] for dim in old_dims) - math.prod(new[dim] for dim in new_dims):
-            shorter, rest = (new_dims, right) if excess > 0 else (old_dims, left)
+    while left or right:
+        old_dims: list[int] = []
+        new_dims: list[int] = []
+        excess = 0
+        while (left or right) and (excess != 0 or not old_dims):
+            shorter, rest = (
+                (new_dims, right) if not left or (right and typical(excess) > 0) else (old_dims, left)
+            )
             shorter.append(rest.pop())
+            excess = math.prod(old[dim] for dim in old_dims) - math.prod(new[dim] for dim in new_dims)
         runs.append((old_dims, new_dims))
     return runs

@@ -11,7 +11,7 @@ import os
 import nvfuser_direct
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from tracecomp.executors.nvfuser.executor import NvFuserExecutor, fill
 from tracecomp.ops import prims
@@ -112,7 +112,7 @@ class _OnCpu(TorchDispatchMode):
 
 def evaluate(definition, inputs, like):
     outputs = [_Disguised(torch.zeros(tensor.shape, dtype=tensor.dtype)) for tensor in like]
-    inputs = [_Disguised(tensor.detach()) for tensor in inputs]
+    inputs = tree_map_only(torch.Tensor, lambda tensor: _Disguised(tensor.detach()), inputs)
     with _OnCpu() as mode:
         nvfuser_direct.validate_with_auto_inferred_outputs(definition.fusion, outputs, inputs)
     return mode.results
@@ -126,20 +126,24 @@ class _OnMeta(TorchDispatchMode):
         return operator(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
 
 
-def build(source, inputs, architecture):
+def _on_meta(tensor):
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def build(definition, inputs, architecture):
     """Builds and pretends to launch the kernels. Returns the meta outputs and the number of launches."""
     mock.mock_set_architecture(architecture)
     before = mock.mock_launches()
     mock.mock_meta_is_cuda(True)
     try:
-        inputs = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in inputs]
+        inputs = tree_map_only(torch.Tensor, _on_meta, inputs)
         with _OnMeta():
-            outputs = fill(nvfuser_direct.FusionDefinition(), source).execute(inputs, device=0)
+            outputs = definition.execute(inputs, device=0)
     finally:
         mock.mock_meta_is_cuda(False)
     launches = mock.mock_launches() - before
     assert not launches or mock.mock_loaded_architecture() == architecture
-    storages = [tensor.untyped_storage() for tensor in (*inputs, *outputs)]
+    storages = [tensor.untyped_storage() for tensor in (*inputs, *outputs) if torch.is_tensor(tensor)]
     assert len(set(map(id, storages))) == len(storages), "an output is not new memory"
     return outputs, launches
 
@@ -153,13 +157,15 @@ class OfflineExecutor(NvFuserExecutor):
         self.launches = {}  # by source
 
     def prepare(self, source, device):
-        definition, allocated = nvfuser_direct.FusionDefinition(), []
+        definition, by_shapes = nvfuser_direct.FusionDefinition(), {}
+        real = {each: fill(nvfuser_direct.FusionDefinition(), source) for each in self.architectures}
         definition.ops = _EvaluableOperators()
         fill(definition, source)
 
         def execute(inputs):
+            allocated = by_shapes.setdefault(tuple(getattr(each, "shape", each) for each in inputs), [])
             if not allocated:
-                builds = [build(source, inputs, architecture) for architecture in self.architectures]
+                builds = [build(real[each], inputs, each) for each in self.architectures]
                 allocated[:], self.launches[source] = builds[-1]
             results = []
             for values, like in zip(evaluate(definition, inputs, allocated), allocated, strict=True):

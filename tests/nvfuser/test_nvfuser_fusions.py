@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from fusion_cases import CASES, check, fusions
+from fusion_cases import CASES, CHANGING, check, check_changing_sizes, fusions
 from random_programs import build_trace, claim, compare, opaque, random_program
 
 import tracecomp
@@ -47,6 +47,11 @@ def agree(fn, *tensors):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_case(case):
     check(case, executors=[executor], device=DEVICE)
+
+
+@pytest.mark.parametrize("name", CHANGING)
+def test_one_definition_serves_every_size(name, monkeypatch):
+    check_changing_sizes(CHANGING[name], executor, DEVICE, monkeypatch)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])

@@ -20,7 +20,7 @@ CompileAgain = Callable[[Trace, Sequence[Proxy]], Callable[..., Any]]
 class Bridge:
     def __init__(self, node: Node, compile_again: CompileAgain) -> None:
         self.node, self.compile_again = node, compile_again
-        self.forward = node.passes.lower(node.history)
+        self.forward = node.lowered_forward()
         self.saved_types = [(proxy.shape, proxy.strides, proxy.dtype) for proxy in node.saved]
         self._derived: dict[Any, Callable[..., Any]] = {}
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tracecomp import torch_internals
+from tracecomp.collector import collector_paused
 from tracecomp.executors.base import ClaimLog, logger
 from tracecomp.executors.foreign import is_users_mistake
 from tracecomp.ir import InvalidTrace, SourceLine
@@ -21,7 +22,6 @@ from tracecomp.runtime import progress
 from tracecomp.runtime.budget import BudgetError
 from tracecomp.runtime.call_mode import CallMode, current_mode
 from tracecomp.runtime.options import Options
-from tracecomp.runtime.passes import collector_paused
 from tracecomp.runtime.pipeline import Entry, compile_recording
 from tracecomp.tracer import Raised, Untraceable, is_recording, record
 from tracecomp.tracer.dynamic import SizeHistory

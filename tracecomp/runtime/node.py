@@ -153,17 +153,24 @@ class Node:
         seeds = {proxy: strides for proxy, strides in zip(self._seeded, pattern) if strides is not None}
         return self._assemble(self._differentiate(seeds))
 
+    def _runnable(self, backward: Backward) -> Trace:
+        whole, owners = backward.differentiable, []
+        # A cotangent may pass through as it is, as in eager mode.
+        base, passing = Bases(whole.bound_symbols), set(whole.args[len(self.saved) :])
+        for gradient in whole.outputs:
+            owners += [] if base(gradient) in passing else [gradient]
+            passing.discard(base(gradient))
+        return give_own_memory(backward.history[-1], owners, ()).replace(boxed=True)
+
+    def lowered_forward(self) -> Callable[..., Any]:
+        """The usual backward's kernels build at the same time."""
+        self.passes.anticipate(self._runnable(self.backwards[self.usual_pattern]))
+        return self.passes.lower(self.history)
+
     def lowered(self, backward: Backward) -> Callable[[list[Any]], Any]:
         with self._lock:
             if backward.run is None:
-                history, whole = list(backward.history), backward.differentiable
-                # A cotangent may pass through as it is, as in eager mode.
-                base, passing = Bases(whole.bound_symbols), set(whole.args[len(self.saved) :])
-                owners = []
-                for gradient in whole.outputs:
-                    owners += [] if base(gradient) in passing else [gradient]
-                    passing.discard(base(gradient))
-                history[-1] = give_own_memory(history[-1], owners, ()).replace(boxed=True)
+                history = [*backward.history[:-1], self._runnable(backward)]
                 backward.run = self.passes.lower(history)
                 backward.history = history
             return backward.run

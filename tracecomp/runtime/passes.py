@@ -2,13 +2,13 @@
 
 import collections
 import contextlib
-import gc
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tracecomp.collector import collector_paused
 from tracecomp.executors.base import ClaimLog, Executor, logger
 from tracecomp.executors.foreign import blaming, is_foreign
 from tracecomp.ir import InvalidTrace, Trace, verify
@@ -18,18 +18,6 @@ from tracecomp.runtime.observe import observable
 from tracecomp.transforms.base import Transform
 from tracecomp.transforms.cleanup import drop_gradient_marks, free_after_last_use
 from tracecomp.transforms.flatten import to_primitives
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Compiling makes many objects and few cycles, and each full collection walks the user's whole heap."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @dataclass
@@ -72,13 +60,17 @@ class Passes:
             verify(trace.replace(name=name))
         return self.keep(history, name, trace)
 
+    def anticipate(self, trace: Trace) -> None:
+        """Starts the builds that `lower` will ask for. Only the first executor's regions are known."""
+        if not self.transforms and self.sizes is None:
+            with self.timed(f"{self.executors[0].name} executor"):
+                self.executors[0].anticipate(_primitives(trace), self.log)
+
     def lower(self, history: list[Trace]) -> Callable[..., Any]:
         """From primitives to the function that runs."""
         for transform in self.transforms:
             self.run(history, transform.name, transform.transform_after_autodiff, transform)
-        trace = history[-1]
-        history.append(drop_gradient_marks(trace.replace(bound_symbols=to_primitives(trace.bound_symbols))))
-        del history[-2]
+        history[-1] = _primitives(history[-1])
         for executor in self.executors:
             self.run(history, f"{executor.name} executor", lambda t: executor.claim(t, self.log), executor)  # noqa: B023
         for executor in self.executors:
@@ -86,6 +78,10 @@ class Passes:
         trace = self.run(history, "free after last use", free_after_last_use)
         with self.timed("print"):
             return observable(trace, self.log.observers)
+
+
+def _primitives(trace: Trace) -> Trace:
+    return drop_gradient_marks(trace.replace(bound_symbols=to_primitives(trace.bound_symbols)))
 
 
 def _check_signature(name: str, before: Trace, after: object) -> None:
