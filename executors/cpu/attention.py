@@ -34,7 +34,7 @@ def _succeeds(operands: Sequence[Tensor], results: Sequence[Tensor | None], scal
     query, key, value = operands
     fits = key.shape == value.shape and key.shape[::3] == query.shape[::3]
     scale = query.shape[3] ** -0.5 if scale is None else float(scale)
-    if not (fits and suits(*operands, causal=True)) or query.shape[1] % key.shape[1] or not scale > 0:
+    if not (fits and suits(query, key, value, causal=True)) or query.shape[1] % key.shape[1] or not scale > 0:
         return False
     return kernel.succeeds([*operands, *results], 0, scale)
 

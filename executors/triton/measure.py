@@ -46,7 +46,7 @@ class PlanningExecutor(TritonExecutor):
         return super().claim(trace, log)
 
     def start_kernel(self, kernel: Kernel, region: Region) -> Callable[[], Fused]:
-        launches = generate(kernel, region.name, Tuning())
+        launches = generate(kernel, region.name, None, Tuning())
         compute = through_torch(region.inputs, region.bound_symbols, tuple(region.outputs), self._trace)
 
         def run(*inputs: Tensor) -> Sequence[Tensor]:

@@ -162,7 +162,7 @@ def test_equal_regions_share_one_definition():
 @pytest.mark.parametrize(
     ("fn", "forward", "backward"),
     [
-        (lambda x, w: (F.gelu(x + w), x.exp() * w), 1, 1),
+        (lambda x, w: (F.gelu(x + w), x.exp() * w), 1, 2),  # The second sums the gradient of `w`.
         (lambda x, w: F.layer_norm(x, (1024,), w, w), 1, 2),
         (lambda x, w: (x * w).softmax(-1), 1, 2),
     ],
