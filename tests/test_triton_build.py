@@ -134,3 +134,21 @@ def test_launches_reach_the_driver_with_their_device_stream_and_alignment(tmp_pa
     command = [sys.executable, "-W", "error:tracecomp", folder / "launch.py"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_build_that_another_thread_interrupted_is_tried_again(monkeypatch):
+    executor, real = InterpretingExecutor(), build.triton.compile
+    tracecomp.jit(lambda x: x * 3, executors=[executor])(torch.ones(4))
+    failures = [
+        SystemError("recursion depth mismatch"),
+        build.CompilationError(None, None, "the same, wrapped"),
+    ]
+
+    def flaky(*args, **options):
+        if failures:
+            raise failures.pop()
+        return real(*args, **options)
+
+    monkeypatch.setattr(build.triton, "compile", flaky)
+    compile_all(executor.interpreter.launches, architectures=[90])
+    assert not failures

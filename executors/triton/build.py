@@ -13,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import triton
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, CompilationError
 
 from tracecomp.executors.triton.generator import ALIGNMENT, Launch
 
@@ -49,10 +49,14 @@ def compile_launch(launch: Launch, target: Any, misaligned: frozenset[int] = fro
     source = ASTSource(getattr(load(launch.source), launch.name), launch.signature, {}, hints)
     options = _OPTIONS | {"num_warps": launch.warps, "debug": launch.has_checks}
     start = time.time()
-    try:
-        kernel = triton.compile(source, target=target, options=options)
-    except SystemError:  # In some releases of Python, `ast.parse` fails if another thread interrupts it.
-        kernel = triton.compile(source, target=target, options=options)
+    for tries_left in (2, 1, 0):
+        try:
+            kernel = triton.compile(source, target=target, options=options)
+            break
+        # In some releases of Python, `ast.parse` fails if another thread interrupts it. Triton may wrap that.
+        except (SystemError, CompilationError):
+            if not tries_left:
+                raise
     return Binary(kernel, any(os.path.getmtime(path) >= start for path in kernel.metadata_group.values()))
 
 

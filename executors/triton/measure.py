@@ -36,10 +36,14 @@ class PlanningExecutor(TritonExecutor):
     """Lists the launches that CPU tensors of any size would get, and lets torch compute the results."""
 
     device_type = "cpu"
+    takes_symbolic_sizes = False
 
     def __init__(self) -> None:
         super().__init__()
         self.launched: list[Launch] = []
+
+    def anticipate(self, trace: Trace, log: ClaimLog) -> None:
+        """Nothing is built, so nothing starts early."""
 
     def claim(self, trace: Trace, log: ClaimLog) -> Trace:
         self._trace = trace
