@@ -324,6 +324,7 @@ CHANGING = {
     "norm": lambda x, w: F.gelu(F.layer_norm(x, (32,), w, w)) + x.shape[1],
     "softmax along a changing size": lambda x, w: x.transpose(1, 2).softmax(-1) * w.exp().mean(),
     "concatenation and mean": lambda x, w: torch.cat([x, x[:, :-1].exp()], 1).mean() * w,
+    "two split reductions in turn": lambda x, w: x.flatten(0, 1).var(0) * w,
     "loss": lambda x, w: F.cross_entropy((x + w).flatten(0, 1), torch.arange(x.shape[0] * x.shape[1]) % 32),
 }
 

@@ -240,3 +240,5 @@ class Limits:
     # Whether a little work joins the large stage that reads it, where it can. That saves a launch, but the
     # work is then done row by row, not in vectors.
     fewest_stages: bool = False
+    # Whether a later stage may reuse a dead temporary. Not for a target that reorders or rewrites stages.
+    reuses_temporaries: bool = True

@@ -39,7 +39,8 @@ def lower(region: Region, limits: Limits) -> Kernel:
         nests = Nests(region, repeated)
         groups = schedule(nests, limits)
         users = _users(groups)
-    homes = _share_memory({buffer: stages for buffer, stages in users.items() if len(stages) > 1})
+    carried = {buffer: stages for buffer, stages in users.items() if len(stages) > 1}
+    homes = _share_memory(carried) if limits.reuses_temporaries else {buffer: buffer for buffer in carried}
     inside = {buffer for buffer in users if buffer not in homes}
     stages = [_StageBuilder(group, inside, homes, limits).build() for group in groups]
 

@@ -80,7 +80,7 @@ def _divide_up(total: int, part: int) -> int:
 
 
 def _power_of_two(size: int) -> int:
-    return 1 << (typical(size) - 1).bit_length()
+    return 1 << ((max(typical(size), _WARP) if is_symbolic(size) else size) - 1).bit_length()
 
 
 def choose_tiling(stage: Stage, tuning: Tuning) -> Tiling:
