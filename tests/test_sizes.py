@@ -42,6 +42,7 @@ GENERAL = {
     "reshapes": lambda x: x.reshape(-1, 2, 4).transpose(1, 2).flatten(1).view(x.size(0), x.size(1), 8),
     "slices": lambda x: x[:, -1] + x[:, : x.shape[1], None].sum((1, 2)) + x[-1, 0],
     "concatenation": lambda x: torch.cat([x, x.exp()], 1).softmax(1),
+    "differences": lambda x: x.diff(dim=1, prepend=x[:, :1] - 1).cumsum(1) + (x > 0).diff().any(),
     "factories": lambda x: x * torch.arange(x.shape[1])[:, None] + x.new_full((x.shape[0], 1, 1), x.shape[1]),
     "matrix products": lambda x: F.linear(x @ x.mT @ x, torch.ones(3, 8)).tanh(),
     "attention": lambda x: F.scaled_dot_product_attention(*[x[:, None]] * 3, is_causal=True),

@@ -131,6 +131,15 @@ def _narrow(input: Tensor, dim: int, start: Any, length: Any) -> Any:
     return aten.slice.Tensor(input, dim, first, first + length, 1)
 
 
+def _diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None, **out: Any) -> Any:
+    if out or n != 1 or not input.ndim:
+        return NotImplemented
+    parts = [part for part in (prepend, input, append) if part is not None]
+    whole = torch.cat(parts, dim) if len(parts) > 1 else input
+    later, earlier = aten.slice.Tensor(whole, dim, 1), aten.slice.Tensor(whole, dim, 0, -1)
+    return later ^ earlier if whole.dtype is torch.bool else later - earlier
+
+
 def _tensor(data: Any, **options: Any) -> Any:
     if not is_symbolic(data) or not {"dtype", "device"}.issuperset(options):
         return NotImplemented
@@ -143,6 +152,8 @@ RESTATED: dict[Any, Callable[..., Any]] = {
     Tensor.__setitem__: _setitem,
     Tensor.narrow: _narrow,
     torch.narrow: _narrow,
+    Tensor.diff: _diff,
+    torch.diff: _diff,
     torch.tensor: _tensor,
     torch.as_tensor: _tensor,
 }
