@@ -115,6 +115,8 @@ def test_kernels_run_clean_under_sanitizers():
     }
     command = [sys.executable, Path(__file__).with_name("fuzz.py"), "--count", "20"]
     subprocess.run(command, env=environment, check=True)
+    handwritten = [Path(__file__).with_name("test_library_calls.py"), "-k", "causal or winograd or dropout"]
+    subprocess.run([sys.executable, "-m", "pytest", *handwritten], env=environment, check=True)
 
 
 @slow

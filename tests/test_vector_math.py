@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import tracecomp
 from tracecomp.executors.cpu import toolchain
 
 X86 = platform.machine() == "x86_64"
@@ -162,6 +163,20 @@ def servers(tmp_path_factory):
             for name, command in TARGETS.items()
             if all(map(shutil.which, [command.split()[0], *runner(command)]))
         }
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_generated_and_handwritten_kernels_build(target, tmp_path):
+    command = TARGETS[target].split()
+    if not shutil.which(command[0]):
+        pytest.skip("the compiler is not installed")
+    fn = tracecomp.jit(lambda x: x.t().softmax(1).bfloat16().cumsum(0).sum(0), executors=["cpu"])
+    fn(torch.randn(300, 70))
+    sources = [bsym.sym.source for bsym in tracecomp.last_traces(fn)[-1].bound_symbols if bsym.sym.is_fusion]
+    assert sources
+    flags = [*toolchain.SEMANTICS, "-O1", "-Wno-psabi", f"-I{toolchain.HEADER_FOLDER}", "-xc", "-c", "-"]
+    for source in (*sources, '#include "attention.h"', '#include "winograd.h"', '#include "twister.h"'):
+        subprocess.run([*command, *flags, "-o", tmp_path / "kernel.o"], input=source, text=True, check=True)
 
 
 @pytest.fixture(scope="module", params=TARGETS)

@@ -73,8 +73,10 @@ class Printer:
             while not isinstance(members.setdefault(parent, SimpleNamespace()), SimpleNamespace):
                 parent = parents[place] = f"{parent}_"
             members = vars(members[parent])
+        stem, count = name, 1
         while members.setdefault(name, value) is not value:
-            name += "_"
+            count += 1
+            name = f"{stem}_{count}"
         return ".".join([*parents, name])
 
     def constant(self, value: Any) -> str:

@@ -131,7 +131,9 @@ def _narrow(input: Tensor, dim: int, start: Any, length: Any) -> Any:
     return aten.slice.Tensor(input, dim, first, first + length, 1)
 
 
-def _diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None, **out: Any) -> Any:
+def _diff(
+    input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None, **out: Any
+) -> Any:
     if out or n != 1 or not input.ndim:
         return NotImplemented
     parts = [part for part in (prepend, input, append) if part is not None]
