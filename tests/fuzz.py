@@ -210,7 +210,12 @@ def check(seed, executor):
         executor = InterpretingExecutor()
     fast = tracecomp.jit(eager, executors=[executor])
     for call, sizes in enumerate(program.calls):
-        want, got = observe(eager, program, call), observe(fast, program, call)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            want, got = observe(eager, program, call), observe(fast, program, call)
+        # Torch stands in for a kernel that does not build, and would agree with itself.
+        want["build failures"] = []
+        got["build failures"] = [str(w.message) for w in caught if "could not build" in str(w.message)]
         for name, value in want.items():
             if not agree(got.get(name, "nothing"), value, program.rough):
                 found = f"{name} is {got.get(name, 'missing')}, but in eager mode {value}"

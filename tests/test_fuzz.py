@@ -50,6 +50,11 @@ def test_a_seed_always_gives_the_same_program():
     assert fuzz.Program(7).source == fuzz.Program(7).source != fuzz.Program(8).source
 
 
+def test_a_kernel_that_does_not_build_is_found(monkeypatch):
+    monkeypatch.setenv("CC", "false")
+    assert any("could not build" in (fuzz.check(seed, "cpu")[0] or "") for seed in range(10))
+
+
 def test_a_wrong_primitive_is_found(monkeypatch):
     monkeypatch.setattr(prims.mul, "fn", torch.add)
     assert any(fuzz.check(seed, "torch")[0] for seed in range(40))

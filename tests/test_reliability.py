@@ -104,12 +104,15 @@ def test_nesting_past_that_runs_eagerly():
 
 @slow
 def test_kernels_run_clean_under_sanitizers():
-    query = [toolchain.current().command[0], "-print-file-name=libasan.so"]
-    runtime = subprocess.run(query, capture_output=True, text=True, check=True).stdout.strip()
-    if not Path(runtime).is_absolute():
-        pytest.skip("the compiler has no AddressSanitizer runtime")
+    queries = (
+        [toolchain.current().command[0], f"-print-file-name=lib{name}.so"] for name in ("asan", "ubsan")
+    )
+    runtimes = [subprocess.check_output(query, text=True).strip() for query in queries]
+    if not all(Path(runtime).is_absolute() for runtime in runtimes):
+        pytest.skip("the compiler has no runtimes for AddressSanitizer and UBSan")
     environment = os.environ | {
-        "LD_PRELOAD": f"{runtime} libstdc++.so.6",  # It has to find the function that throws exceptions.
+        # Kernels link no library. AddressSanitizer has to find the function that throws exceptions.
+        "LD_PRELOAD": " ".join([*runtimes, "libstdc++.so.6"]),
         "ASAN_OPTIONS": "detect_leaks=0",
         "TRACECOMP_CFLAGS": "-fsanitize=address,undefined -fno-sanitize-recover=all",
     }
