@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 venv="$PWD/.venv-nvfuser"
-packages="torch==2.10.0 nvfuser-cu128-torch210 networkx numpy pytest transformers"
+packages="torch==2.10.0 nvfuser-cu128-torch210 networkx numpy pytest pytest-xdist transformers"
 
 find_python() {
     local candidate
