@@ -63,6 +63,8 @@ against CPU stand-ins with the same schemas, not on a GPU.
 - Sums are taken in another order, and elementary functions are other approximations.
 - In half precision each operator computes in float32 and rounds its result once. Some of torch's kernels and
   most of its gradient formulas also round in between, so results can differ in the last bits.
+- On the CPU, torch's layer norm sums its weight and bias gradients in half precision, where they stop growing
+  after a few hundred rows. Ours are summed in float32, so over thousands of rows they differ widely.
 - When `maximum`, `minimum` or `clamp` compares 0.0 with -0.0, either may win. That is so in eager mode too.
 - Where eager mode's answer for NaN or infinity depends on the kernel that it picks, as for `gelu(inf)` and
   the gradient of `hardtanh` at NaN, ours is that of its scalar code.
