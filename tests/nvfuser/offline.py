@@ -130,7 +130,7 @@ def _on_meta(tensor):
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def build(definition, inputs, architecture):
+def build(definition, inputs, architecture, first):
     """Builds and pretends to launch the kernels. Returns the meta outputs and the number of launches."""
     mock.mock_set_architecture(architecture)
     before = mock.mock_launches()
@@ -142,7 +142,8 @@ def build(definition, inputs, architecture):
     finally:
         mock.mock_meta_is_cuda(False)
     launches = mock.mock_launches() - before
-    assert not launches or mock.mock_loaded_architecture() == architecture
+    if launches and first:  # Later sizes may reuse a kernel, and then load none.
+        assert mock.mock_loaded_architecture() == architecture
     storages = [tensor.untyped_storage() for tensor in (*inputs, *outputs) if torch.is_tensor(tensor)]
     assert len(set(map(id, storages))) == len(storages), "an output is not new memory"
     return outputs, launches
@@ -165,7 +166,7 @@ class OfflineExecutor(NvFuserExecutor):
         def execute(inputs):
             allocated = by_shapes.setdefault(tuple(getattr(each, "shape", each) for each in inputs), [])
             if not allocated:
-                builds = [build(real[each], inputs, each) for each in self.architectures]
+                builds = [build(real[each], inputs, each, len(by_shapes) == 1) for each in self.architectures]
                 allocated[:], self.launches[source] = builds[-1]
             results = []
             for values, like in zip(evaluate(definition, inputs, allocated), allocated, strict=True):

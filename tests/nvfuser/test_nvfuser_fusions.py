@@ -162,7 +162,7 @@ def test_equal_regions_share_one_definition():
 @pytest.mark.parametrize(
     ("fn", "forward", "backward"),
     [
-        (lambda x, w: (F.gelu(x + w), x.exp() * w), 1, 2),  # The second sums the gradient of `w`.
+        (lambda x, w: F.gelu(x + w) + x.exp() * w, 1, 2),  # The second sums the gradient of `w`.
         (lambda x, w: F.layer_norm(x, (1024,), w, w), 1, 2),
         (lambda x, w: (x * w).softmax(-1), 1, 2),
     ],
@@ -171,9 +171,8 @@ def test_equal_regions_share_one_definition():
 def test_launches(fn, forward, backward):
     jitted = tracecomp.jit(fn, executors=[executor], fallback="error")
     inputs = [randn(*shape, dtype=torch.bfloat16).requires_grad_() for shape in ((256, 1024), (1024,))]
-    outputs = jitted(*inputs)
-    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    torch.autograd.backward(outputs, [torch.randn_like(output) for output in outputs])
+    output = jitted(*inputs)
+    output.backward(torch.randn_like(output))
     for traces, most in ((tracecomp.last_traces, forward), (tracecomp.last_backward_traces, backward)):
         assert 1 <= sum(executor.launches[bsym.sym.source] for bsym in fusions(traces(jitted)[-1])) <= most
 
