@@ -57,7 +57,8 @@ def main() -> None:
         runners["torch.compile"] = other = load((model.name_or_path,))[1].to(device).eval()
         other.forward = torch.compile(other.forward)
 
-    texts = {name: generate(runner, prompts, args.tokens)[0] for name, runner in runners.items()}  # warms up
+    # Warms up, torch.compile first: it patches `nn.Module`, and tracecomp's guards would notice and retrace.
+    texts = {name: generate(runners[name], prompts, args.tokens)[0] for name in reversed(runners)}
     rounds = [
         {name: generate(each, prompts, args.tokens)[1] for name, each in runners.items()} for _ in range(2)
     ]
