@@ -34,6 +34,13 @@ _COLLECTIVES = _functions(
     *("reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"),
 )
 _ENTRY_CODES = {fn.__code__ for fn in _COLLECTIVES}
+# Torch may hand these to no mode: how many tensor arguments each has, and the options that it insists on.
+_UNSEEN: dict[str, tuple[int, dict[str, Any]]] = {
+    "barrier": (0, {}),
+    "broadcast": (1, {"group_src": 0}),
+    "reduce": (1, {"group_dst": 0}),
+    "reduce_scatter": (2, {}),
+}
 _QUERIES = _functions("is_initialized", "get_rank", "get_world_size")
 
 
@@ -62,15 +69,17 @@ class _Work:
 
 
 class _AbsentGroup:
-    """Takes the place of a barrier's group, since no mode sees a call that has no tensor."""
+    """Takes the place of the group in a collective that no mode can stop."""
 
     bound_device_id = torch.device("cpu")
 
     def __init__(self, work: _Work | None) -> None:
         self.work = work
 
-    def barrier(self, opts: Any) -> _Work | None:
+    def barrier(self, *_: Any, **__: Any) -> _Work | None:
         return self.work
+
+    broadcast = reduce = reduce_scatter = barrier
 
 
 class Collectives:
@@ -108,11 +117,14 @@ class Collectives:
         if fn is None:
             return
         self.watcher.muted, self._frame = frame, id(frame)
-        if fn.__name__ == "barrier":
+        if fn.__name__ in _UNSEEN and "has_torch_function" not in inspect.unwrap(fn).__code__.co_names:
+            count, required = _UNSEEN[fn.__name__]
             options = dict(inspect.signature(fn).bind(*variables["args"], **variables["kwargs"]).arguments)
-            work = self.record(fn, (), options)
-            # A profile hook's writes to f_locals reach the frame.
-            variables["args"], variables["kwargs"] = (), {"group": _AbsentGroup(work), "async_op": True}
+            given = tuple(options.pop(name) for name in list(options)[:count])
+            with torch_internals.function_modes_disabled():
+                work = self.record(fn, map_leaves(Tensor, self.tensors.stand_in, given), options)
+            variables["args"] = given  # A profile hook's writes to f_locals reach the frame.
+            variables["kwargs"] = {"group": _AbsentGroup(work), "async_op": True, **required}
 
     def takes(self, fn: Any) -> bool:
         return self._frame == id(self.watcher.muted) and fn in _COLLECTIVES
