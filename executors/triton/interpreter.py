@@ -98,6 +98,7 @@ def _gaps_filled(failures: list[str]) -> Iterator[None]:
         mock.patch.object(
             builder, "options", interpreter.InterpreterOptions(debug=True, sanitize_overflow=False)
         ),
+        mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),
         mock.patch.object(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves),
         mock.patch.multiple(grid, _init_args_hst=lambda _, *given: given, _restore_args_dev=lambda *_: None),
     ):
@@ -152,6 +153,15 @@ def _splat(_builder: Any, target: Any, scalar: Any) -> Any:
 def _all_ones(builder: Any, dtype: Any) -> Any:
     """Triton 3.6 puts -1 in an unsigned array, which numpy 2 refuses."""
     return interpreter.TensorHandle(~builder.get_null_value(dtype).data, dtype.scalar)
+
+
+_PATCH_TENSOR = interpreter._patch_lang_tensor
+
+
+def _patch_tensor(tensor: Any, scope: Any) -> None:
+    """Triton 3.6 calls `int` on an array of one element, which numpy 2.4 refuses."""
+    _PATCH_TENSOR(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
 
 def _reduce_by_halves(reduction: Any, operands: Any) -> Any:
