@@ -204,3 +204,22 @@ def test_generate(options):
             )
         assert torch.equal(*tokens)
     assert tracecomp.stats(fast).cache_misses <= 5
+
+
+@pytest.mark.parametrize("widths", [(7, 9, 8, 10), (8, 10, 7, 9)])
+@pytest.mark.parametrize(
+    "take",
+    [
+        lambda x: x[:, ::2].flatten(),
+        lambda x: x[:, ::2].reshape(-1),
+        lambda x: x[:, : x.shape[1] // 2 * 2].contiguous(),
+        lambda x: x[:, : x.shape[1] // 2 * 2].to(memory_format=torch.contiguous_format),
+    ],
+)
+def test_a_view_for_some_sizes_and_a_copy_for_others(take, widths):
+    def fn(x):
+        y = x + 1
+        take(y).zero_()
+        return y
+
+    traces_for(fn, [(torch.randn(3, width),) for width in widths], dynamic=True)

@@ -256,6 +256,8 @@ class Recorder:
         if symbolic is not None:
             symbolic.finish()
         results = tensors_in(result)
+        if symbolic is not None and size_calls.views_or_copies(name, kwargs):
+            size_calls.guard_copying(operands[id(given[0])], self.tensors.ref(results[0]).read())
         self._guard_values_read_directly(name, given, results, result, operands)
         if name == "detach_":
             self._detach_in_place(args[0])

@@ -21,6 +21,7 @@ LAYOUT_METADATA = (
     "is_contiguous",
     *_PINNING_METADATA,
 )
+_VIEW_OR_COPY = ("reshape", "reshape_as", "flatten", "ravel", "contiguous")
 
 
 def _size(proxy: Proxy, dim: int | None = None) -> Any:
@@ -41,6 +42,18 @@ def read_metadata(name: str, proxy: Proxy, result: Any, args: Any, kwargs: Any) 
         for size in (*proxy.shape, *proxy.strides):
             pin(size)
     return result
+
+
+def views_or_copies(name: str, kwargs: dict[str, Any]) -> bool:
+    return name in _VIEW_OR_COPY or (name == "to" and "memory_format" in kwargs)
+
+
+def guard_copying(operand: Proxy, result: Proxy) -> None:
+    """Torch chose between a view and a copy by the hints. Asking the same of the sizes guards that choice."""
+    if operand.dtype is result.dtype and operand.device == result.device:
+        strides = layout.view_strides(operand.shape, operand.strides, result.shape)
+        if strides is not None:
+            layout.same_layout(result.shape, strides, result.strides)
 
 
 def _apply_basic_index(tensor: Tensor, index: Any) -> tuple[Tensor, tuple[Any, ...]] | None:
