@@ -1,5 +1,7 @@
 """The graph that a jitted call leaves behaves as eager mode's does."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -378,6 +380,24 @@ FUNCTIONS = {
 def test_functions(name):
     (stats,) = compare(lambda jit: with_gradients(jit(FUNCTIONS[name]), (3,), (3,)))
     assert stats.cache_hits == 1
+
+
+@cached
+def test_a_function_with_an_apply_of_its_own(jit):
+    class Doubled(Identity):
+        @classmethod
+        def apply(cls, x):
+            return super().apply(x * 2)
+
+    return with_gradients(jit(lambda x: Doubled.apply(x).sin()), (3,))
+
+
+@pytest.mark.parametrize("store", [lambda apply: apply, functools.partial])
+def test_a_stored_apply_keeps_its_backward(store):
+    before, reverse = vars(Function)["apply"], store(Identity.apply)
+    (stats,) = compare(lambda jit: with_gradients(jit(lambda x: reverse(x).sin()), (3,)), fallback="warn")
+    assert vars(Function)["apply"] is before
+    assert bool(stats.cache_hits) == isinstance(before, classmethod)  # It is C from torch 2.14.
 
 
 @cached

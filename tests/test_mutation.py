@@ -444,3 +444,10 @@ def test_a_scheduled_learning_rate_settles():
 
     (stats,) = compare(scenario)
     assert stats.cache_misses <= 2
+
+
+@compiled
+def test_equal_constants_made_like_a_leaf_share_no_memory(jit):
+    first, second = jit(lambda x: (torch.zeros_like(x), torch.zeros_like(x).clone()))(leaf(3))
+    first.add_(1)
+    return first, second

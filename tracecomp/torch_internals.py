@@ -5,6 +5,7 @@ import ctypes
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 import torch
@@ -89,7 +90,33 @@ def saved_tensor_hooks_hidden() -> Iterator[None]:
 
 
 def checkpoint_generator_code() -> Any:
-    return torch.utils.checkpoint._checkpoint_without_reentrant_generator.__code__
+    module, name = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
+    return getattr(module, f"{name}_impl", getattr(module, name)).__code__  # `_impl` is from torch 2.14
+
+
+# autograd.Function
+
+_APPLY = vars(torch.autograd.Function)["apply"]
+forward_ad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled  # It is off inside a Function's forward.
+
+
+def torch_apply(cls: type[torch.autograd.Function], /, *args: Any, **kwargs: Any) -> Any:
+    """Torch's own `apply`, whatever a subclass has put in front of it."""
+    return _APPLY.__get__(None, cls)(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def apply_with_a_frame() -> Iterator[CodeType]:
+    """The code that `Function.apply` runs. From torch 2.14 that is C, so `torch_apply` is put in front."""
+    current = vars(torch.autograd.Function)["apply"]
+    if isinstance(current, classmethod):
+        yield current.__func__.__code__
+        return
+    try:
+        torch.autograd.Function.apply = classmethod(torch_apply)  # type: ignore[assignment, method-assign]
+        yield torch_apply.__code__
+    finally:
+        torch.autograd.Function.apply = current  # type: ignore[method-assign]
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

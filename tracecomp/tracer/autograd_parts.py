@@ -68,7 +68,7 @@ def _function_symbol(function: Any, dirty: list[int], result: Any, random: bool,
         with contextlib.ExitStack() as stack:
             for context in contexts:
                 stack.enter_context(context())
-            result = function.apply(*args, **kwargs)
+            result = torch_internals.torch_apply(function, *args, **kwargs)
         if _summary(result) != expected:
             raise GuardFailed(f"{function.__name__} returns other shapes or numbers than it did")
         return result, [args[place] for place in dirty]
@@ -78,13 +78,13 @@ def _function_symbol(function: Any, dirty: list[int], result: Any, random: bool,
 
 
 class AutogradParts:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, apply_code: types.CodeType) -> None:
         self.recorder, self.tensors, self.watcher = recorder, recorder.tensors, recorder.watcher
         self.builder, self.snapshot = recorder.builder, recorder.tensors.snapshot
         self._scope_owner: Any = None
         self._state_before_checkpoint: tuple[Any, ...] = ()
         self.watcher.interceptors = {
-            torch.autograd.Function.apply.__func__.__code__: self._on_function,  # type: ignore[attr-defined]
+            apply_code: self._on_function,
             torch_internals.checkpoint_generator_code(): self._on_checkpoint,
             torch.autograd.backward.__code__: self._on_backward,
             saved_tensors_hooks.__enter__.__code__: self._on_hooks_entered,

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tracecomp import torch_internals
 from tracecomp.ir import Builder, Effect, InvalidTrace, Proxy, Trace
 from tracecomp.ir.builder import ACTIVE_BUILDER
 from tracecomp.ir.printer import as_written
@@ -153,13 +154,13 @@ class _Rehearsal:
             self.tensors.release()
 
     def _call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        AutogradParts(self.recorder)
-        self.watcher.interceptors |= self.recorder.collectives.interceptors(self.recorder)
         modes, result = TorchModes.current(), None
         _thread.recording = self.sizes.recording = True
         self.sizes.where = lambda: str(self.watcher.user_line() or self.builder.source)
         try:
-            with self.recorder.recording():
+            with torch_internals.apply_with_a_frame() as apply_code, self.recorder.recording():
+                AutogradParts(self.recorder, apply_code)
+                self.watcher.interceptors |= self.recorder.collectives.interceptors(self.recorder)
                 result = self.watcher.run(fn, args, kwargs)
         except InvalidTrace:
             raise
@@ -199,6 +200,8 @@ class _Rehearsal:
             self._check_no_write_in_scope(new_values)
         self.views |= commit(inputs)
 
+        # Before `operand` renames one: the new name is a view, and it is the old one that owns the memory.
+        bases = dict.fromkeys(ref.buffer.value for ref in refs if ref.buffer.input is None)
         outputs = []
         for tensor, ref in zip(results, refs):
             current = ref.read()
@@ -211,7 +214,6 @@ class _Rehearsal:
                 self.views.add(proxy)
             self.views.update(step.read() for step in ref.chain()[:-1] if step.take is not None)
             outputs.append(proxy)
-        bases = dict.fromkeys(ref.buffer.value for ref in refs if ref.buffer.input is None)
         returned = set(outputs)
         outputs += [base for base in bases if base not in returned]
 

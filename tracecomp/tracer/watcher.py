@@ -9,6 +9,7 @@ from types import CodeType, FrameType
 from typing import Any, NoReturn, Protocol
 
 import torch
+from torch.autograd.function import FunctionCtx
 
 from tracecomp import torch_internals
 from tracecomp.ir import SourceLine
@@ -42,6 +43,10 @@ _BY_NAME = (getattr, hasattr, setattr, delattr)
 _NEW_MODULE = torch.nn.Module.__init__.__code__  # It names every table of a module, but reads none.
 _LOG = logging.Logger.handle.__code__
 _CUDNN_FLAGS = inspect.unwrap(torch.backends.cudnn.flags).__code__
+_UNSEEN_APPLY = (
+    "it calls an autograd.Function through a stored `apply`, which hides the arguments",
+    "Write `TheFunction.apply(...)` in the call",
+)
 
 OnReturn = Callable[[Any], None]
 
@@ -61,7 +66,7 @@ class Watcher:
         self.may_log, self.logged = may_log, False
         self.interceptors: dict[CodeType, Interceptor] = {}
         self.settings_read: dict[Any, None] = {}
-        self.names_seen: set[str] | None = None  # collects, while someone is interested
+        self.names_seen: set[str] | None = None  # collects while an autograd.Function is followed
         self.failure: Untraceable | None = None
         self.muted: FrameType | None = None  # nothing below this frame belongs to the program
         self.cudnn_blocks: set[int] = set()  # the open `with cudnn.flags(...)` blocks, by their frames' ids
@@ -161,6 +166,8 @@ class Watcher:
             )
         if self.names_seen is not None:
             self.names_seen.update(facts.attributes, code.co_freevars)
+        elif _is_in_a_function(frame):
+            raise Untraceable(*_UNSEEN_APPLY)
         if (
             code in self.interceptors
             and self.failure is None
@@ -195,6 +202,8 @@ class Watcher:
 
     def _on_c_call(self, frame: FrameType, builtin: Any) -> None:
         name = builtin.__qualname__
+        if builtin.__name__ == "apply" and self.names_seen is None and _is_function(builtin.__self__):
+            raise Untraceable(*_UNSEEN_APPLY)
         if builtin is id and not kinds.is_library(_module_of(frame)):  # The number may be kept, or looked up.
             for node in filter(None, map(self.snapshot.node_of, frame.f_locals.values())):
                 if isinstance(node.value, torch.Tensor):
@@ -227,6 +236,17 @@ class Watcher:
                 self.snapshot.add_globals(vars(module), [*names, *self._facts[code].attributes], [])
         if self._computes_names[code] or builtin not in _BY_NAME:
             self.snapshot.open_whole(values, code.co_names)
+
+
+def _is_function(owner: Any) -> bool:
+    return isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
+
+
+def _is_in_a_function(frame: FrameType) -> bool:
+    """Catches an `apply` that C code has called, for which there is no event."""
+    if torch_internals.forward_ad_enabled() or torch.is_inference_mode_enabled():
+        return False
+    return any(issubclass(type(value), FunctionCtx) for value in frame.f_locals.values())
 
 
 def _values_in(frame: FrameType) -> list[Any]:
