@@ -83,7 +83,7 @@ case("scalar division", lambda x: aten.div.Scalar_mode(x, 3, rounding_mode=None)
 
 for name in (
     *("add", "sub", "mul", "div", "fmod", "remainder", "maximum", "minimum", "fmax", "atan2", "hypot"),
-    *("copysign", "logaddexp", "logaddexp2", "clamp_min", "clamp_max", "dist"),
+    *("fmin", "copysign", "logaddexp", "logaddexp2", "clamp_min", "clamp_max", "dist"),
 ):
     case(f"{name} of two", getattr(torch, name), MATRIX, (3,))
 case("pow of two", lambda a, b: positive(a) ** b, MATRIX, (3,))

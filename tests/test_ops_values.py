@@ -91,6 +91,14 @@ def test_rounded_division_of_special_values(mode):
 def test_clamp_with_crossed_and_tied_bounds():
     triples = torch.tensor(list(itertools.product([math.nan, -1.0, 0.5, 2.0], repeat=3)))
     assert_matches(torch.clamp, *triples.t())
+    assert_matches(lambda x, bound: x.clamp(min=bound) + 2 * x.clamp(max=bound), *triples.t()[:2])
+    assert_matches(lambda x: x.clamp(-1, 0.5) + 2 * x.clamp_min(0.5) + 4 * x.clamp_max(2), triples)
+
+
+@pytest.mark.parametrize("name", ["maximum", "minimum", "clamp_min", "clamp_max"])
+def test_ties_in_lists_of_tensors(name):
+    fn, x = getattr(torch, f"_foreach_{name}"), torch.tensor([0.0, 1.0, 2.0, math.nan])
+    assert_matches(lambda x, y: fn([x], 1)[0] + 2 * fn([x], [y])[0], x, torch.ones(4))
 
 
 REDUCTIONS = {

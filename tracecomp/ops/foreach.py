@@ -30,8 +30,8 @@ for _name in ("add", "sub", "mul", "div"):
     _register(getattr(aten, _name).Tensor, *_variants(_name, "Scalar", "List", "ScalarList"))
 for _name in ("add", "mul", "div"):
     _register(getattr(aten, _name).Tensor, *_variants(_name, "Tensor"))
-for _name, _plain in (("maximum", "min"), ("minimum", "max"), ("clamp_min", "min"), ("clamp_max", "max")):
-    _register(getattr(aten, f"clamp_{_plain}").default, *_variants(_name, "Scalar", "List", "ScalarList"))
+for _name in ("maximum", "minimum", "clamp_min", "clamp_max"):
+    _register(getattr(aten, _name).default, *_variants(_name, "Scalar", "List", "ScalarList"))
 for _name in ("addcmul", "addcdiv"):
     _register(getattr(aten, _name).default, *_variants(_name, "Scalar", "ScalarList"), keyword="value")
 _register(aten.lerp.Scalar, *_variants("lerp", "Scalar", "ScalarList"))

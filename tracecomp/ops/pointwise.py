@@ -9,7 +9,7 @@ import torch
 
 from tracecomp.ir import Proxy, Symbol
 from tracecomp.ir.sizes import is_symbolic
-from tracecomp.ops import lang, prims
+from tracecomp.ops import lang, prims, selection
 from tracecomp.ops.aten import Rule, aten, composite, gradient, needs_grad
 from tracecomp.ops.dtypes import HALVES, Number, Operand, as_number, float_type, result_type
 from tracecomp.ops.lang import gradient_for, scaled, where
@@ -363,6 +363,16 @@ def _fmin(a: Proxy, b: Proxy) -> Proxy:
     return a & b if a.dtype is torch.bool else where((a <= b) | (b != b), a, b)
 
 
+@gradient(aten.fmax.default)
+def _fmax_gradient(g: Proxy, out: Proxy, a: Proxy, b: Proxy) -> Any:
+    return tuple(map(gradient_for, (a, b), selection.fmax_shares(g, *promoted(a, b)[1])))
+
+
+@gradient(aten.fmin.default)
+def _fmin_gradient(g: Proxy, out: Proxy, a: Proxy, b: Proxy) -> Any:
+    return tuple(map(gradient_for, (a, b), selection.fmax_shares(g, *[-x for x in promoted(a, b)[1]])))
+
+
 def _log_of_sum(overload: Any, exp: Callable[[Proxy], Proxy], log_of_e: float) -> None:
     @elementwise(overload, arity=2)
     def decomposition(a: Proxy, b: Proxy) -> Proxy:
@@ -441,18 +451,10 @@ elementwise(aten.clamp_max.default, aten.clamp_max.Tensor, arity=2)(lang.minimum
 
 @gradient(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor)
 def _clamp_gradient(g: Proxy, out: Proxy, a: Proxy, *bounds: Any) -> Any:
-    """At a bound the whole gradient goes to `a`, where `maximum` would share it."""
-    low, high = (*bounds, None, None)[:2]
-    _, (x, lower, upper) = promoted(a, low, high)
-    inside = [test(x, bound) for test, bound in ((lang.ge, lower), (lang.le, upper)) if bound is not None]
-    grads = [gradient_for(a, where(functools.reduce(lang.bitwise_and, inside), g, 0)), None, None]
-    if needs_grad(low):
-        below = x < lower if high is None else (x < lower) & (lower < upper)
-        grads[1] = gradient_for(low, where(below, g, 0))
-    if needs_grad(high):
-        above = x > upper if low is None else (x > upper) | (upper < lower)
-        grads[2] = gradient_for(high, where(above, g, 0))
-    return tuple(grads[: 1 + len(bounds)])
+    operands = (a, *bounds, None, None)[:3]
+    shares = selection.clamp_shares(g, *promoted(*operands)[1])
+    pairs = zip((a, *bounds), shares)
+    return tuple(gradient_for(operand, share()) if needs_grad(operand) else None for operand, share in pairs)
 
 
 @gradient(aten.clamp_max.default, aten.clamp_max.Tensor)
