@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--width", type=int, default=64, help="a multiple of 4")
     parser.add_argument("--depth", type=int, default=2)
-    parser.add_argument("--init-method", default="env://", help="such as file:///tmp/rendezvous")
+    parser.add_argument("--init-method", default="env://", help="such as file:///path/to/rendezvous")
     options = parser.parse_args()
     if not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         parser.error("start this with torchrun, or set RANK and WORLD_SIZE")
