@@ -102,7 +102,7 @@ const struct {
 
 extern "C" {
 
-void mock_set_architecture(int architecture) { device = describe(architecture); }
+void mock_set_architecture(int architecture) { device = describe(architecture), loaded_architecture = -1; }
 int mock_loaded_architecture() { return loaded_architecture; }
 int mock_launches() { return launches; }
 

@@ -142,8 +142,8 @@ def build(definition, inputs, architecture, first):
     finally:
         mock.mock_meta_is_cuda(False)
     launches = mock.mock_launches() - before
-    if launches and first:  # Later sizes may reuse a kernel, and then load none.
-        assert mock.mock_loaded_architecture() == architecture
+    reused = not first and mock.mock_loaded_architecture() == -1  # A later size may load no new kernel.
+    assert not launches or reused or mock.mock_loaded_architecture() == architecture
     storages = [tensor.untyped_storage() for tensor in (*inputs, *outputs) if torch.is_tensor(tensor)]
     assert len(set(map(id, storages))) == len(storages), "an output is not new memory"
     return outputs, launches
