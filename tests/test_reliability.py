@@ -14,7 +14,7 @@ from oracle import jit, leaf
 
 import tracecomp
 from tracecomp.executors.cpu import toolchain
-from tracecomp.tracer import recorder
+from tracecomp.tracer.recording import recorder
 
 slow = pytest.mark.skipif(not os.environ.get("TRACECOMP_SLOW_TESTS"), reason="set TRACECOMP_SLOW_TESTS=1")
 

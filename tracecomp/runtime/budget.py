@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from tracecomp.ir import BoundSymbol, Proxy, Scope
 from tracecomp.runtime.program import Part, Program
-from tracecomp.tracer.autograd_parts import checkpoint_scope
+from tracecomp.tracer.recording.autograd_parts import checkpoint_scope
 from tracecomp.transforms.segments import Dataflow, boundaries
 from tracecomp.transforms.stages import activation_bytes, cuts_every
 

@@ -12,7 +12,7 @@ from tracecomp.ir.proxy import map_leaves, tensors_in
 from tracecomp.runtime.api import jit
 from tracecomp.runtime.function import JittedFunction
 from tracecomp.runtime.module import JittedModule
-from tracecomp.tracer.graph_edits import leaves_of
+from tracecomp.tracer.recording.graph_edits import leaves_of
 
 
 def _compiled(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ from tracecomp.ir import Scope, Trace, layout
 from tracecomp.ir.sizes import Sizes, Specializations
 from tracecomp.runtime.bridge import Bridge, CompileAgain, as_saved
 from tracecomp.runtime.node import Backward, Node
-from tracecomp.tracer.prologue import add_size_guards
+from tracecomp.tracer.watching.prologue import add_size_guards
 
 
 def with_sizes(sizes: Sizes, prologue: Trace, run: Callable[..., Any]) -> tuple[Trace, Callable[..., Any]]:

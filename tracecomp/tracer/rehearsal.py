@@ -15,20 +15,20 @@ from tracecomp.ir import Builder, Effect, InvalidTrace, Proxy, Trace
 from tracecomp.ir.builder import ACTIVE_BUILDER
 from tracecomp.ir.printer import as_written
 from tracecomp.ir.sizes import Sizes
-from tracecomp.tracer.autograd_parts import AutogradParts
-from tracecomp.tracer.commit import commit
 from tracecomp.tracer.dynamic import SizeHistory, Variables
-from tracecomp.tracer.epilogue import Epilogue
 from tracecomp.tracer.errors import FilledCache, NeedsAutograd, Raised, Unsupported, Untraceable
-from tracecomp.tracer.memory import Input
 from tracecomp.tracer.modes import RandomState, TorchModes
-from tracecomp.tracer.operators import BORROWED
-from tracecomp.tracer.overlap import InputsOverlap, Span
-from tracecomp.tracer.prologue import finish_prologue
-from tracecomp.tracer.recorder import Recorder, group_calls
-from tracecomp.tracer.snapshot import Snapshot
-from tracecomp.tracer.tensors import TensorTable
-from tracecomp.tracer.watcher import Watcher
+from tracecomp.tracer.recording.autograd_parts import AutogradParts
+from tracecomp.tracer.recording.commit import commit
+from tracecomp.tracer.recording.memory import Input
+from tracecomp.tracer.recording.operators import BORROWED
+from tracecomp.tracer.recording.overlap import InputsOverlap, Span
+from tracecomp.tracer.recording.recorder import Recorder, group_calls
+from tracecomp.tracer.recording.tensors import TensorTable
+from tracecomp.tracer.watching.epilogue import Epilogue
+from tracecomp.tracer.watching.prologue import finish_prologue
+from tracecomp.tracer.watching.snapshot import Snapshot
+from tracecomp.tracer.watching.watcher import Watcher
 
 _thread = threading.local()
 _one_at_a_time = threading.RLock()  # Rehearsals wind back the generator that all threads share.

@@ -19,13 +19,13 @@ import torch
 
 from tracecomp import torch_internals
 from tracecomp.ir.sizes import is_symbolic
-from tracecomp.tracer import kinds, objects
 from tracecomp.tracer.dynamic import Variables
 from tracecomp.tracer.errors import FilledCache, Untraceable
-from tracecomp.tracer.nodes import Node, Store
-from tracecomp.tracer.objects import MISSING, DescriptorFields, DictFields, Fields, is_atom, same
-from tracecomp.tracer.purity import is_pure
-from tracecomp.tracer.source import Source
+from tracecomp.tracer.watching import kinds, objects
+from tracecomp.tracer.watching.nodes import Node, Store
+from tracecomp.tracer.watching.objects import MISSING, DescriptorFields, DictFields, Fields, is_atom, same
+from tracecomp.tracer.watching.purity import is_pure
+from tracecomp.tracer.watching.source import Source
 
 MAX_OBJECTS = 500_000
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]

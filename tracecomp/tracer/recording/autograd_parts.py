@@ -21,12 +21,12 @@ from tracecomp.ops.functional import argument_at
 from tracecomp.ops.prims import GuardFailed
 from tracecomp.tracer.dynamic import symbolic_sizes_in
 from tracecomp.tracer.errors import Untraceable
-from tracecomp.tracer.memory import Ref
-from tracecomp.tracer.objects import is_atom, is_importable, same
-from tracecomp.tracer.operators import written_places
-from tracecomp.tracer.recorder import Recorder
-from tracecomp.tracer.tensors import check_supported
-from tracecomp.tracer.watcher import OnReturn
+from tracecomp.tracer.recording.memory import Ref
+from tracecomp.tracer.recording.operators import written_places
+from tracecomp.tracer.recording.recorder import Recorder
+from tracecomp.tracer.recording.tensors import check_supported
+from tracecomp.tracer.watching.objects import is_atom, is_importable, same
+from tracecomp.tracer.watching.watcher import OnReturn
 
 
 def checkpoint_scope(preserve_rng_state: bool = True) -> Scope:

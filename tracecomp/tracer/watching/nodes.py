@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracecomp.tracer import kinds
-from tracecomp.tracer.objects import MISSING, Fields, same
+from tracecomp.tracer.watching import kinds
+from tracecomp.tracer.watching.objects import MISSING, Fields, same
 
 
 @dataclass(eq=False)

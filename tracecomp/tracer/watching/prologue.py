@@ -8,11 +8,11 @@ import torch
 
 from tracecomp.ir import Trace, layout
 from tracecomp.ir.sizes import FUNCTIONS, Sizes, hint, map_symbolic
-from tracecomp.tracer import objects
-from tracecomp.tracer.memory import Input
-from tracecomp.tracer.nodes import Node
-from tracecomp.tracer.overlap import InputsOverlap, shared_spans, writes_overlap
-from tracecomp.tracer.snapshot import Snapshot, guard_line
+from tracecomp.tracer.recording.memory import Input
+from tracecomp.tracer.recording.overlap import InputsOverlap, shared_spans, writes_overlap
+from tracecomp.tracer.watching import objects
+from tracecomp.tracer.watching.nodes import Node
+from tracecomp.tracer.watching.snapshot import Snapshot, guard_line
 
 
 def finish_prologue(

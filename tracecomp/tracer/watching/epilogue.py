@@ -11,11 +11,11 @@ from torch import Size, Tensor
 
 from tracecomp.ir import Trace
 from tracecomp.ir.sizes import FUNCTIONS, is_symbolic
-from tracecomp.tracer import kinds, objects
 from tracecomp.tracer.errors import Untraceable
-from tracecomp.tracer.objects import MISSING, DictFields
-from tracecomp.tracer.snapshot import Snapshot
-from tracecomp.tracer.source import Source
+from tracecomp.tracer.watching import kinds, objects
+from tracecomp.tracer.watching.objects import MISSING, DictFields
+from tracecomp.tracer.watching.snapshot import Snapshot
+from tracecomp.tracer.watching.source import Source
 
 
 class Replay(NamedTuple):

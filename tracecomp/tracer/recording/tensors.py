@@ -11,9 +11,9 @@ from tracecomp import torch_internals
 from tracecomp.ir import Proxy, layout
 from tracecomp.ops import boundary, prims
 from tracecomp.tracer.errors import NeedsAutograd, Untraceable
-from tracecomp.tracer.memory import Buffer, Input, Ref
-from tracecomp.tracer.overlap import Span, flat_around
-from tracecomp.tracer.snapshot import Snapshot
+from tracecomp.tracer.recording.memory import Buffer, Input, Ref
+from tracecomp.tracer.recording.overlap import Span, flat_around
+from tracecomp.tracer.watching.snapshot import Snapshot
 
 
 class _WithHistory(torch.autograd.Function):

@@ -13,10 +13,10 @@ from torch.autograd.function import FunctionCtx
 
 from tracecomp import torch_internals
 from tracecomp.ir import SourceLine
-from tracecomp.tracer import kinds, purity
-from tracecomp.tracer.bytecode import CodeFacts, computes_attribute_names, facts_about
 from tracecomp.tracer.errors import Raised, Untraceable
-from tracecomp.tracer.snapshot import Snapshot
+from tracecomp.tracer.watching import kinds, purity
+from tracecomp.tracer.watching.bytecode import CodeFacts, computes_attribute_names, facts_about
+from tracecomp.tracer.watching.snapshot import Snapshot
 
 # Their globals and attributes are taken as fixed, and what they do to tensors is seen by the recorder.
 _PLUMBING = (

@@ -17,7 +17,7 @@ from tracecomp.ops import boundary, lang, prims
 from tracecomp.ops.aten import aten, symbol_for
 from tracecomp.ops.dtypes import is_differentiable
 from tracecomp.tracer.errors import Untraceable
-from tracecomp.tracer.nodes import Node
+from tracecomp.tracer.watching.nodes import Node
 
 
 class Piece(NamedTuple):

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from tracecomp.tracer import objects
-from tracecomp.tracer.objects import MISSING
+from tracecomp.tracer.watching import objects
+from tracecomp.tracer.watching.objects import MISSING
 
 PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),

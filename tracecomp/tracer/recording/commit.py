@@ -4,7 +4,7 @@ from tracecomp.ir import Proxy
 from tracecomp.ir.sizes import hint
 from tracecomp.ops import boundary, prims
 from tracecomp.tracer.errors import Untraceable
-from tracecomp.tracer.memory import Input
+from tracecomp.tracer.recording.memory import Input
 
 _MOST_SLICES = 8  # Each is a step of its own, where one store of the whole could be fused.
 

@@ -13,10 +13,10 @@ from torch import Tensor
 from tracecomp import torch_internals
 from tracecomp.ir.proxy import Proxy, tensors_in
 from tracecomp.ops import prims
-from tracecomp.tracer.epilogue import Replay
 from tracecomp.tracer.errors import Untraceable
-from tracecomp.tracer.snapshot import guard_line
-from tracecomp.tracer.tensors import TensorTable, with_dummy_history
+from tracecomp.tracer.recording.tensors import TensorTable, with_dummy_history
+from tracecomp.tracer.watching.epilogue import Replay
+from tracecomp.tracer.watching.snapshot import guard_line
 
 HOOKS = ("register_hook", "retain_grad")
 

@@ -14,12 +14,12 @@ from tracecomp.ops import boundary, prims
 from tracecomp.ops.aten import ShapeRuleMismatch, aten, symbol_for
 from tracecomp.ops.dtypes import STORED, is_differentiable
 from tracecomp.ops.functional import Place, argument_at, decompose_write, on_copies
-from tracecomp.tracer import data_sizes
 from tracecomp.tracer.dynamic import like_observed
 from tracecomp.tracer.errors import Raised, Untraceable
-from tracecomp.tracer.memory import Piece, Ref
-from tracecomp.tracer.size_arguments import SizeArguments
-from tracecomp.tracer.tensors import TensorTable, check_supported
+from tracecomp.tracer.recording import data_sizes
+from tracecomp.tracer.recording.memory import Piece, Ref
+from tracecomp.tracer.recording.size_arguments import SizeArguments
+from tracecomp.tracer.recording.tensors import TensorTable, check_supported
 
 # Their schemas do not say that, in training, they update the running statistics.
 _HIDDEN_WRITERS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")

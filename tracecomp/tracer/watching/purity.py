@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tracecomp.tracer.objects import is_numpy
+from tracecomp.tracer.watching.objects import is_numpy
 
 _PURE_MODULES = {
     *(

@@ -19,16 +19,16 @@ from tracecomp.ir.sizes import hint, is_symbolic, map_symbolic, numbers_in, pin
 from tracecomp.ops import prims
 from tracecomp.ops.calls import call_symbol
 from tracecomp.ops.dtypes import is_differentiable
-from tracecomp.tracer import call_rules, data_sizes, size_calls
-from tracecomp.tracer.collectives import Collectives
 from tracecomp.tracer.errors import NeedsAutograd, Raised, Unsupported, Untraceable
-from tracecomp.tracer.graph_edits import HOOKS, GraphEdits, accumulate_gradients
-from tracecomp.tracer.operators import OperatorRecorder, run_operator, written_places
-from tracecomp.tracer.size_arguments import SizeArguments
-from tracecomp.tracer.size_calls import RESTATED
-from tracecomp.tracer.snapshot import guard_line
-from tracecomp.tracer.tensors import TensorTable, with_dummy_history
-from tracecomp.tracer.watcher import Watcher
+from tracecomp.tracer.recording import call_rules, data_sizes, size_calls
+from tracecomp.tracer.recording.collectives import Collectives
+from tracecomp.tracer.recording.graph_edits import HOOKS, GraphEdits, accumulate_gradients
+from tracecomp.tracer.recording.operators import OperatorRecorder, run_operator, written_places
+from tracecomp.tracer.recording.size_arguments import SizeArguments
+from tracecomp.tracer.recording.size_calls import RESTATED
+from tracecomp.tracer.recording.tensors import TensorTable, with_dummy_history
+from tracecomp.tracer.watching.snapshot import guard_line
+from tracecomp.tracer.watching.watcher import Watcher
 
 MAX_TRACE_LENGTH = 100_000
 _CURRENT_GPU = torch.device("cuda")

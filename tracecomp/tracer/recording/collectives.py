@@ -18,9 +18,9 @@ from tracecomp.ir.proxy import map_leaves, tensors_in
 from tracecomp.ops import prims
 from tracecomp.ops.collectives import collective
 from tracecomp.tracer.errors import Raised, Unsupported
-from tracecomp.tracer.memory import Ref
-from tracecomp.tracer.tensors import TensorTable
-from tracecomp.tracer.watcher import Interceptor, Watcher
+from tracecomp.tracer.recording.memory import Ref
+from tracecomp.tracer.recording.tensors import TensorTable
+from tracecomp.tracer.watching.watcher import Interceptor, Watcher
 
 
 def _functions(*names: str) -> list[Callable[..., Any]]:
