@@ -12,7 +12,9 @@ pytest.register_assert_rewrite("oracle")
 
 def pytest_configure(config):
     os.environ["TRACECOMP_VERIFY"] = "1"
-    if not hasattr(config, "workerinput"):  # Workers inherit the environment, and so share the directory.
+    if kept := os.environ.get("TRACECOMP_TEST_CACHE"):  # Reruns then build no kernel twice.
+        os.environ["TRACECOMP_CACHE_DIR"] = kept
+    elif not hasattr(config, "workerinput"):  # Workers inherit the environment, and so the directory.
         directory = os.environ["TRACECOMP_CACHE_DIR"] = tempfile.mkdtemp(prefix="tracecomp-tests-")
         config.add_cleanup(lambda: shutil.rmtree(directory, ignore_errors=True))
 
