@@ -50,12 +50,12 @@ def kernel(fn, *shapes, limits=None):
 
 
 def loops(kernel):
-    """For each stage: the number of rows, and the points in each pass that has a loop."""
-    return [(volume(s.rows), [volume(p.axes) for p in s.passes if p.axes]) for s in kernel.stages]
+    """For each phase: the number of rows, and the points in each pass that has a loop."""
+    return [(volume(s.rows), [volume(p.axes) for p in s.sweeps if p.axes]) for s in kernel.phases]
 
 
 def operations(kernel, op):
-    return sum(value.op == op for stage in kernel.stages for each in stage.passes for value in each.values)
+    return sum(value.op == op for phase in kernel.phases for each in phase.sweeps for value in each.values)
 
 
 # Regions
@@ -220,10 +220,10 @@ def test_softmax_keeps_its_exponentials_for_one_row():
     lowered = kernel(fn, (8, 128, 512))
     assert loops(lowered) == [(1024, [512] * 3)]
     assert operations(lowered, "exp") == 1 and not lowered.temporaries
-    assert sorted(buffer.size for buffer in lowered.stages[0].locals) == [1, 1, 512]
+    assert sorted(buffer.size for buffer in lowered.phases[0].locals) == [1, 1, 512]
 
 
-def test_column_sums_share_a_stage_with_row_sums_across_a_reshape():
+def test_column_sums_share_a_phase_with_row_sums_across_a_reshape():
     def fn(g, x):
         product = lang.reshape(g, x.shape) * x
         return x - lang.mean(product, [2]), lang.sum(product, [0, 1]), lang.sum(g, [0])
@@ -248,8 +248,8 @@ def test_a_tiny_inner_dimension_is_unrolled():
     assert loops(kernel(fn, (500, 3))) == [(500, [500])]
 
 
-def test_the_reader_of_a_large_full_reduction_gets_its_own_stage():
-    assert len(kernel(lambda x: x / lang.sum(x, [0]), (1 << 20,)).stages) == 2
+def test_the_reader_of_a_large_full_reduction_gets_its_own_phase():
+    assert len(kernel(lambda x: x / lang.sum(x, [0]), (1 << 20,)).phases) == 2
 
 
 def test_an_update_in_place_needs_no_buffer_unless_elements_move():
@@ -263,7 +263,7 @@ def test_an_update_in_place_needs_no_buffer_unless_elements_move():
     assert kernel(lambda x, y: update(x, y, lang.transpose), (512, 512), (512, 512)).temporaries
 
 
-def test_a_cheap_value_is_repeated_where_a_later_stage_would_fetch_it():
+def test_a_cheap_value_is_repeated_where_a_later_phase_would_fetch_it():
     def fn(x):
         y = prims.tanh(x)
         return y - lang.sum(y, [0])
@@ -272,14 +272,14 @@ def test_a_cheap_value_is_repeated_where_a_later_stage_would_fetch_it():
     assert operations(lowered, "tanh") == 2 and [buffer.size for buffer in lowered.temporaries] == [64]
 
 
-def test_stages_reuse_their_temporaries():
+def test_phases_reuse_their_temporaries():
     def fn(x):
         for _ in range(8):
             x = prims.tanh(prims.sin(prims.exp(x + lang.transpose(x))))
         return x
 
     lowered = kernel(fn, (512, 512))
-    assert len(lowered.stages) == 8 and len(lowered.temporaries) == 2
+    assert len(lowered.phases) == 8 and len(lowered.temporaries) == 2
 
 
 def test_sums_over_channels_wait_for_the_rows_of_a_group_norm():
@@ -296,18 +296,18 @@ def test_the_sum_of_a_one_hot_row_needs_no_loop():
         return x * lang.sum(lang.where(hot, labels, 0), [1])
 
     assert not any(
-        s.reduction for stage in kernel(fn, (64, 900), (64, 1)).stages for p in stage.passes for s in p.stores
+        s.reduction for phase in kernel(fn, (64, 900), (64, 1)).phases for p in phase.sweeps for s in p.stores
     )
 
 
-def test_uniform_passes_have_one_shape():
-    limits = Limits(uniform_passes=True)
+def test_uniform_sweeps_have_one_shape():
+    limits = Limits(uniform_sweeps=True)
     for seed in range(60):
         trace, _ = random_program(seed)
         steps = partition(trace, lambda bsym: bsym.sym.kind is not Kind.CALL and 0 not in _sizes(bsym))
-        for stage in [s for step in steps if isinstance(step, Region) for s in lower(step, limits).stages]:
-            assert len({tuple(each.axes) for each in stage.passes if each.axes}) <= 1
-            for each in stage.passes:
+        for phase in [s for step in steps if isinstance(step, Region) for s in lower(step, limits).phases]:
+            assert len({tuple(each.axes) for each in phase.sweeps if each.axes}) <= 1
+            for each in phase.sweeps:
                 local = [s for s in each.statements if isinstance(s, Store) and s.buffer.role is Role.LOCAL]
                 assert all(store.buffer.size in (1, volume(each.axes)) for store in local)
 

@@ -11,7 +11,7 @@ import torch
 
 from tracecomp.executors.base import ClaimLog
 from tracecomp.executors.cpu import buffers, build
-from tracecomp.executors.cpu.generator import Program, generate
+from tracecomp.executors.cpu.generator import Generated, generate
 from tracecomp.executors.cpu.library import tune_for_inference, tune_library_calls, use_handwritten_kernels
 from tracecomp.executors.cpu.vector_products import fuse_vector_products
 from tracecomp.executors.fusion import Fused, FusionFailed, LoopExecutor, Region
@@ -40,18 +40,18 @@ class CpuExecutor(LoopExecutor):
     def start_kernel(self, kernel: Kernel, region: Region) -> Callable[[], Fused]:
         sizes = sizes_of(region)
         with naming(sizes) as names:
-            program = generate(kernel, names)
+            generated = generate(kernel, names)
         layouts = [(proxy.shape, proxy.strides, proxy.dtype) for proxy in region.outputs]
-        layouts += [((buffer.size,), (1,), buffer.dtype) for buffer in program.allocated]
+        layouts += [((buffer.size,), (1,), buffer.dtype) for buffer in generated.allocated]
         allocators = [_allocator(*each) for each in layouts]
-        future = build.submit(program.source)
+        future = build.submit(generated.source)
 
         def finish() -> Fused:
             library = future.result()
             if isinstance(library, build.BuildError):
                 raise FusionFailed(str(library))
-            launch = _launcher(library.handle["kernel"], kernel, program, allocators, sizes)
-            return Fused(launch, program.source, library.built, exact_strides=True)
+            launch = _launcher(library.handle["kernel"], kernel, generated, allocators, sizes)
+            return Fused(launch, generated.source, library.built, exact_strides=True)
 
         return finish
 
@@ -71,11 +71,13 @@ def _allocator(shape: Shape, strides: Shape, dtype: torch.dtype) -> _Allocator:
 
 
 def _launcher(
-    function: Any, kernel: Kernel, program: Program, allocators: Sequence[_Allocator], sizes: Sizes | None
+    function: Any, kernel: Kernel, generated: Generated, allocators: Sequence[_Allocator], sizes: Sizes | None
 ) -> Callable[..., Sequence[torch.Tensor]]:
     inputs, outputs = ([buffer.name for buffer in each] for each in (kernel.inputs, kernel.outputs))
-    fresh = outputs + [buffer.name for buffer in program.allocated]
-    function.argtypes = [ctypes.c_void_p] * (len(inputs) + len(fresh)) + [ctypes.c_int64] * len(program.sizes)
+    fresh = outputs + [buffer.name for buffer in generated.allocated]
+    function.argtypes = [ctypes.c_void_p] * (len(inputs) + len(fresh)) + [ctypes.c_int64] * len(
+        generated.sizes
+    )
     errors = kernel.errors
 
     def fail(status: int) -> None:
@@ -84,7 +86,7 @@ def _launcher(
         error, message = errors[status - 1]
         raise error(message)
 
-    arguments = [f"{name}.data_ptr()" for name in inputs + fresh] + [str(size) for size in program.sizes]
+    arguments = [f"{name}.data_ptr()" for name in inputs + fresh] + [str(size) for size in generated.sizes]
     lines = [f"{name} = new_{name}({given})" for name, (_, given) in zip(fresh, allocators)]
     lines += [f"if status := kernel({', '.join(arguments)}):", "    fail(status)"]
     if kernel.written:

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from tracecomp.executors.cpu.expressions import UNPACK_SIZES, Code, element_type
 from tracecomp.executors.cpu.packing import pack_strided_loads
-from tracecomp.executors.cpu.stages import StageWriter
+from tracecomp.executors.cpu.phases import PhaseWriter
 from tracecomp.executors.fusion.loop_ir import Buffer, Kernel
 from tracecomp.ir.sizes import is_symbolic
 
 _STACK_BYTES = 64 * 1024  # for all of a kernel's temporaries
 
 
-class Program(NamedTuple):
+class Generated(NamedTuple):
     """`source` defines `int kernel(inputs..., outputs..., allocated..., sizes...)`.
 
     That returns 0, or -1 if memory ran out, or 1 more than the number of the first error.
@@ -25,10 +25,10 @@ class Program(NamedTuple):
     sizes: Sequence[int]
 
 
-def generate(kernel: Kernel, symbolic: Mapping[int, str]) -> Program:
+def generate(kernel: Kernel, symbolic: Mapping[int, str]) -> Generated:
     """`symbolic` fills, as they are printed, with the symbolic sizes and their names in C."""
     kernel = pack_strided_loads(kernel)
-    stages = [StageWriter(stage, number) for number, stage in enumerate(kernel.stages)]
+    phases = [PhaseWriter(phase, number) for number, phase in enumerate(kernel.phases)]
     on_stack: list[Buffer] = []
     budget = _STACK_BYTES
     for buffer in sorted(
@@ -38,7 +38,7 @@ def generate(kernel: Kernel, symbolic: Mapping[int, str]) -> Program:
         if budget >= 0:
             on_stack.append(buffer)
     allocated = [buffer for buffer in kernel.temporaries if buffer not in on_stack]
-    sizes = {stage.size_name: stage.sized.size for stage in stages if stage.sized}
+    sizes = {phase.size_name: phase.sized.size for phase in phases if phase.sized}
     passed = [*kernel.inputs, *kernel.outputs, *allocated]
 
     def pointers(buffers: Sequence[Buffer]) -> list[str]:
@@ -49,9 +49,9 @@ def generate(kernel: Kernel, symbolic: Mapping[int, str]) -> Program:
         code.add("#define TC_WIDE")
     code.add('#include "vector.h"', "")
     functions, calls = Code(), Code()
-    for stage in stages:
-        stage.define(functions)
-        stage.call(calls)
+    for phase in phases:
+        phase.define(functions)
+        phase.call(calls)
     sizes |= {name: size for size, name in symbolic.items()}
     counts = [f"i64 {name}" for name in sizes]
     with code.block("struct arguments", "};"):
@@ -74,11 +74,11 @@ def generate(kernel: Kernel, symbolic: Mapping[int, str]) -> Program:
         code.add(*calls.lines)
         code.add(*[f"if (args.failed[{error}]) return {error + 1};" for error in range(len(kernel.errors))])
         code.add("return 0;")
-    return Program("\n".join(code.lines) + "\n", allocated, list(sizes.values()))
+    return Generated("\n".join(code.lines) + "\n", allocated, list(sizes.values()))
 
 
 def _is_mostly_64_bit(kernel: Kernel) -> bool:
-    values = [value for stage in kernel.stages for sweep in stage.passes for value in sweep.values]
+    values = [value for phase in kernel.phases for sweep in phase.sweeps for value in sweep.values]
     floats = [value.dtype.itemsize == 8 for value in values if value.dtype.is_floating_point]
     wide = floats or [value.dtype.itemsize == 8 for value in values]
     return 2 * sum(wide) > len(wide)

@@ -8,10 +8,10 @@ from tracecomp.executors.fusion.loop_ir import (
     Buffer,
     Index,
     Kernel,
-    Pass,
+    Phase,
     Role,
-    Stage,
     Store,
+    Sweep,
     Value,
     Values,
     volume,
@@ -24,25 +24,25 @@ _MIN_READS = 16  # of each element, for the copy to pay
 
 def pack_strided_loads(kernel: Kernel) -> Kernel:
     """The values of `kernel` are changed in place."""
-    temporaries, stages = list(kernel.temporaries), []
-    for stage in kernel.stages:
+    temporaries, phases = list(kernel.temporaries), []
+    for phase in kernel.phases:
         packed: dict[tuple[Buffer | None, Index], Store] = {}
-        for sweep in stage.passes:
-            for value in [value for value in sweep.values if _is_worth_packing(value, stage, sweep)]:
+        for sweep in phase.sweeps:
+            for value in [value for value in sweep.values if _is_worth_packing(value, phase, sweep)]:
                 if (value.buffer, value.index) not in packed:
-                    axes = [axis for axis in (*stage.rows, *sweep.axes) if axis in value.axes]
+                    axes = [axis for axis in (*phase.rows, *sweep.axes) if axis in value.axes]
                     buffer = Buffer(Role.TEMPORARY, value.dtype, volume(axes), f"tmp{len(temporaries)}")
                     load = Values().at(value.buffer, value.index)
                     store = packed[value.buffer, value.index] = Store(buffer, Index.dense(axes), load)
                     temporaries.append(buffer)
-                    stages.append(Stage(axes[:-1], [Pass(axes[-1:], [load], [store])]))
+                    phases.append(Phase(axes[:-1], [Sweep(axes[-1:], [load], [store])]))
                 store = packed[value.buffer, value.index]
                 value.buffer, value.index = store.buffer, store.index
-        stages.append(stage)
-    return dataclasses.replace(kernel, temporaries=temporaries, stages=stages)
+        phases.append(phase)
+    return dataclasses.replace(kernel, temporaries=temporaries, phases=phases)
 
 
-def _is_worth_packing(value: Value, stage: Stage, sweep: Pass) -> bool:
+def _is_worth_packing(value: Value, phase: Phase, sweep: Sweep) -> bool:
     if (
         value.buffer is None
         or value.operands
@@ -50,6 +50,6 @@ def _is_worth_packing(value: Value, stage: Stage, sweep: Pass) -> bool:
         or typical(value.index.stride(sweep.axes[-1])) <= 1
     ):
         return False
-    if weight(stage.rows) * weight(sweep.axes) < _MIN_READS * weight(value.axes):
+    if weight(phase.rows) * weight(sweep.axes) < _MIN_READS * weight(value.axes):
         return False
-    return not any(store.buffer is value.buffer for each in stage.passes for store in each.stores)
+    return not any(store.buffer is value.buffer for each in phase.sweeps for store in each.stores)

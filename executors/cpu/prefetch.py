@@ -1,4 +1,4 @@
-"""Chooses what each pass prefetches. The hardware alone leaves a third of a core's bandwidth unused."""
+"""Chooses what each sweep prefetches. The hardware alone leaves a third of a core's bandwidth unused."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tracecomp.executors.fusion.loop_ir import Axis, Buffer, Index, Pass, Role, Stage, weight
+from tracecomp.executors.fusion.loop_ir import Axis, Buffer, Index, Phase, Role, Sweep, weight
 from tracecomp.ir.sizes import typical
 
 _STREAM_BYTES = 128 * 1024  # Less than this is likely to be in the cache already.
@@ -21,7 +21,7 @@ class Prefetch(NamedTuple):
     locality: int = 3  # of `__builtin_prefetch`: 3 is the first-level cache, 2 the second
 
 
-def _streams(sweep: Pass) -> list[tuple[Buffer, Index]]:
+def _streams(sweep: Sweep) -> list[tuple[Buffer, Index]]:
     """The accesses that run through much memory in order."""
     return [
         (buffer, index)
@@ -52,25 +52,25 @@ def _near(loops: Sequence[Axis], span: int, buffer: Buffer, index: Index) -> Pre
     return _ahead(buffer, index, *min(soon, key=lambda step: (typical(step[0]), step[1])))
 
 
-def prefetches(stage: Stage, cost: Callable[[Pass], int], tile: int) -> dict[Pass, list[Prefetch]]:
+def prefetches(phase: Phase, cost: Callable[[Sweep], int], tile: int) -> dict[Sweep, list[Prefetch]]:
     """`tile`, unless 0, is how much of the vector axis a row has."""
-    found: dict[Pass, list[Prefetch]] = defaultdict(list)
-    streams = list(dict.fromkeys(stream for sweep in stage.passes for stream in _streams(sweep)))
+    found: dict[Sweep, list[Prefetch]] = defaultdict(list)
+    streams = list(dict.fromkeys(stream for sweep in phase.sweeps for stream in _streams(sweep)))
     row_bytes = sum(
-        weight(axis for axis in index.axes if axis not in stage.rows) * buffer.dtype.itemsize
+        weight(axis for axis in index.axes if axis not in phase.rows) * buffer.dtype.itemsize
         for buffer, index in streams
     )
-    if len(stage.passes) == 1 or not stage.rows or row_bytes > _SECOND_LEVEL_BYTES:
-        for sweep in stage.passes:
+    if len(phase.sweeps) == 1 or not phase.rows or row_bytes > _SECOND_LEVEL_BYTES:
+        for sweep in phase.sweeps:
             for stream in _streams(sweep):
-                found[sweep].append(_near((*stage.rows, *sweep.axes), tile or sweep.axes[-1].size, *stream))
+                found[sweep].append(_near((*phase.rows, *sweep.axes), tile or sweep.axes[-1].size, *stream))
         return found
-    # Later passes find the row in the cache. All passes share the fetching of the next row, by their length,
+    # Later sweeps find the row in the cache. All sweeps share the fetching of the next row, by their length,
     # so that memory is busy throughout.
     for buffer, index in streams:
-        if step := index.stride(stage.rows[-1]):
-            loops = set(index.axes).difference(stage.rows)
-            able = [sweep for sweep in stage.passes if set(sweep.axes) == loops and sweep.axes]
+        if step := index.stride(phase.rows[-1]):
+            loops = set(index.axes).difference(phase.rows)
+            able = [sweep for sweep in phase.sweeps if set(sweep.axes) == loops and sweep.axes]
             able = [sweep for sweep in able if index.stride(sweep.axes[-1]) == 1]
             if able:
                 chosen = min(able, key=lambda sweep: (len(found[sweep]) + 1) / cost(sweep))

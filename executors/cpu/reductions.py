@@ -65,7 +65,7 @@ def _identity(reduction: str, dtype: torch.dtype) -> str:
 
 
 class Reduction:
-    """One reducing statement. The pass calls `enter` and `leave` around each of its loops."""
+    """One reducing statement. The sweep calls `enter` and `leave` around each of its loops."""
 
     def __init__(self, store: Store, number: int, loops: Loops, registers: int) -> None:
         assert store.reduction is not None

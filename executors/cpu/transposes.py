@@ -7,28 +7,28 @@ from collections.abc import Mapping
 import torch
 
 from tracecomp.executors.cpu.expressions import MAX_LANES, Code, Lanes
-from tracecomp.executors.fusion.loop_ir import Axis, Buffer, Index, Pass, Role, Stage, Value
+from tracecomp.executors.fusion.loop_ir import Axis, Buffer, Index, Phase, Role, Sweep, Value
 from tracecomp.ir.sizes import typical
 from tracecomp.ops.dtypes import computed_in
 
 
-def transposed_axis(stage: Stage, sweep: Pass) -> Axis | None:
+def transposed_axis(phase: Phase, sweep: Sweep) -> Axis | None:
     """A row axis along which lies memory that the vector axis jumps through."""
     for _, index in sweep.accesses:
         if typical(index.stride(sweep.axes[-1])) >= MAX_LANES:
             axis, stride = index.terms[-1]
-            if axis in stage.rows and typical(stride) < MAX_LANES <= typical(axis.size):
+            if axis in phase.rows and typical(stride) < MAX_LANES <= typical(axis.size):
                 return axis
     return None
 
 
 class Transposer:
-    """Every LANES rows, turns the next LANES rows of a tile into `buffers`, which the pass then reads.
+    """Every LANES rows, turns the next LANES rows of a tile into `buffers`, which the sweep then reads.
 
     `across` is the innermost row axis. The loads of `sweep` are redirected in place.
     """
 
-    def __init__(self, sweep: Pass, across: Axis, span: int) -> None:
+    def __init__(self, sweep: Sweep, across: Axis, span: int) -> None:
         self.along, self.across, self.span = sweep.axes[-1], across, span
         self.line = Axis(MAX_LANES * span)  # where the current row starts in each buffer
         self.sources: dict[Buffer, tuple[Buffer, Index]] = {}

@@ -1,13 +1,13 @@
 """The loop IR: what a code generator prints. It names no target.
 
-    for stage in kernel.stages:             one after another
-        for each point of stage.rows:       in any order, or at once
-            for sweep in stage.passes:      one after another
+    for phase in kernel.phases:             one after another
+        for each point of phase.rows:       in any order, or at once
+            for sweep in phase.sweeps:      one after another
                 for each point of sweep.axes:       in any order, or at once
                     sweep.statements, in order
 
-A stage writes each element at most once. A pass reads only what earlier stages wrote, or earlier passes of
-the same row. In a stage with one pass, the division into rows and pass axes is only advice.
+A phase writes each element at most once. A sweep reads only what earlier phases wrote, or earlier sweeps of
+the same row. In a phase with one sweep, the division into rows and sweep axes is only advice.
 """
 
 from __future__ import annotations
@@ -91,8 +91,8 @@ class Index(NamedTuple):
 class Role(enum.Enum):
     INPUT = "in"  # also written, if it is the destination of a `copy_`
     OUTPUT = "out"
-    TEMPORARY = "tmp"  # carries values from one stage to another
-    LOCAL = "row"  # carries values between the passes of one row; its indices hold no row axis
+    TEMPORARY = "tmp"  # carries values from one phase to another
+    LOCAL = "row"  # carries values between the sweeps of one row; its indices hold no row axis
 
 
 @dataclass(eq=False)
@@ -105,7 +105,7 @@ class Buffer:
 
 @dataclass(eq=False)
 class Value:
-    """One element for each point of `axes`. Equal expressions in a pass are one object.
+    """One element for each point of `axes`. Equal expressions in a sweep are one object.
 
     `op` is the name of a pointwise primitive, applied to `operands`, or else:
         "constant"   `number`, which `dtype` holds exactly
@@ -168,8 +168,8 @@ class Store:
     """`buffer[index] = value`.
 
     With a `reduction` ("sum", "prod", "amax" or "amin"), the element gets that of `value` over every axis of
-    the rows and the pass that `index` lacks; a LOCAL buffer never reduces row axes. The result is complete
-    after the pass, or after the stage if a row axis is reduced: a column reduction.
+    the rows and the sweep that `index` lacks; a LOCAL buffer never reduces row axes. The result is complete
+    after the sweep, or after the phase if a row axis is reduced: a column reduction.
     """
 
     buffer: Buffer
@@ -178,7 +178,7 @@ class Store:
     reduction: str | None = None
 
     def reduced(self, rows: Sequence[Axis], axes: Sequence[Axis]) -> list[Axis]:
-        """Which of the stage's `rows` and the pass's `axes` are reduced."""
+        """Which of the phase's `rows` and the sweep's `axes` are reduced."""
         loops = axes if self.buffer.role is Role.LOCAL else (*rows, *axes)
         return [axis for axis in loops if not self.index.stride(axis)] if self.reduction else []
 
@@ -195,8 +195,8 @@ Statement = Store | Check
 
 
 @dataclass(frozen=True, eq=False)
-class Pass:
-    axes: Sequence[Axis]  # the last is the one to vectorise; with none, the pass runs once for each row
+class Sweep:
+    axes: Sequence[Axis]  # the last is the one to vectorise; with none, the sweep runs once for each row
     values: Sequence[Value]  # all that the statements need, operands first
     statements: Sequence[Statement]
 
@@ -211,9 +211,9 @@ class Pass:
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
+class Phase:
     rows: Sequence[Axis]  # outermost in memory first
-    passes: Sequence[Pass]
+    sweeps: Sequence[Sweep]
     locals: Sequence[Buffer] = ()
 
 
@@ -222,23 +222,23 @@ class Kernel:
     inputs: Sequence[Buffer]  # one for each input of the region; offset 0 is the tensor's first element
     outputs: Sequence[Buffer]  # one for each output of the region
     temporaries: Sequence[Buffer]
-    stages: Sequence[Stage]
+    phases: Sequence[Phase]
     written: Sequence[int] = ()  # the positions of the inputs that are overwritten
     errors: Sequence[tuple[type[Exception], str]] = field(default=())  # the first that applies is raised
 
 
 @dataclass(frozen=True)
 class Limits:
-    """What a target wants of a stage with several passes. Work that does not fit goes to another stage."""
+    """What a target wants of a phase with several sweeps. Work that does not fit goes to another phase."""
 
-    min_rows: int = 16  # A stage has at least this many rows,
+    min_rows: int = 16  # A phase has at least this many rows,
     max_serial: int = 1 << 16  # or else rows of at most this many points.
     max_column: int = 1 << 16  # The most results of a column reduction, since each worker has a copy.
-    # Whether every pass must have the same axes or none, and read a value of an earlier pass only at the
+    # Whether every sweep must have the same axes or none, and read a value of an earlier sweep only at the
     # point that wrote it. A LOCAL buffer is then one scalar, or one value for each point of those axes.
-    uniform_passes: bool = False
-    # Whether a little work joins the large stage that reads it, where it can. That saves a launch, but the
+    uniform_sweeps: bool = False
+    # Whether a little work joins the large phase that reads it, where it can. That saves a launch, but the
     # work is then done row by row, not in vectors.
-    fewest_stages: bool = False
-    # Whether a later stage may reuse a dead temporary. Not for a target that reorders or rewrites stages.
+    fewest_phases: bool = False
+    # Whether a later phase may reuse a dead temporary. Not for a target that reorders or rewrites phases.
     reuses_temporaries: bool = True

@@ -1,4 +1,4 @@
-"""Lowers a region to the loop IR: nests, then groups of nests, then a stage for each group."""
+"""Lowers a region to the loop IR: nests, then groups of nests, then a phase for each group."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from tracecomp.executors.fusion.loop_ir import (
     Index,
     Kernel,
     Limits,
-    Pass,
+    Phase,
     Role,
-    Stage,
     Statement,
     Store,
+    Sweep,
     Value,
     Values,
     volume,
@@ -39,22 +39,22 @@ def lower(region: Region, limits: Limits) -> Kernel:
         nests = Nests(region, repeated)
         groups = schedule(nests, limits)
         users = _users(groups)
-    carried = {buffer: stages for buffer, stages in users.items() if len(stages) > 1}
+    carried = {buffer: phases for buffer, phases in users.items() if len(phases) > 1}
     homes = _share_memory(carried) if limits.reuses_temporaries else {buffer: buffer for buffer in carried}
     inside = {buffer for buffer in users if buffer not in homes}
-    stages = [_StageBuilder(group, inside, homes, limits).build() for group in groups]
+    phases = [_PhaseBuilder(group, inside, homes, limits).build() for group in groups]
 
-    stored = dict.fromkeys(store.buffer for stage in stages for each in stage.passes for store in each.stores)
+    stored = dict.fromkeys(store.buffer for phase in phases for each in phase.sweeps for store in each.stores)
     temporaries = [buffer for buffer in stored if buffer.role is Role.TEMPORARY]
-    for buffers in (nests.inputs, nests.outputs, temporaries, *[stage.locals for stage in stages]):
+    for buffers in (nests.inputs, nests.outputs, temporaries, *[phase.locals for phase in phases]):
         for number, buffer in enumerate(buffers):
             buffer.name = f"{buffer.role.value}{number}"
     written = [place for place, buffer in enumerate(nests.inputs) if buffer in stored]
-    return Kernel(nests.inputs, nests.outputs, temporaries, stages, written, nests.errors)
+    return Kernel(nests.inputs, nests.outputs, temporaries, phases, written, nests.errors)
 
 
 def _users(groups: Sequence[Group]) -> dict[Buffer, list[int]]:
-    """The stages that touch each temporary."""
+    """The phases that touch each temporary."""
     users: dict[Buffer, list[int]] = defaultdict(list)
     for number, group in enumerate(groups):
         for buffer in dict.fromkeys(access.buffer for member in group.members for access in member.accesses):
@@ -64,7 +64,7 @@ def _users(groups: Sequence[Group]) -> dict[Buffer, list[int]]:
 
 
 def _better_repeated(nests: Nests, users: Mapping[Buffer, Sequence[int]]) -> set[Proxy]:
-    """Large values that went to memory between stages, though made cheaply from at most two large ones."""
+    """Large values that went to memory between phases, though made cheaply from at most two large ones."""
     operands: dict[Buffer, set[Buffer]] = defaultdict(set)
     for nest in nests.nests:
         store = nest.statement
@@ -83,18 +83,18 @@ def _is_about(size: int, other: int) -> bool:
 
 
 def _share_memory(users: Mapping[Buffer, Sequence[int]]) -> dict[Buffer, Buffer]:
-    """For each temporary, in order of first use, one that no later stage reads and that can hold it."""
+    """For each temporary, in order of first use, one that no later phase reads and that can hold it."""
     homes: dict[Buffer, Buffer] = {}
     busy_until: dict[Buffer, int] = {}
-    for buffer, stages in users.items():
-        idle = [home for home, last in busy_until.items() if last < stages[0] and home.dtype is buffer.dtype]
+    for buffer, phases in users.items():
+        idle = [home for home, last in busy_until.items() if last < phases[0] and home.dtype is buffer.dtype]
         home = next((home for home in idle if _is_about(home.size, buffer.size)), buffer)
         home.size = max(home.size, buffer.size)
-        homes[buffer], busy_until[home] = home, stages[-1]
+        homes[buffer], busy_until[home] = home, phases[-1]
     return homes
 
 
-class _StageBuilder:
+class _PhaseBuilder:
     def __init__(
         self, group: Group, inside: Collection[Buffer], homes: Mapping[Buffer, Buffer], limits: Limits
     ) -> None:
@@ -108,16 +108,16 @@ class _StageBuilder:
         self.locals: dict[Access | Buffer, Buffer] = {}
         self.layouts: dict[Access, Index] = {}
 
-    def build(self) -> Stage:
+    def build(self) -> Phase:
         while self._collapse_a_pair():
             pass
-        passes: dict[tuple[int, frozenset[Axis]], list[Placed]] = defaultdict(list)
+        sweeps: dict[tuple[int, frozenset[Axis]], list[Placed]] = defaultdict(list)
         for member in sorted(self.members, key=lambda member: self.group.levels[member.number]):
-            passes[self.group.levels[member.number], frozenset(member.axes)].append(member)
+            sweeps[self.group.levels[member.number], frozenset(member.axes)].append(member)
         self.rows = self._choose_rows()
-        self.pass_of = {member: key for key, members in passes.items() for member in members}
-        built = [self._build_pass(members) for members in passes.values()]
-        return Stage(self.rows, [each for each in built if each.statements], list(self.locals.values()))
+        self.sweep_of = {member: key for key, members in sweeps.items() for member in members}
+        built = [self._build_sweep(members) for members in sweeps.values()]
+        return Phase(self.rows, [each for each in built if each.statements], list(self.locals.values()))
 
     def _in_memory(self, members: Sequence[Placed]) -> list[Access]:
         return [a for member in members for a in member.accesses if a.buffer not in self.private]
@@ -164,16 +164,18 @@ class _StageBuilder:
                 inner += widest.reduced
         return [axis for axis in order if axis not in inner]
 
-    def _pass_axes(self, members: Sequence[Placed]) -> list[Axis]:
-        if self.limits.uniform_passes and len(members[0].axes) > len(self.rows):
+    def _sweep_axes(self, members: Sequence[Placed]) -> list[Axis]:
+        if self.limits.uniform_sweeps and len(members[0].axes) > len(self.rows):
             members = [member for member in self.members if len(member.axes) > len(self.rows)]
         order = memory_order(members[0].axes, self._in_memory(members))
         order = [axis for axis in order if axis not in self.rows]
         return sorted(order, key=lambda axis: axis is _vector_axis(order))
 
-    def _build_pass(self, members: Sequence[Placed]) -> Pass:
-        axes, values = self._pass_axes(members), Values()
-        elsewhere = {a for m in self.members if self.pass_of[m] != self.pass_of[members[0]] for a in m.loads}
+    def _build_sweep(self, members: Sequence[Placed]) -> Sweep:
+        axes, values = self._sweep_axes(members), Values()
+        elsewhere = {
+            a for m in self.members if self.sweep_of[m] != self.sweep_of[members[0]] for a in m.loads
+        }
         at_hand: dict[Access, Value] = {}
         statements: list[Statement] = []
         for member in members:
@@ -194,10 +196,10 @@ class _StageBuilder:
             buffer, index = self._locate(store)
             assert buffer is not None
             statements.append(Store(buffer, index, value, statement.reduction))
-        return Pass(axes, values.needed_by(statement.value for statement in statements), statements)
+        return Sweep(axes, values.needed_by(statement.value for statement in statements), statements)
 
     def _rebuild(self, member: Placed, values: Values, at_hand: dict[Access, Value]) -> Value:
-        """The value of the member's statement, in the stage's axes."""
+        """The value of the member's statement, in the phase's axes."""
         new: dict[Value, Value] = {}
         loads = iter(member.loads)
         for old in member.nest.values:
@@ -216,7 +218,7 @@ class _StageBuilder:
         return new[member.nest.statement.value]
 
     def _locate(self, access: Access) -> tuple[Buffer | None, Index]:
-        """Where an access really goes. A buffer that stays inside the stage shrinks to one row's part."""
+        """Where an access really goes. A buffer that stays inside the phase shrinks to one row's part."""
         buffer, index = access
         if buffer in self.private:
             return self.locals[access], self.layouts[access]

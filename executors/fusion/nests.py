@@ -1,7 +1,7 @@
 """Turns a region into loop nests, one statement each, in which views and cheap values are index arithmetic.
 
 A *root* is a value with a buffer and a nest of its own. Everything else is computed where it is read. Most of
-those buffers vanish later, when the nests that write and read them end up in one pass.
+those buffers vanish later, when the nests that write and read them end up in one sweep.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ _SIMPLE = {
 }
 _EXPENSIVE = 12
 _MAX_REPEATED = 8  # A value that costs more is computed once.
-_ROUND_TRIP = 30  # of a value that is written to memory and read back by a later stage
+_ROUND_TRIP = 30  # of a value that is written to memory and read back by a later phase
 _MAX_INLINED = 100  # Bounds the size of an expression, and so the depth of `_Evaluator`'s calls.
 _MAX_PIECES = 16  # of a nest that reads concatenations
 
@@ -149,14 +149,14 @@ class Nests:
     def _nests(self, bsym: BoundSymbol) -> list[Nest]:
         target = None
         if bsym.sym is prims.copy_:
-            target = self._stage_write(bsym.args[0])
+            target = self._phase_write(bsym.args[0])
         while True:
             try:
                 return self._pieces(bsym, target)
             except _Materialize as needed:
                 self.buffers[needed.proxy] = _buffer(needed.proxy, Role.TEMPORARY)
 
-    def _stage_write(self, destination: Proxy) -> tuple[Buffer, Sequence[int]]:
+    def _phase_write(self, destination: Proxy) -> tuple[Buffer, Sequence[int]]:
         """A buffer for the new contents of `destination`, to be copied there once all else has read it."""
         strides = layout.dense_strides(destination.shape, destination.strides)
         staged = Buffer(Role.TEMPORARY, destination.dtype, destination.numel())

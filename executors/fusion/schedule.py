@@ -1,7 +1,7 @@
 """Decides which nests share their loops.
 
 Any one-to-one pairing of equally long axes is a correct way to line two nests up. Shared buffers suggest the
-pairing; `_arrange` then works out which axes can be rows and how many passes the dependences call for.
+pairing; `_arrange` then works out which axes can be rows and how many sweeps the dependences call for.
 """
 
 from __future__ import annotations
@@ -76,7 +76,7 @@ class Placed:
 
     @functools.cached_property
     def lanes(self) -> list[Axis]:
-        """Its innermost axes in memory, which have to stay inside a pass to be vectorised."""
+        """Its innermost axes in memory, which have to stay inside a sweep to be vectorised."""
         order = memory_order(self.axes, self.accesses)
         count = next((n for n in range(1, len(order)) if weight(order[-n:]) > TINY), len(order))
         return order[len(order) - count :]
@@ -102,11 +102,11 @@ def memory_order(axes: Sequence[Axis], accesses: Iterable[Access]) -> list[Axis]
 
 @dataclass(eq=False)
 class Group:
-    """The nests of one stage."""
+    """The nests of one phase."""
 
     members: list[Placed]  # in their original order
-    levels: dict[int, int]  # Nests with the same level and the same axes share a pass.
-    rows: set[Axis] | None  # None if there is one pass, which leaves the choice free
+    levels: dict[int, int]  # Nests with the same level and the same axes share a sweep.
+    rows: set[Axis] | None  # None if there is one sweep, which leaves the choice free
 
     @functools.cached_property
     def volume(self) -> int:
@@ -224,7 +224,7 @@ class _Scheduler:
             linked = sorted({each.earlier for each in self.dependences[member.number]}, reverse=True)
             linked.sort(key=lambda number: -self.group_of[number].volume)
             swept = [a.buffer for a in member.accesses if a.buffer and _MUCH * a.elements > member.volume]
-            if self.limits.fewest_stages:
+            if self.limits.fewest_phases:
                 linked += [
                     n for n in self.dependents[member.number] if self.members[n].volume > member.volume
                 ]
@@ -334,7 +334,7 @@ class _Scheduler:
         columns = [member for member in group.members if any(axis in rows for axis in member.reduced)]
         if any(_is_small(each, group) or each.accesses[-1].elements > limits.max_column for each in columns):
             return False
-        return not limits.uniform_passes or self._is_uniform(group, rows)
+        return not limits.uniform_sweeps or self._is_uniform(group, rows)
 
     def _is_uniform(self, group: Group, rows: Collection[Axis]) -> bool:
         by_number = {member.number: member for member in group.members}

@@ -21,7 +21,7 @@ _BY_TEXT = {repr(tuning).encode(): tuning for tuning in CANDIDATES}
 
 def _identity(launches: Sequence[Launch]) -> Hashable:
     return tuple(
-        (each.source, each.warps, repr([s.splits.values() for s in each.stages])) for each in launches
+        (each.source, each.warps, repr([s.splits.values() for s in each.phases])) for each in launches
     )
 
 

@@ -24,7 +24,7 @@ class TritonExecutor(LoopExecutor):
     device_type = "cuda"
     takes_symbolic_sizes = True
     limits = Limits(
-        min_rows=64, max_column=MAX_COLUMN, uniform_passes=True, fewest_stages=True, reuses_temporaries=False
+        min_rows=64, max_column=MAX_COLUMN, uniform_sweeps=True, fewest_phases=True, reuses_temporaries=False
     )
 
     def __init__(self, name: str = "triton", autotune: bool | None = None) -> None:

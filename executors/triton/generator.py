@@ -8,8 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tracecomp.executors.fusion.loop_ir import Buffer, Kernel, Role, Stage
+from tracecomp.executors.fusion.loop_ir import Buffer, Kernel, Phase, Role
 from tracecomp.executors.triton.expressions import pointer_type
+from tracecomp.executors.triton.phases import PhaseWriter
 from tracecomp.executors.triton.rewrites import (
     finish_reductions,
     forward_stores,
@@ -17,13 +18,12 @@ from tracecomp.executors.triton.rewrites import (
     recompute_temporaries,
     stores,
 )
-from tracecomp.executors.triton.stages import StageWriter
 from tracecomp.executors.triton.tiling import Tuning, choose_tiling, launch_warps
 from tracecomp.ir.sizes import Sizes, evaluator, naming, typical
 
 ALIGNMENT = 16  # bytes: what a 128-bit load needs
 _MAX_STAGES_PER_LAUNCH = 8
-_FEW_PROGRAMS = 128  # So small a stage runs as well with another's number of warps.
+_FEW_PROGRAMS = 128  # So small a phase runs as well with another's number of warps.
 _HEADER = """import triton
 import triton.language as tl
 from triton.language.extra import libdevice
@@ -45,7 +45,7 @@ class Launch:
     programs: int
     warps: int
     has_checks: bool
-    stages: Sequence[StageWriter]
+    phases: Sequence[PhaseWriter]
 
     @property
     def listing(self) -> str:
@@ -59,36 +59,36 @@ def generate(kernel: Kernel, name: str, sizes: Sizes | None, tuning: Tuning) -> 
         return [_launch(*each, names) for each in launches]
 
 
-def _writers(kernel: Kernel, tuning: Tuning) -> list[StageWriter]:
-    pending = [stage for stage in map(forward_stores, kernel.stages) if stage.passes]
+def _writers(kernel: Kernel, tuning: Tuning) -> list[PhaseWriter]:
+    pending = [phase for phase in map(forward_stores, kernel.phases) if phase.sweeps]
     if not kernel.written:
         pending = recompute_temporaries(pending)
     errors = [f"{error.__name__}: {message}" for error, message in kernel.errors]
-    writers: list[StageWriter] = []
+    writers: list[PhaseWriter] = []
     while pending:
-        stage = pending.pop(0)
-        writers.append(StageWriter(stage, choose_tiling(stage, tuning), errors, len(writers)))
+        phase = pending.pop(0)
+        writers.append(PhaseWriter(phase, choose_tiling(phase, tuning), errors, len(writers)))
         pending = finish_reductions(writers[-1].partials, pending)
     return writers
 
 
-def _writes_inputs(stage: Stage) -> bool:
-    return any(store.buffer.role is Role.INPUT for store in stores(stage))
+def _writes_inputs(phase: Phase) -> bool:
+    return any(store.buffer.role is Role.INPUT for store in stores(phase))
 
 
-def _must_follow(later: StageWriter, earlier: StageWriter) -> bool:
-    if _writes_inputs(later.stage) or _writes_inputs(earlier.stage):  # Inputs may share memory.
+def _must_follow(later: PhaseWriter, earlier: PhaseWriter) -> bool:
+    if _writes_inputs(later.phase) or _writes_inputs(earlier.phase):  # Inputs may share memory.
         return True
-    written = {store.buffer for store in stores(earlier.stage)} | {each.buffer for each in earlier.partials}
-    return any(access.buffer in written for access in loads(later.stage))
+    written = {store.buffer for store in stores(earlier.phase)} | {each.buffer for each in earlier.partials}
+    return any(access.buffer in written for access in loads(later.phase))
 
 
-def _group(writers: Sequence[StageWriter]) -> list[list[StageWriter]]:
-    """Stages that do not depend on each other share a launch, each with its own range of programs."""
-    levels: dict[StageWriter, int] = {}
+def _group(writers: Sequence[PhaseWriter]) -> list[list[PhaseWriter]]:
+    """Phases that do not depend on each other share a launch, each with its own range of programs."""
+    levels: dict[PhaseWriter, int] = {}
     for writer in writers:
         levels[writer] = max((n + 1 for other, n in levels.items() if _must_follow(writer, other)), default=0)
-    by_level: dict[int, list[list[StageWriter]]] = defaultdict(list)
+    by_level: dict[int, list[list[PhaseWriter]]] = defaultdict(list)
     for writer in sorted(writers, key=lambda writer: -typical(writer.tiling.programs) * writer.tiling.tile):
         groups = by_level[levels[writer]]
         if (group := next((group for group in groups if _fits(writer, group)), None)) is None:
@@ -97,7 +97,7 @@ def _group(writers: Sequence[StageWriter]) -> list[list[StageWriter]]:
     return [group for level in sorted(by_level) for group in by_level[level]]
 
 
-def _fits(writer: StageWriter, group: Sequence[StageWriter]) -> bool:
+def _fits(writer: PhaseWriter, group: Sequence[PhaseWriter]) -> bool:
     ours, largest = writer.tiling, group[0].tiling
     can_adapt = typical((ours if ours.warps < largest.warps else largest).programs) <= _FEW_PROGRAMS
     return len(group) < _MAX_STAGES_PER_LAUNCH and (ours.warps == largest.warps or can_adapt)
@@ -112,7 +112,7 @@ def _sizes_in(lines: Sequence[str], names: Mapping[int, str]) -> dict[str, int]:
     return {name: size for size, name in names.items() if name in words}
 
 
-def _launch(name: str, writers: Sequence[StageWriter], names: Mapping[int, str]) -> Launch:
+def _launch(name: str, writers: Sequence[PhaseWriter], names: Mapping[int, str]) -> Launch:
     """`names` fills with the symbolic sizes as they are printed."""
     buffers = sorted({buffer for writer in writers for buffer in writer.buffers}, key=lambda each: each.name)
     sizes = {size: value for writer in writers for size, value in writer.sizes.items()}
@@ -123,9 +123,9 @@ def _launch(name: str, writers: Sequence[StageWriter], names: Mapping[int, str])
     for writer, start, end in zip(writers, starts, starts[1:]) if len(writers) > 1 else ():
         parameters = [*(buffer.name for buffer in writer.buffers), *writer.sizes]
         parameters += _sizes_in(writer.lines, names)
-        source += _function(f"stage{writer.number}", ["program", *parameters], writer.lines)
+        source += _function(f"phase{writer.number}", ["program", *parameters], writer.lines)
         arguments = ", ".join([f"program - {start}" if start else "program", *parameters])
-        body += [f"{'elif' if start else 'if'} program < {end}:", f"    stage{writer.number}({arguments})"]
+        body += [f"{'elif' if start else 'if'} program < {end}:", f"    phase{writer.number}({arguments})"]
     sizes |= _sizes_in(body, names)
     source += _function(name, [*(buffer.name for buffer in buffers), *sizes], body)
     warps = launch_warps([writer.tiling for writer in writers])

@@ -23,7 +23,7 @@ from tracecomp.executors.triton import build
 from tracecomp.executors.triton.device import Device, Runner
 from tracecomp.executors.triton.executor import TritonExecutor
 from tracecomp.executors.triton.generator import Launch, generate
-from tracecomp.executors.triton.stages import StageWriter
+from tracecomp.executors.triton.phases import PhaseWriter
 from tracecomp.executors.triton.tiling import Tuning
 from tracecomp.ir import Trace
 
@@ -81,10 +81,10 @@ class Recorded(Device):
 
 
 def bytes_moved(launch: Launch) -> int:
-    """Each stage is taken to fetch an element once, and to find it in a cache if it needs it again."""
+    """Each phase is taken to fetch an element once, and to find it in a cache if it needs it again."""
     total = 0
-    for stage in launch.stages:
-        for accesses in (stage.loaded.values(), stage.stored):
+    for phase in launch.phases:
+        for accesses in (phase.loaded.values(), phase.stored):
             counts: dict[Buffer, dict[Hashable, int]] = defaultdict(dict)
             for access in accesses:
                 assert access.buffer is not None
@@ -125,7 +125,7 @@ def usage(launch: Launch, kernel: Any) -> Usage:
 def _load_bits(launch: Launch, ptx: str) -> list[int]:
     """The PTX names the source line of each instruction, and each line holds one load."""
     streamed = {
-        line for stage in launch.stages for line, access in stage.loaded.items() if _streams(stage, access)
+        line for phase in launch.phases for line, access in phase.loaded.items() if _streams(phase, access)
     }
     source, wanted, is_inline, found = launch.source.splitlines(), False, False, []
     ours = re.search(r'\.file\s+(\d+) "[^"]*<tracecomp_kernel_', ptx)
@@ -140,8 +140,8 @@ def _load_bits(launch: Launch, ptx: str) -> list[int]:
     return found
 
 
-def _streams(stage: StageWriter, access: Access) -> bool:
+def _streams(phase: PhaseWriter, access: Access) -> bool:
     """Whether the access is large, and contiguous along the tile's lanes."""
     assert access.buffer is not None
     is_large = access.elements * access.buffer.dtype.itemsize >= _LARGE_BYTES
-    return is_large and access.position.stride(list(stage.splits)[-1]) == 1
+    return is_large and access.position.stride(list(phase.splits)[-1]) == 1

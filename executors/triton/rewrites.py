@@ -11,11 +11,11 @@ from tracecomp.executors.fusion.loop_ir import (
     Axis,
     Buffer,
     Index,
-    Pass,
+    Phase,
     Role,
-    Stage,
     Statement,
     Store,
+    Sweep,
     Value,
     Values,
     volume,
@@ -24,27 +24,27 @@ from tracecomp.executors.fusion.loop_ir import (
 from tracecomp.executors.fusion.schedule import Access
 from tracecomp.ir.sizes import typical
 
-SUM_EXP = "sum_exp"  # The reduction `sum(exp(value - amax(value)))`. That `amax` stands earlier in the pass.
+SUM_EXP = "sum_exp"  # The reduction `sum(exp(value - amax(value)))`. That `amax` stands earlier in the sweep.
 _MAX_RECOMPUTED = 64  # values in one expression
 _MAX_REPEATS = 4  # How often an element is computed again, where once would do.
 
 Loader = Callable[[Buffer, Index], Value | None]
 
 
-def all_axes(stage: Stage) -> list[Axis]:
-    return list(dict.fromkeys([*stage.rows, *(axis for sweep in stage.passes for axis in sweep.axes)]))
+def all_axes(phase: Phase) -> list[Axis]:
+    return list(dict.fromkeys([*phase.rows, *(axis for sweep in phase.sweeps for axis in sweep.axes)]))
 
 
-def loads(stage: Stage) -> list[Access]:
-    return [Access(v.buffer, v.index) for sweep in stage.passes for v in sweep.values if v.buffer is not None]
+def loads(phase: Phase) -> list[Access]:
+    return [Access(v.buffer, v.index) for sweep in phase.sweeps for v in sweep.values if v.buffer is not None]
 
 
-def stores(stage: Stage) -> list[Store]:
-    return [store for sweep in stage.passes for store in sweep.stores]
+def stores(phase: Phase) -> list[Store]:
+    return [store for sweep in phase.sweeps for store in sweep.stores]
 
 
 class _Copier(Values):
-    """Copies expressions into one pool, so that equal ones are one object in all passes of a stage."""
+    """Copies expressions into one pool, so that equal ones are one object in all sweeps of a phase."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ class _Copier(Values):
     def _position(self, size: int, value: Value) -> Index:
         return self._gathered.setdefault((size, value), Index.of(Axis(size, value)))
 
-    def statements(self, sweep: Pass, load: Loader) -> list[Statement]:
+    def statements(self, sweep: Sweep, load: Loader) -> list[Statement]:
         new = self.copy(sweep.values, load)
         return [replace(statement, value=new[statement.value]) for statement in sweep.statements]
 
@@ -87,23 +87,23 @@ def _needed(results: Iterable[Value]) -> list[Value]:
     return list(ordered)
 
 
-def _stage(rows: Sequence[Axis], passes: Iterable[tuple[Sequence[Axis], Sequence[Statement]]]) -> Stage:
-    built = [Pass(axes, _needed(s.value for s in found), found) for axes, found in passes if found]
-    return Stage(rows, built)
+def _phase(rows: Sequence[Axis], sweeps: Iterable[tuple[Sequence[Axis], Sequence[Statement]]]) -> Phase:
+    built = [Sweep(axes, _needed(s.value for s in found), found) for axes, found in sweeps if found]
+    return Phase(rows, built)
 
 
-def forward_stores(stage: Stage) -> Stage:
-    """Replaces each load of what an earlier pass computed by that expression.
+def forward_stores(phase: Phase) -> Phase:
+    """Replaces each load of what an earlier sweep computed by that expression.
 
     A row that fits in registers then keeps the value, and a longer one computes it again. All that passes
     still hand on are the results of reductions, whose LOCAL buffers get the rows in their index. Writes to
     inputs move to the end, since computing a value again must see the old contents.
     """
-    copier, rows = _Copier(), Index.dense(stage.rows)
+    copier, rows = _Copier(), Index.dense(phase.rows)
     known: dict[tuple[Buffer, Index], Value] = {}
-    passes: list[tuple[Sequence[Axis], list[Statement]]] = []
-    writes: dict[bool, list[Statement]] = {True: [], False: []}  # by whether the pass has axes
-    for sweep in stage.passes:
+    sweeps: list[tuple[Sequence[Axis], list[Statement]]] = []
+    writes: dict[bool, list[Statement]] = {True: [], False: []}  # by whether the sweep has axes
+    for sweep in phase.sweeps:
         kept: list[Statement] = []
         for each in copier.statements(sweep, lambda buffer, index: known.get((buffer, index))):
             if not isinstance(each, Store):
@@ -117,37 +117,37 @@ def forward_stores(stage: Stage) -> Stage:
             else:
                 known[each.buffer, each.index] = each.value
                 kept += [each] * (each.buffer.role is not Role.LOCAL)
-        passes.append((sweep.axes, kept))
+        sweeps.append((sweep.axes, kept))
     if writes[True]:
-        next(kept for axes, kept in reversed(passes) if axes).extend(writes[True])
-    if passes[-1][0]:
-        passes.append(((), []))
-    passes[-1][1].extend(writes[False])
-    return _stage(stage.rows, passes)
+        next(kept for axes, kept in reversed(sweeps) if axes).extend(writes[True])
+    if sweeps[-1][0]:
+        sweeps.append(((), []))
+    sweeps[-1][1].extend(writes[False])
+    return _phase(phase.rows, sweeps)
 
 
-def recompute_temporaries(stages: Sequence[Stage]) -> list[Stage]:
+def recompute_temporaries(phases: Sequence[Phase]) -> list[Phase]:
     """Computes a temporary where it is read, if that moves fewer bytes. No input may be overwritten."""
-    stages = list(stages)
-    for place in range(len(stages)):
-        for buffer in dict.fromkeys(store.buffer for store in stores(stages[place])):
-            writers = [store for stage in stages for store in stores(stage) if store.buffer is buffer]
-            readers = [n for n, stage in enumerate(stages) if any(a.buffer is buffer for a in loads(stage))]
-            if len(writers) == 1 and _is_worth_recomputing(writers[0], [stages[n] for n in readers]):
+    phases = list(phases)
+    for place in range(len(phases)):
+        for buffer in dict.fromkeys(store.buffer for store in stores(phases[place])):
+            writers = [store for phase in phases for store in stores(phase) if store.buffer is buffer]
+            readers = [n for n, phase in enumerate(phases) if any(a.buffer is buffer for a in loads(phase))]
+            if len(writers) == 1 and _is_worth_recomputing(writers[0], [phases[n] for n in readers]):
                 for number in (place, *readers):
-                    stages[number] = _without_buffer(stages[number], writers[0])
-    return [stage for stage in stages if stage.passes]
+                    phases[number] = _without_buffer(phases[number], writers[0])
+    return [phase for phase in phases if phase.sweeps]
 
 
-def _is_worth_recomputing(store: Store, readers: Sequence[Stage]) -> bool:
+def _is_worth_recomputing(store: Store, readers: Sequence[Phase]) -> bool:
     buffer, written = store.buffer, Access(store.buffer, store.index)
     if buffer.role is not Role.TEMPORARY or store.reduction:
         return False
     size = typical(buffer.size)
-    for stage in readers:
-        if size > 1 and weight(all_axes(stage)) > _MAX_REPEATS * size:
+    for phase in readers:
+        if size > 1 and weight(all_axes(phase)) > _MAX_REPEATS * size:
             return False
-        if any(access.buffer is buffer and access.footprint != written.footprint for access in loads(stage)):
+        if any(access.buffer is buffer and access.footprint != written.footprint for access in loads(phase)):
             return False
     values = _needed([store.value])
     sources = [(value.buffer, weight(value.axes)) for value in values if value.buffer is not None]
@@ -157,7 +157,7 @@ def _is_worth_recomputing(store: Store, readers: Sequence[Stage]) -> bool:
     return size == 1 or read_again <= size * buffer.dtype.itemsize * (len(readers) + 1)
 
 
-def _without_buffer(stage: Stage, store: Store) -> Stage:
+def _without_buffer(phase: Phase, store: Store) -> Phase:
     copier = _Copier()
 
     def load(buffer: Buffer, index: Index) -> Value | None:
@@ -169,17 +169,17 @@ def _without_buffer(stage: Stage, store: Store) -> Stage:
     def is_kept(statement: Statement) -> bool:
         return not isinstance(statement, Store) or statement.buffer is not store.buffer
 
-    passes = [(sweep.axes, list(filter(is_kept, copier.statements(sweep, load)))) for sweep in stage.passes]
-    return _stage(stage.rows, passes)
+    sweeps = [(sweep.axes, list(filter(is_kept, copier.statements(sweep, load)))) for sweep in phase.sweeps]
+    return _phase(phase.rows, sweeps)
 
 
-def online_softmax(stage: Stage) -> Stage:
-    """Moves `sum(exp(x - amax(x)))` into the pass that finds the maximum, so a long row is read once less."""
-    passes = [(sweep.axes, list(sweep.statements)) for sweep in stage.passes]
+def online_softmax(phase: Phase) -> Phase:
+    """Moves `sum(exp(x - amax(x)))` into the sweep that finds the maximum, to read a long row once less."""
+    sweeps = [(sweep.axes, list(sweep.statements)) for sweep in phase.sweeps]
     maxima: dict[tuple[Value, Buffer | None, Index], list[Statement]] = {}
-    for sweep, (_, statements) in zip(stage.passes, passes):
+    for sweep, (_, statements) in zip(phase.sweeps, sweeps):
         for store in sweep.stores:
-            if set(store.index.axes) != set(stage.rows):
+            if set(store.index.axes) != set(phase.rows):
                 continue
             if store.reduction == "amax":
                 maxima[store.value, store.buffer, store.index] = statements
@@ -188,7 +188,7 @@ def online_softmax(stage: Stage) -> Stage:
                 if earlier := maxima.get((operand, shift.buffer, shift.index)):
                     statements.remove(store)
                     earlier.append(Store(store.buffer, store.index, operand, SUM_EXP))
-    return _stage(stage.rows, passes)
+    return _phase(phase.rows, sweeps)
 
 
 class Partial(NamedTuple):
@@ -203,42 +203,42 @@ class Partial(NamedTuple):
         return volume(self.store.index.axes)
 
 
-def finish_reductions(partials: Sequence[Partial], later: Sequence[Stage]) -> list[Stage]:
-    """The stages that follow one with split reductions.
+def finish_reductions(partials: Sequence[Partial], later: Sequence[Phase]) -> list[Phase]:
+    """The phases that follow one with split reductions.
 
     Where all readers of a result are small and pointwise, they add up the copies, which saves a launch.
     """
-    finishers: list[Stage] = []
-    absorbed: dict[Stage, list[Partial]] = defaultdict(list)
+    finishers: list[Phase] = []
+    absorbed: dict[Phase, list[Partial]] = defaultdict(list)
     for partial in partials:
         store = partial.store
-        readers = [stage for stage in later if any(access.buffer is store.buffer for access in loads(stage))]
+        readers = [phase for phase in later if any(access.buffer is store.buffer for access in loads(phase))]
         is_whole = store.buffer.role is Role.TEMPORARY and store.buffer.size == partial.results
-        if is_whole and all(_can_absorb(stage, partial, absorbed[stage]) for stage in readers):
-            for stage in readers:
-                absorbed[stage].append(partial)
+        if is_whole and all(_can_absorb(phase, partial, absorbed[phase]) for phase in readers):
+            for phase in readers:
+                absorbed[phase].append(partial)
             continue
         index = store.index
         if index.terms == Index.dense(index.axes).terms:  # One long axis takes wider loads.
             index = Index(index.offset, Index.of(Axis(partial.results)).terms)
         result = Values().at(store.buffer, Index.dense(index.axes))
-        copy = _stage(index.axes, [((), [Store(store.buffer, index, result)])])
+        copy = _phase(index.axes, [((), [Store(store.buffer, index, result)])])
         finishers.append(_absorb(copy, [partial]))
-    return finishers + [_absorb(stage, absorbed[stage]) if absorbed[stage] else stage for stage in later]
+    return finishers + [_absorb(phase, absorbed[phase]) if absorbed[phase] else phase for phase in later]
 
 
-def _can_absorb(stage: Stage, partial: Partial, others: Sequence[Partial]) -> bool:
-    if len(stage.passes) > 1 or any(store.reduction for store in stores(stage)):
+def _can_absorb(phase: Phase, partial: Partial, others: Sequence[Partial]) -> bool:
+    if len(phase.sweeps) > 1 or any(store.reduction for store in stores(phase)):
         return False
-    read = {access.position for access in loads(stage) if access.buffer is partial.store.buffer}
+    read = {access.position for access in loads(phase) if access.buffer is partial.store.buffer}
     is_gathered = any(axis.value for index in read for axis in index.axes)
-    is_small = weight(all_axes(stage)) * len(read) <= _MAX_REPEATS * typical(partial.results)
+    is_small = weight(all_axes(phase)) * len(read) <= _MAX_REPEATS * typical(partial.results)
     return is_small and not is_gathered and all(other.copies == partial.copies for other in others)
 
 
-def _absorb(stage: Stage, partials: Sequence[Partial]) -> Stage:
-    """`stage`, after a first pass that reduces the copies of each element that it reads."""
-    copier, rows, copies = _Copier(), all_axes(stage), Axis(partials[0].copies)
+def _absorb(phase: Phase, partials: Sequence[Partial]) -> Phase:
+    """`phase`, after a first sweep that reduces the copies of each element that it reads."""
+    copier, rows, copies = _Copier(), all_axes(phase), Axis(partials[0].copies)
     by_buffer = {partial.store.buffer: partial for partial in partials}
     totals: list[Statement] = []
 
@@ -250,5 +250,5 @@ def _absorb(stage: Stage, partials: Sequence[Partial]) -> Stage:
         totals.append(Store(total, Index.dense(rows), term, partial.store.reduction))
         return copier.at(total, Index.dense(rows))
 
-    statements = copier.statements(stage.passes[0], load)
-    return _stage(rows, [([copies], totals), ((), statements)])
+    statements = copier.statements(phase.sweeps[0], load)
+    return _phase(rows, [([copies], totals), ((), statements)])

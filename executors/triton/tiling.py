@@ -1,6 +1,6 @@
-"""Launch shapes: how each axis of a stage is divided among programs, loop steps and the lanes of a tile.
+"""Launch shapes: how each axis of a phase is divided among programs, loop steps and the lanes of a tile.
 
-The choice depends on the stage alone and not on the device, so sums are taken in one order everywhere.
+The choice depends on the phase alone and not on the device, so sums are taken in one order everywhere.
 A symbolic axis gets a fixed block, and its numbers of steps and pieces are worked out at each launch.
 """
 
@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tracecomp.executors.fusion.loop_ir import Axis, Role, Stage, Store, volume, weight
+from tracecomp.executors.fusion.loop_ir import Axis, Phase, Role, Store, volume, weight
 from tracecomp.executors.fusion.schedule import Access, memory_order
 from tracecomp.executors.triton.rewrites import all_axes, loads, stores
 from tracecomp.ir.sizes import is_symbolic, lesser, typical
@@ -83,8 +83,8 @@ def _power_of_two(size: int) -> int:
     return 1 << ((max(typical(size), _WARP) if is_symbolic(size) else size) - 1).bit_length()
 
 
-def choose_tiling(stage: Stage, tuning: Tuning) -> Tiling:
-    return _Tiler(stage, tuning).run()
+def choose_tiling(phase: Phase, tuning: Tuning) -> Tiling:
+    return _Tiler(phase, tuning).run()
 
 
 def launch_warps(tilings: Sequence[Tiling]) -> int:
@@ -96,11 +96,11 @@ def launch_warps(tilings: Sequence[Tiling]) -> int:
 
 
 class _Tiler:
-    def __init__(self, stage: Stage, tuning: Tuning) -> None:
-        self.stage, self.tuning = stage, tuning
-        accesses = [*loads(stage), *[Access(store.buffer, store.index) for store in stores(stage)]]
+    def __init__(self, phase: Phase, tuning: Tuning) -> None:
+        self.phase, self.tuning = phase, tuning
+        accesses = [*loads(phase), *[Access(store.buffer, store.index) for store in stores(phase)]]
         accesses = [a for a in dict.fromkeys(accesses) if a.buffer and a.buffer.role is not Role.LOCAL]
-        self.axes = memory_order(all_axes(stage), accesses)
+        self.axes = memory_order(all_axes(phase), accesses)
         self.tiling = Tiling({axis: Split(axis.size) for axis in self.axes})
         self.splits = self.tiling.splits
         most = max((access.elements for access in accesses), default=1)
@@ -112,13 +112,13 @@ class _Tiler:
     def run(self) -> Tiling:
         reductions = [
             (store, [axis for axis in self.axes if axis in loops and not store.index.stride(axis)])
-            for sweep in self.stage.passes
-            for loops in [(*self.stage.rows, *sweep.axes)]
+            for sweep in self.phase.sweeps
+            for loops in [(*self.phase.rows, *sweep.axes)]
             for store in sweep.stores
             if store.reduction
         ]
         reductions.sort(key=lambda pair: -weight(pair[0].index.axes))  # Copies of many results cost most.
-        if len(self.stage.passes) > 1:
+        if len(self.phase.sweeps) > 1:
             self._whole_rows([reduced for _, reduced in reductions])
         elif reductions:
             self._reduction(reductions)
@@ -168,7 +168,7 @@ class _Tiler:
         self._share_out(reductions[0][1])
 
     def _whole_rows(self, reductions: Sequence[list[Axis]]) -> None:
-        rows = [axis for axis in self.axes if axis in self.stage.rows]
+        rows = [axis for axis in self.axes if axis in self.phase.rows]
         inner = [axis for axis in self.axes if axis not in rows]
         columns = [found for reduced in reductions if (found := [axis for axis in reduced if axis in rows])]
         if rows and self.axes[-1] is rows[-1]:

@@ -17,7 +17,7 @@ from tracecomp.ops import boundary, lang, prims
 from tracecomp.ops.aten import aten, symbol_for
 from tracecomp.ops.dtypes import is_differentiable
 from tracecomp.tracer.errors import Untraceable
-from tracecomp.tracer.watching.nodes import Node
+from tracecomp.tracer.watching.found import Found
 
 
 class Piece(NamedTuple):
@@ -29,10 +29,10 @@ class Piece(NamedTuple):
 
 @dataclass(eq=False)
 class Input:
-    node: Node
+    node: Found
     stand_in: torch.Tensor
     proxy: Proxy
-    buffer: Buffer
+    buffer: Allocation
     backup: torch.Tensor | None = None  # its data, from before the first write
     write_modes: set[str] = field(default_factory=set)
     layout_changes: list[tuple[Any, Any, Any]] = field(default_factory=list)  # such as t_()
@@ -43,7 +43,7 @@ class Input:
 
 
 @dataclass(eq=False)
-class Buffer:
+class Allocation:
     """A block of memory, as the tensor that first had it sees it."""
 
     value: Proxy
@@ -59,7 +59,7 @@ class Buffer:
 class Ref:
     """A tensor: the whole of `buffer`, or else the view that `take` makes of `parent`."""
 
-    buffer: Buffer
+    buffer: Allocation
     parent: Ref | None = None
     take: Callable[[Proxy], Proxy] | None = None
     cut: str = ""  # "detach" or "data", if autograd does not follow this step

@@ -11,7 +11,7 @@ from tracecomp import torch_internals
 from tracecomp.ir import Proxy, layout
 from tracecomp.ops import boundary, prims
 from tracecomp.tracer.errors import NeedsAutograd, Untraceable
-from tracecomp.tracer.recording.memory import Buffer, Input, Ref
+from tracecomp.tracer.recording.memory import Allocation, Input, Ref
 from tracecomp.tracer.recording.overlap import Span, flat_around
 from tracecomp.tracer.watching.snapshot import Snapshot
 
@@ -110,7 +110,7 @@ class TensorTable:
         return tensor if found is None else found.node.value
 
     def add(self, tensor: torch.Tensor, proxy: Proxy) -> Ref:
-        ref = self.refs[tensor] = Ref(Buffer(proxy, int(tensor.storage_offset())))
+        ref = self.refs[tensor] = Ref(Allocation(proxy, int(tensor.storage_offset())))
         if layout.overlaps_itself(proxy.shape, proxy.strides):
             ref.buffer.frozen = "a tensor whose elements share memory"
         return ref

@@ -11,7 +11,7 @@ from tracecomp.ir.sizes import FUNCTIONS, Sizes, hint, map_symbolic
 from tracecomp.tracer.recording.memory import Input
 from tracecomp.tracer.recording.overlap import InputsOverlap, shared_spans, writes_overlap
 from tracecomp.tracer.watching import objects
-from tracecomp.tracer.watching.nodes import Node
+from tracecomp.tracer.watching.found import Found
 from tracecomp.tracer.watching.snapshot import Snapshot, guard_line
 
 
@@ -19,7 +19,7 @@ def finish_prologue(
     snapshot: Snapshot,
     inputs: list[Input],
     fetched: Iterable[str],
-    written: set[Node],
+    written: set[Found],
     settings: Iterable[Any],
 ) -> Trace:
     """`prologue(args, kwargs)` gives (tensors, objects), or the name of the first thing that has changed."""
@@ -115,9 +115,9 @@ def _guard_varying_layout(snapshot: Snapshot, found: Input) -> None:
     snapshot.guard(" or ".join(differ) or "False", f"{path}.stride()")
 
 
-def _guard_distinct(snapshot: Snapshot, written: set[Node]) -> None:
+def _guard_distinct(snapshot: Snapshot, written: set[Found]) -> None:
     """Objects that were two must not now be one: `is` would answer otherwise, and stores would collide."""
-    groups: dict[type, list[Node]] = collections.defaultdict(list)
+    groups: dict[type, list[Found]] = collections.defaultdict(list)
     for node in snapshot.nodes.values():
         kind = type(node.value)
         by_identity = node.expression in snapshot.source.constants

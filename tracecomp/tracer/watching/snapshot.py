@@ -22,7 +22,7 @@ from tracecomp.ir.sizes import is_symbolic
 from tracecomp.tracer.dynamic import Variables
 from tracecomp.tracer.errors import FilledCache, Untraceable
 from tracecomp.tracer.watching import kinds, objects
-from tracecomp.tracer.watching.nodes import Node, Store
+from tracecomp.tracer.watching.found import Found, Namespace
 from tracecomp.tracer.watching.objects import MISSING, DescriptorFields, DictFields, Fields, is_atom, same
 from tracecomp.tracer.watching.purity import is_pure
 from tracecomp.tracer.watching.source import Source
@@ -36,13 +36,13 @@ class Snapshot:
     def __init__(self, variables: Variables) -> None:
         self.variables = variables
         self.source = Source()
-        self.nodes: dict[int, Node] = {}
-        self.arrays: list[tuple[Node, Any]] = []
+        self.nodes: dict[int, Found] = {}
+        self.arrays: list[tuple[Found, Any]] = []
         self.function_codes: set[types.CodeType] = set()
-        self._caches: list[Node] = []
+        self._caches: list[Found] = []
         self._names: set[str] = set()
         self._consumed: set[str] = set()  # names that code uses for more than calling `append`
-        self._unread: dict[str, list[Node]] = collections.defaultdict(list)  # by the names that lead to them
+        self._unread: dict[str, list[Found]] = collections.defaultdict(list)  # by the names that lead to them
         self._waiting: dict[Any, list[Callable[[], None]]] = collections.defaultdict(list)  # by name or code
         self._entered: set[types.CodeType] = set()
         self._work: collections.deque[Callable[[], None]] = collections.deque()
@@ -135,19 +135,19 @@ class Snapshot:
         if node := self.node_of(container):
             node.appends += 1
 
-    def add_grad(self, owner: Node) -> None:
+    def add_grad(self, owner: Found) -> None:
         self._child(owner, owner.value.grad, f"{owner.expression}.grad", ".grad")
         self._drain()
 
     # What the rest of the tracer asks
 
-    def node_of(self, value: Any) -> Node | None:
+    def node_of(self, value: Any) -> Found | None:
         return self.nodes.get(id(value))
 
     def guard(self, failure: str, path: str) -> None:
         self.source.statements.append(guard_line(failure, path))
 
-    def pin(self, node: Node) -> None:
+    def pin(self, node: Found) -> None:
         """Requires this very object, where one just like it would have done."""
         node.later_guards.append(
             guard_line(f"{node.expression} is not {self.source.constant(node.value)}", node.path)
@@ -158,7 +158,7 @@ class Snapshot:
             if any(self.node_of(tensor) is None for tensor in kinds.cached_tensors(cache.value)):
                 raise FilledCache(f"it puts a new tensor into {cache.path} on every call")
 
-    def changed_containers(self) -> Iterator[tuple[Node, tuple[Any, ...]]]:
+    def changed_containers(self) -> Iterator[tuple[Found, tuple[Any, ...]]]:
         for node in self.nodes.values():
             if node.items is not None:
                 items = objects.items_of(node.value)
@@ -172,7 +172,7 @@ class Snapshot:
                 if not (is_symbolic(value) and same(value.hint, store.before.get(key))):
                     yield value
 
-    def changed_fields(self) -> Iterator[tuple[Store, dict[Any, Any]]]:
+    def changed_fields(self) -> Iterator[tuple[Namespace, dict[Any, Any]]]:
         for node in self.nodes.values():
             for store in node.stores:
                 if changes := store.changes():
@@ -205,22 +205,22 @@ class Snapshot:
         ready = trigger in self._names or trigger in self._entered
         (self._work if ready else self._waiting[trigger]).append(action)
 
-    def _child(self, parent: Node, value: Any, expression: str, suffix: str, key: Any = None) -> None:
+    def _child(self, parent: Found, value: Any, expression: str, suffix: str, key: Any = None) -> None:
         path = parent.path[-200:] + suffix
         if parent.is_module_table and suffix.startswith("['"):  # People write `.weight`.
             path = f"{parent.path[-200:].rpartition('.')[0]}.{suffix[2:-2]}"
         self._work.append(lambda: self._visit(value, expression, path, parent.is_argument, key or parent.key))
 
-    def _namespace(self, members: dict[str, Any]) -> Store:
+    def _namespace(self, members: dict[str, Any]) -> Namespace:
         node = self.nodes.get(id(members))
         if node is None:
             path = str(members.get("__name__", "globals"))
-            node = self.nodes[id(members)] = Node(members, self.source.constant(members), path, False)
+            node = self.nodes[id(members)] = Found(members, self.source.constant(members), path, False)
         if not node.stores:
-            node.stores.append(Store(node, DictFields(members), node.expression, {}))
+            node.stores.append(Namespace(node, DictFields(members), node.expression, {}))
         return node.stores[0]
 
-    def _read(self, store: Store, key: Any) -> None:
+    def _read(self, store: Namespace, key: Any) -> None:
         if key in store.read:
             return
         store.read.add(key)
@@ -248,13 +248,13 @@ class Snapshot:
         else:
             self._child(store.node, value, expression, suffix, name)
 
-    def _visit_unread(self, value: Any, expression: str, parent: Node, name: str) -> None:
+    def _visit_unread(self, value: Any, expression: str, parent: Found, name: str) -> None:
         """Guards which list it is, and leaves its items until some code may read them."""
         path, node = f"{parent.path}.{name}", self.node_of(value)
         if node is not None:
             self.guard(f"{expression} is not {node.expression}", path)
         else:
-            node = Node(value, self.source.assign(expression), path, parent.is_argument, name, tuple(value))
+            node = Found(value, self.source.assign(expression), path, parent.is_argument, name, tuple(value))
             self.nodes[id(value)], node.is_unread = node, True
             self.guard(f"type({node.expression}) is not {self.source.constant(type(value))}", f"type({path})")
             if type(value) is collections.deque:
@@ -262,7 +262,7 @@ class Snapshot:
             self.source.statements.append(node.later_guards)
         self._unread[name].append(node)
 
-    def _read_items(self, node: Node) -> None:
+    def _read_items(self, node: Found) -> None:
         if node.is_unread:
             node.is_unread = False
             self._visit_sequence(node)
@@ -289,7 +289,7 @@ class Snapshot:
     def _visit(self, value: Any, expression: str, path: str, is_argument: bool, key: Any = None) -> None:
         if is_symbolic(value):  # Made by `_variable`, or left behind by an earlier rehearsal.
             if value.sizes is not self.variables.sizes:
-                self._guard_identity(Node(value, expression, path, False))
+                self._guard_identity(Found(value, expression, path, False))
             return None
         if is_atom(value):
             return self._guard_equal(expression, value, path)
@@ -302,7 +302,7 @@ class Snapshot:
             raise Untraceable(
                 f"it can reach over {MAX_OBJECTS} Python objects, such as {path}", "Pass in less"
             )
-        node = self.nodes[id(value)] = Node(value, expression, path, is_argument, key)
+        node = self.nodes[id(value)] = Found(value, expression, path, is_argument, key)
         kind = type(value)
         if node.is_module_table and not value and not is_argument:
             node.items = ()  # Every nn.Module has many of these, so they get the cheapest guard.
@@ -322,13 +322,13 @@ class Snapshot:
             self._visit_singleton(node)
         self.source.statements.append(node.later_guards)
 
-    def _guard_identity(self, node: Node) -> None:
+    def _guard_identity(self, node: Found) -> None:
         constant = self.source.constant(node.value)
         if node.expression != constant:
             self.guard(f"{node.expression} is not {constant}", node.path)
         node.expression, node.is_argument = constant, False
 
-    def _visit_function(self, node: Node) -> None:
+    def _visit_function(self, node: Found) -> None:
         function, constant = node.value, self.source.constant
         if node.is_argument:  # A lambda is a new object on each call.
             node.expression = self.source.assign(node.expression)
@@ -354,7 +354,7 @@ class Snapshot:
         if not kinds.is_library(function.__globals__.get("__name__", "")):
             self._visit_attributes(node)
 
-    def _visit_builtin(self, node: Node) -> None:
+    def _visit_builtin(self, node: Found) -> None:
         owner = node.value.__self__
         if owner is None or isinstance(owner, (types.ModuleType, type)) or not node.is_argument:
             self._guard_identity(node)
@@ -366,7 +366,7 @@ class Snapshot:
         elif node.is_argument:
             self.pin(node)
 
-    def _visit_singleton(self, node: Node) -> None:
+    def _visit_singleton(self, node: Found) -> None:
         """Objects guarded by identity: classes, modules, and whatever keeps its state out of sight."""
         value, kind = node.value, type(node.value)
         if issubclass(kind, type):
@@ -391,7 +391,7 @@ class Snapshot:
         elif not kind.__module__.startswith(kinds.FIXED_PACKAGES) and kinds.hides_changes(value):
             raise Untraceable(f"it uses {node.path}, a {kind.__name__}, whose state cannot be put back")
 
-    def _visit_class(self, node: Node) -> None:
+    def _visit_class(self, node: Found) -> None:
         cls = node.value
         if objects.is_immutable_type(cls) or (
             kinds.is_library(cls.__module__) and "torch.nn." not in cls.__module__
@@ -410,7 +410,7 @@ class Snapshot:
         for other in (*cls.__bases__, type(cls)):
             self._child(node, other, self.source.constant(other), "")
 
-    def _visit_structure(self, node: Node) -> None:
+    def _visit_structure(self, node: Found) -> None:
         value, kind, name = node.value, type(node.value), node.expression
         if kind is types.CellType:
             fields = DescriptorFields(value)
@@ -440,7 +440,7 @@ class Snapshot:
             self._visit_attributes(node)
             self._child(node, kind, self.source.constant(kind), "")
 
-    def _visit_mapping(self, node: Node) -> None:
+    def _visit_mapping(self, node: Found) -> None:
         value, name, constant = node.value, node.expression, self.source.constant
         base = objects.container_base(type(value)) or type(value)
         if base is not types.MappingProxyType:
@@ -464,7 +464,7 @@ class Snapshot:
             else:  # Such as a scheduled learning rate.
                 value[key] = number
 
-    def _visit_sequence(self, node: Node) -> None:
+    def _visit_sequence(self, node: Found) -> None:
         value, name = node.value, node.expression
         base: Any = objects.container_base(type(value)) or (tuple if isinstance(value, tuple) else frozenset)
         items = tuple(base.__iter__(value)) if node.items is None else node.items
@@ -478,7 +478,7 @@ class Snapshot:
         for place, item in enumerate(items):
             self._child(node, item, f"{name}[{place}]", f"[{place}]")
 
-    def _visit_attributes(self, node: Node) -> None:
+    def _visit_attributes(self, node: Found) -> None:
         value, kind = node.value, type(node.value)
         if slots := objects.slots_of(kind):
             fields = DescriptorFields(value)
@@ -503,14 +503,14 @@ class Snapshot:
 
     def _add_store(
         self,
-        node: Node,
+        node: Found,
         fields: Fields,
         before: dict[Any, Any],
         expression: str | None = None,
         complete: bool = False,
         read_now: bool = False,
-    ) -> Store:
-        store = Store(node, fields, expression or node.expression, before, complete)
+    ) -> Namespace:
+        store = Namespace(node, fields, expression or node.expression, before, complete)
         node.stores.append(store)
         for key in before:
             name = key if isinstance(key, str) else getattr(key, "__name__", "")

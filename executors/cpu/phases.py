@@ -1,4 +1,4 @@
-"""Prints one stage of the loop IR as a C function that runs a share of its rows."""
+"""Prints one phase of the loop IR as a C function that runs a share of its rows."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tracecomp.executors.cpu.expressions import (
 from tracecomp.executors.cpu.prefetch import prefetches
 from tracecomp.executors.cpu.reductions import BLOCK, Array, Loops, Reduction
 from tracecomp.executors.cpu.transposes import Transposer, transposed_axis
-from tracecomp.executors.fusion.loop_ir import Axis, Check, Index, Pass, Role, Stage, Value, volume, weight
+from tracecomp.executors.fusion.loop_ir import Axis, Check, Index, Phase, Role, Sweep, Value, volume, weight
 from tracecomp.executors.fusion.nests import cost_of
 from tracecomp.ir.sizes import hint, is_symbolic, typical
 
@@ -33,7 +33,7 @@ _STACK_BYTES = 32 * 1024
 _LEAST_CAPACITY = 8192
 
 
-def _cost(sweep: Pass) -> int:
+def _cost(sweep: Sweep) -> int:
     return sum(cost_of(value.op) for value in sweep.values if value.op != "constant") + len(sweep.statements)
 
 
@@ -47,16 +47,16 @@ def _capacity(size: int) -> int:
     return capacity
 
 
-class StageWriter:
-    def __init__(self, stage: Stage, number: int) -> None:
-        self.stage, self.name, self.scratch = stage, f"stage{number}", f"struct scratch{number}"
-        self.exact_work = volume(stage.rows) * sum(volume(s.axes) * _cost(s) for s in stage.passes)
+class PhaseWriter:
+    def __init__(self, phase: Phase, number: int) -> None:
+        self.phase, self.name, self.scratch = phase, f"phase{number}", f"struct scratch{number}"
+        self.exact_work = volume(phase.rows) * sum(volume(s.axes) * _cost(s) for s in phase.sweeps)
         self.work = work = typical(self.exact_work)
-        self.rows = list(stage.rows)
+        self.rows = list(phase.rows)
         self.tiles: Axis | None = None
         self.span = 0
         self.transposer: Transposer | None = None
-        accesses = [access for sweep in stage.passes for access in sweep.accesses]
+        accesses = [access for sweep in phase.sweeps for access in sweep.accesses]
         self.buffers = dict.fromkeys(buffer for buffer, _ in accesses if buffer.role is not Role.LOCAL)
         may_be_large = work >= _THREADED_WORK or is_symbolic(self.exact_work)
         if work >= _THREADED_WORK:
@@ -67,18 +67,18 @@ class StageWriter:
             self.names[self.tiles] = "tile"
         if self.transposer:
             self.names[self.transposer.line] = "line"
-        inner = dict.fromkeys(axis for sweep in stage.passes for axis in sweep.axes)
+        inner = dict.fromkeys(axis for sweep in phase.sweeps for axis in sweep.axes)
         self.names |= {axis: "ijk"[place] if place < 2 else f"i{place}" for place, axis in enumerate(inner)}
 
         numbers = itertools.count()
         self.reductions = {
             store: Reduction(store, next(numbers), self._loops(sweep), self._registers(sweep))
-            for sweep in stage.passes
+            for sweep in phase.sweeps
             for store in sweep.stores
             if store.reduction
         }
         self.columns = [reduction for reduction in self.reductions.values() if reduction.is_column]
-        in_memory = [*stage.locals, *(self.transposer.sources if self.transposer else ())]
+        in_memory = [*phase.locals, *(self.transposer.sources if self.transposer else ())]
         self.arrays = [Array(b.name, b.dtype, b.size) for b in in_memory if not is_register(b)]
         self.arrays += [array for reduction in self.reductions.values() for array in reduction.arrays]
         self.arrays = [array._replace(size=_capacity(array.size)) for array in self.arrays]
@@ -86,19 +86,19 @@ class StageWriter:
         # The outermost size is an argument, so that one build serves every batch size.
         self.sized: Axis | None = None
         if self.is_threaded and not is_symbolic(self.exact_work):
-            outermost = stage.passes[0].axes[-1] if self.rows[0] is self.tiles else self.rows[0]
+            outermost = phase.sweeps[0].axes[-1] if self.rows[0] is self.tiles else self.rows[0]
             if not any(outermost in reduction.kept for reduction in self.columns):
                 self.sized = outermost
-        self.prefetches = prefetches(Stage(self.rows, stage.passes), _cost, self.span)
+        self.prefetches = prefetches(Phase(self.rows, phase.sweeps), _cost, self.span)
         self.size_name = f"size{number}"
         self.value_names = (f"v{number}" for number in itertools.count())
 
     def _choose_tiles(self) -> None:
-        sweep, *others = self.stage.passes
+        sweep, *others = self.phase.sweeps
         if others or not sweep.axes:
             return
         axis = sweep.axes[-1]
-        if across := transposed_axis(self.stage, sweep):
+        if across := transposed_axis(self.phase, sweep):
             # The cache lines that one row touches serve the next rows, if there are few enough to stay.
             self.span = _TRANSPOSED_TILE
             self.tiles = Axis(-(-axis.size // self.span))
@@ -113,18 +113,18 @@ class StageWriter:
             self.span, self.tiles = _TILE, Axis(-(-axis.size // _TILE))
             self.rows.append(self.tiles)
 
-    def _loops(self, sweep: Pass) -> Loops:
+    def _loops(self, sweep: Sweep) -> Loops:
         if self.tiles:
             return Loops(self.rows, sweep.axes, self.tiles, self.span, "start", "stop")
         size = sweep.axes[-1].size if sweep.axes else 1
         return Loops(self.rows, sweep.axes, None, size, "0", str(size))
 
-    def _registers(self, sweep: Pass) -> int:
+    def _registers(self, sweep: Sweep) -> int:
         """How many accumulators a reduction needs for a short loop body not to wait on them."""
         return 1 if weight(sweep.axes) < 8 * MAX_LANES or _cost(sweep) > 16 else 2 if _cost(sweep) > 6 else 4
 
     def _size(self, axis: Axis) -> str:
-        if axis is self.tiles and self.sized is self.stage.passes[0].axes[-1]:
+        if axis is self.tiles and self.sized is self.phase.sweeps[0].axes[-1]:
             return f"(({self.size_name} + {self.span - 1}) / {self.span})"
         return self.size_name if axis is self.sized else str(axis.size)
 
@@ -142,10 +142,10 @@ class StageWriter:
             for reduction in self.columns:
                 reduction.clear_arrays(code)
             with self._row_loop(code):
-                registers = [buffer for buffer in self.stage.locals if is_register(buffer)]
+                registers = [buffer for buffer in self.phase.locals if is_register(buffer)]
                 code.add(*[f"v{computed(buffer.dtype)} {buffer.name};" for buffer in registers])
-                for sweep in self.stage.passes:
-                    with code.block() if len(self.stage.passes) > 1 else contextlib.nullcontext():
+                for sweep in self.phase.sweeps:
+                    with code.block() if len(self.phase.sweeps) > 1 else contextlib.nullcontext():
                         self._nest(sweep, 0, Lanes(self.names), code)
         code.add("")
 
@@ -170,7 +170,7 @@ class StageWriter:
                 position = f"row{f' / {step}' if step != 1 else ''}{f' % {axis.size}' if place else ''}"
                 code.add(f"i64 {self.names[axis]} = {position};")
             if self.tiles:
-                size = self._size(self.stage.passes[0].axes[-1])
+                size = self._size(self.phase.sweeps[0].axes[-1])
                 code.add(f"i64 start = tile * {self.span}, stop = LESSER(start + {self.span}, {size});")
             if self.transposer:
                 self.transposer.start_row(self.names, code)
@@ -180,7 +180,7 @@ class StageWriter:
         for value in values:
             lanes.define(value, next(self.value_names), code)
 
-    def _nest(self, sweep: Pass, depth: int, lanes: Lanes, code: Code) -> None:
+    def _nest(self, sweep: Sweep, depth: int, lanes: Lanes, code: Code) -> None:
         """The loop over `sweep.axes[depth]`, after the values that are the same all through it."""
         inner = set(sweep.axes[depth:])
         self._define([v for v in sweep.values if v not in lanes.values and not v.axes & inner], lanes, code)
@@ -198,7 +198,7 @@ class StageWriter:
         for reduction in reductions:
             reduction.leave(depth, lanes, code)
 
-    def _vector_loop(self, sweep: Pass, reductions: Sequence[Reduction], outer: Lanes, code: Code) -> None:
+    def _vector_loop(self, sweep: Sweep, reductions: Sequence[Reduction], outer: Lanes, code: Code) -> None:
         axis, loops = sweep.axes[-1], self._loops(sweep)
         name, start, stop = self.names[axis], loops.start, loops.stop
         varying = [value for value in sweep.values if value not in outer.values]
@@ -248,15 +248,15 @@ class StageWriter:
             body(f"{stop} - {stop} % {f'({vectors} * LANES)' if vectors > 1 else 'LANES'}", stop, 0)
         spill()
 
-    def _interleaving(self, sweep: Pass, varying: Sequence[Value]) -> int:
+    def _interleaving(self, sweep: Sweep, varying: Sequence[Value]) -> int:
         """How many vectors to work on at once. A processor cannot overlap long iterations by itself."""
         size, cost = sweep.axes[-1].size, sum(cost_of(value.op) for value in varying)
-        if weight(self.stage.rows) * weight(sweep.axes) * cost < _HOT_WORK or not 16 <= cost <= 400:
+        if weight(self.phase.rows) * weight(sweep.axes) * cost < _HOT_WORK or not 16 <= cost <= 400:
             return 1
         fitting = [n for n in (4, 2) if size % (n * MAX_LANES) == 0 or typical(size) > 16 * n * MAX_LANES]
         return max(fitting, default=1)
 
-    def _statements(self, sweep: Pass, lanes: Lanes, code: Code) -> None:
+    def _statements(self, sweep: Sweep, lanes: Lanes, code: Code) -> None:
         for statement in sweep.statements:
             if isinstance(statement, Check):
                 passed = lanes.or_else(lanes.values[statement.value], statement.value.dtype, "splat_bool(1)")

@@ -1,7 +1,7 @@
-"""Prints one stage as the body of a Triton function.
+"""Prints one phase as the body of a Triton function.
 
 A program holds a tile with one dimension for each axis whose block is wider than 1. It loops over some row
-axes, and inside those over the axes of each pass. Every value is computed outside the loops it does not need.
+axes, and inside those over the axes of each sweep. A value is computed outside the loops it does not need.
 """
 
 from __future__ import annotations
@@ -16,10 +16,10 @@ from tracecomp.executors.fusion.loop_ir import (
     Buffer,
     Check,
     Index,
-    Pass,
+    Phase,
     Role,
-    Stage,
     Store,
+    Sweep,
     Value,
     volume,
 )
@@ -33,12 +33,12 @@ from tracecomp.ir.sizes import is_symbolic
 _AXIS_NAMES = "ijklmnpqrstu"
 
 
-class StageWriter:
+class PhaseWriter:
     """`lines` read the variable `program`, which counts from 0, and the `buffers` and `sizes` by name."""
 
-    def __init__(self, stage: Stage, tiling: Tiling, errors: Sequence[str], number: int) -> None:
-        has_long_rows = any(tiling.looped(sweep.axes) for sweep in stage.passes) and len(stage.passes) > 1
-        self.stage = online_softmax(stage) if has_long_rows else stage
+    def __init__(self, phase: Phase, tiling: Tiling, errors: Sequence[str], number: int) -> None:
+        has_long_rows = any(tiling.looped(sweep.axes) for sweep in phase.sweeps) and len(phase.sweeps) > 1
+        self.phase = online_softmax(phase) if has_long_rows else phase
         self.tiling, self.splits, self.errors, self.number = tiling, tiling.splits, errors, number
         self.lines: list[str] = []
         self.buffers: dict[Buffer, None] = {}
@@ -51,9 +51,9 @@ class StageWriter:
         spare = (f"x{count}" for count in itertools.count())
         self._axes = dict(zip(self.splits, itertools.chain(_AXIS_NAMES, spare)))
         self._dims = [axis for axis, split in self.splits.items() if split.block > 1]
-        self._row_loops = tiling.looped(stage.rows)
-        indices = [value.index for sweep in stage.passes for value in sweep.values]
-        indices += [store.index for sweep in stage.passes for store in sweep.stores]
+        self._row_loops = tiling.looped(phase.rows)
+        indices = [value.index for sweep in phase.sweeps for value in sweep.values]
+        indices += [store.index for sweep in phase.sweeps for store in sweep.stores]
         # Counting all points bounds each position, and the copies of a split reduction's results.
         self._is_wide = any(self._reach(i) >= 2**31 for i in {*indices, Index.dense(list(self.splits))})
         self._depth = 0
@@ -163,7 +163,7 @@ class StageWriter:
     def _load(self, buffer: Buffer, value: Value) -> str:
         pointer, mask = self._pointer(buffer, self._offset(value.index)), self._mask(value.index.axes)
         lanes = self._dims[-1] if self._dims else None
-        is_row = len(self.stage.passes) > 1 and lanes in self.stage.rows
+        is_row = len(self.phase.sweeps) > 1 and lanes in self.phase.rows
         if lanes and not is_row and value.index.stride(lanes) == 1 and not value.axes >= {*self._dims}:
             # In the tile's shape, a bias gets wide loads and needs no trip through shared memory.
             pointer = f"tl.broadcast_to({pointer}, {self._shape(self._dims)})"
@@ -185,34 +185,34 @@ class StageWriter:
         self._locate_program()
         with contextlib.ExitStack() as rows:
             for level in range(len(self._row_loops)):
-                rows.enter_context(self._level_of_nest(self.stage.passes, level))
-            for sweep in self.stage.passes:
+                rows.enter_context(self._level_of_nest(self.phase.sweeps, level))
+            for sweep in self.phase.sweeps:
                 with contextlib.ExitStack() as inner:
                     for level in range(len(self._row_loops), len(self._loops(sweep))):
                         inner.enter_context(self._level_of_nest([sweep], level))
                     self._body(sweep)
 
-    def _loops(self, sweep: Pass) -> list[Axis]:
+    def _loops(self, sweep: Sweep) -> list[Axis]:
         return self._row_loops + self.tiling.looped(sweep.axes)
 
-    def _level(self, store: Store, sweep: Pass) -> int:
+    def _level(self, store: Store, sweep: Sweep) -> int:
         """How many loops lie outside the reduction's accumulator. All loops inside it are reduced."""
         kept = [place + 1 for place, axis in enumerate(self._loops(sweep)) if store.index.stride(axis)]
         return max(kept, default=0)
 
-    def _reductions_at(self, passes: Sequence[Pass], level: int) -> list[tuple[Store, Pass]]:
-        found = [(store, sweep) for sweep in passes for store in sweep.stores if store.reduction]
+    def _reductions_at(self, sweeps: Sequence[Sweep], level: int) -> list[tuple[Store, Sweep]]:
+        found = [(store, sweep) for sweep in sweeps for store in sweep.stores if store.reduction]
         return [pair for pair in found if self._level(*pair) == level]
 
     @contextlib.contextmanager
-    def _level_of_nest(self, passes: Sequence[Pass], level: int) -> Iterator[None]:
+    def _level_of_nest(self, sweeps: Sequence[Sweep], level: int) -> Iterator[None]:
         """One loop, with the accumulators that live across it."""
-        axis, reductions = self._loops(passes[0])[level], self._reductions_at(passes, level)
-        for sweep in passes:
+        axis, reductions = self._loops(sweeps[0])[level], self._reductions_at(sweeps, level)
+        for sweep in sweeps:
             self._define(sweep.values, outside=self._loops(sweep)[level:])
         for store, sweep in reductions:
             start = 0 if store.reduction == SUM_EXP else identity(str(store.reduction), store.value.dtype)
-            shape = self._shape((*self.stage.rows, *sweep.axes))
+            shape = self._shape((*self.phase.rows, *sweep.axes))
             self._accumulators[store] = self._assign(constant(start, store.value.dtype, shape), "acc")
         self._add(f"for {self._axes[axis]}_step in range({self.splits[axis].steps}):")
         outside = dict(self._names)
@@ -224,7 +224,7 @@ class StageWriter:
         for store, sweep in reductions:
             self._finish(store, sweep)
 
-    def _body(self, sweep: Pass) -> None:
+    def _body(self, sweep: Sweep) -> None:
         self._define(sweep.values)
         if any(store.buffer.role is Role.INPUT for store in sweep.stores):
             self._add("tl.debug_barrier()  # Another thread may have yet to read what this one overwrites.")
@@ -245,22 +245,22 @@ class StageWriter:
 
     # Reductions
 
-    def _reduced(self, store: Store, sweep: Pass) -> list[Axis]:
-        loops = (*self.stage.rows, *sweep.axes)
+    def _reduced(self, store: Store, sweep: Sweep) -> list[Axis]:
+        loops = (*self.phase.rows, *sweep.axes)
         return [axis for axis in self.splits if axis in loops and not store.index.stride(axis)]
 
-    def _term(self, store: Store, sweep: Pass) -> str:
+    def _term(self, store: Store, sweep: Sweep) -> str:
         """The value to reduce, with the identity in lanes that lie outside."""
         name, mask = self._names[store.value], self._mask(self._reduced(store, sweep))
         reduction = "amax" if store.reduction == SUM_EXP else str(store.reduction)
         filler = constant(identity(reduction, store.value.dtype), store.value.dtype)
         return f"tl.where({mask}, {name}, {filler})" if mask else name
 
-    def _maximum_beside(self, store: Store, sweep: Pass) -> Store:
+    def _maximum_beside(self, store: Store, sweep: Sweep) -> Store:
         found = (other for other in sweep.stores if other.reduction == "amax" and other.value is store.value)
         return next(other for other in found if set(other.index.axes) == set(store.index.axes))
 
-    def _accumulate(self, store: Store, sweep: Pass) -> None:
+    def _accumulate(self, store: Store, sweep: Sweep) -> None:
         total, term = self._accumulators[store], self._term(store, sweep)
         if store.reduction == SUM_EXP:
             largest = self._accumulators[self._maximum_beside(store, sweep)]
@@ -270,7 +270,7 @@ class StageWriter:
                 f"{total} = {operation(COMBINERS[str(store.reduction)], store.value.dtype, total, term)}"
             )
 
-    def _finish(self, store: Store, sweep: Pass) -> None:
+    def _finish(self, store: Store, sweep: Sweep) -> None:
         """Reduces across the tile."""
         reduction, dtype, reduced = str(store.reduction), store.value.dtype, self._reduced(store, sweep)
         text = self._accumulators.get(store) or self._term(store, sweep)
@@ -287,8 +287,8 @@ class StageWriter:
             text += " + 0.0"  # A sum of negative zeros is positive.
         self._store_result(store, sweep, self._assign(text))
 
-    def _store_result(self, store: Store, sweep: Pass, name: str) -> None:
-        """Where programs or outer loops share a result, each writes a copy for a later stage to reduce."""
+    def _store_result(self, store: Store, sweep: Sweep, name: str) -> None:
+        """Where programs or outer loops share a result, each writes a copy for a later phase to reduce."""
         dtype, reduced = store.value.dtype, self._reduced(store, sweep)
         outer = self._loops(sweep)[: self._level(store, sweep)]
         first, count, results = [], 1, volume(store.index.axes)

@@ -10,7 +10,7 @@ from tracecomp.tracer.watching.objects import MISSING, Fields, same
 
 
 @dataclass(eq=False)
-class Node:
+class Found:
     """An object that existed before the call."""
 
     value: Any
@@ -19,7 +19,7 @@ class Node:
     is_argument: bool
     key: Any = None  # the name under which it was found
     items: tuple[Any, ...] | None = None  # a mutable container's, as they were
-    stores: list["Store"] = field(default_factory=list)
+    stores: list["Namespace"] = field(default_factory=list)
     later_guards: list[str] = field(default_factory=list)
     is_unread: bool = False  # a list or deque that code has only appended to, so its items are not guarded
     appends: int = 0
@@ -34,10 +34,10 @@ class Node:
 
 
 @dataclass(eq=False)
-class Store:
+class Namespace:
     """One kind of named storage of a node, with what it held before the call."""
 
-    node: Node
+    node: Found
     fields: Fields
     expression: str  # fetches `fields.owner`
     before: dict[Any, Any]
