@@ -1,40 +1,53 @@
 """What the recorder knows about particular torch functions, by name."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from tracecomp import torch_internals
 from tracecomp.ir import InvalidTrace, Proxy, Symbol, proxies_in
-from tracecomp.ir.sizes import hints
+from tracecomp.ir.sizes import hints, is_symbolic
+from tracecomp.tracer.recording import data_sizes
+from tracecomp.tracer.recording.handlers import TorchCall, handles
+from tracecomp.tracer.recording.size_calls import RESTATED
 
-# They read nothing that the prologue does not guard.
-METADATA = {
-    *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "stride", "__len__", "dim_order"),
-    *("dtype", "device", "layout", "element_size", "itemsize", "nbytes", "get_device", "requires_grad"),
-    *("is_contiguous", "is_floating_point", "is_complex", "is_signed", "is_conj", "is_neg", "is_leaf"),
-    *("is_cpu", "is_cuda", "is_xpu", "is_mps", "is_xla", "is_meta", "is_mkldnn", "is_nested", "is_quantized"),
-    *("is_sparse", "is_sparse_csr", "has_names", "names", "result_type", "is_same_size", "storage_offset"),
-    *("__hash__", "__dir__", "is_inference"),
-}
-
-_READS_MEMORY = "reads a tensor's memory directly"
-REFUSED = {
-    **dict.fromkeys(("numpy", "__array__", "data_ptr", "untyped_storage", "storage"), _READS_MEMORY),
-    **dict.fromkeys(("__repr__", "__format__", "__reduce_ex__", "__deepcopy__", "__dlpack__"), _READS_MEMORY),
-    **dict.fromkeys(("apply_", "map_", "map2_", "set_", "share_memory_", "is_set_to"), _READS_MEMORY),
-    "register_post_accumulate_grad_hook": "changes how gradients accumulate",
-    **dict.fromkeys(
-        ("grad_fn", "_version", "_base", "_is_view", "retains_grad"), "inspects autograd's state"
-    ),
-}
+if TYPE_CHECKING:
+    from tracecomp.tracer.recording.recorder import Recorder
 
 # They take Python sequences, and read the numbers out of any tensor inside one without an operator.
 CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
 NUMBER_READERS = {"tolist", "__float__", "__int__", "__index__", "__complex__"}
-# They go through other torch functions that users expect to see, and to be able to replace.
-TRANSPARENT = {"multi_head_attention_forward"}
+
+
+@handles(torch.nn.functional.multi_head_attention_forward)
+def _look_inside(recorder: Recorder, call: TorchCall) -> Any:
+    """It goes through other torch functions that users expect to see, and to be able to replace."""
+    with recorder.function_mode:
+        return torch_internals.call_under_mode(call.fn, call.types, call.args, call.kwargs)
+
+
+@handles(*RESTATED)
+def _restate(recorder: Recorder, call: TorchCall) -> Any:
+    if not recorder.has_symbolic_sizes(call.args, call.kwargs, call.tensors):
+        return NotImplemented
+    with recorder.function_mode:
+        return RESTATED[call.fn](*call.args, **call.kwargs)
+
+
+@handles(Tensor.item)
+def _read_number(recorder: Recorder, call: TorchCall) -> Any:
+    tensors = recorder.tensors
+    with torch_internals.dispatch_modes_disabled():
+        value = call.args[0].item()
+    number = tensors.snapshot.variables.number_from_data(value, recorder.operators.where)
+    if not is_symbolic(number):
+        return NotImplemented
+    data_sizes.reading(number).emit((tensors.operand(call.args[0], grad_enabled=False),), {}, None)
+    return number
 
 
 def reads_only_metadata_of_others(name: str) -> bool:
@@ -49,11 +62,6 @@ def obeys_cudnn_flags(op: Any, operands: list[Tensor]) -> bool:
     """Whether its kernel, or that kernel's precision, is chosen by those flags each time that it runs."""
     affected = any(part in op.__name__ for part in ("conv", "cudnn", "mm", "attention"))
     return affected and any(tensor.is_cuda for tensor in operands)
-
-
-def name_of(fn: Any) -> str:
-    name = getattr(fn, "__name__", "")
-    return fn.__self__.__name__ if name in ("__get__", "__set__", "__delete__") else name
 
 
 def _truth(tensor: Tensor) -> bool:
@@ -78,17 +86,3 @@ def check_custom_result(sym: Symbol, output: Any, results: list[Tensor]) -> list
     if promised != got:
         raise InvalidTrace(f"the shape rule of {sym} promises {promised}, but its function returns {got}")
     return proxies
-
-
-def has_ancestor_among(tensor: Tensor, candidates: list[Tensor]) -> bool:
-    """Whether the autograd history of `tensor` leads to one of `candidates`."""
-    if tensor.grad_fn is None:
-        return False
-    goals = {torch.autograd.graph.get_gradient_edge(t).node for t in candidates if t.requires_grad}
-    pending = [tensor.grad_fn]
-    seen: set[Any] = set()
-    for node in pending:
-        following = {parent for parent, _ in node.next_functions if parent is not None} - seen
-        seen |= following
-        pending += following
-    return not goals.isdisjoint(seen)

@@ -19,15 +19,14 @@ from tracecomp.ir.sizes import hint, is_symbolic, map_symbolic, numbers_in, pin
 from tracecomp.ops import prims
 from tracecomp.ops.calls import call_symbol
 from tracecomp.ops.dtypes import is_differentiable
-from tracecomp.tracer.errors import NeedsAutograd, Raised, Unsupported, Untraceable
-from tracecomp.tracer.recording import call_rules, data_sizes, size_calls
+from tracecomp.tracer.errors import Raised, Unsupported, Untraceable
+from tracecomp.tracer.recording import call_rules, size_calls
 from tracecomp.tracer.recording.collectives import Collectives
-from tracecomp.tracer.recording.graph_edits import HOOKS, GraphEdits, accumulate_gradients
+from tracecomp.tracer.recording.graph_edits import GraphEdits
+from tracecomp.tracer.recording.handlers import HANDLERS, TorchCall
 from tracecomp.tracer.recording.operators import OperatorRecorder, run_operator, written_places
 from tracecomp.tracer.recording.size_arguments import SizeArguments
-from tracecomp.tracer.recording.size_calls import RESTATED
 from tracecomp.tracer.recording.tensors import TensorTable, with_dummy_history
-from tracecomp.tracer.watching.snapshot import guard_line
 from tracecomp.tracer.watching.watcher import Watcher
 
 MAX_TRACE_LENGTH = 100_000
@@ -56,16 +55,16 @@ class Recorder:
         self.opaque_to_inner_grad = ""
         self.drew = False
         self._grad_enabled_at_call = True
-        self._function_mode, self._dispatch_mode = _FunctionMode(self), _DispatchMode(self)
+        self.function_mode, self._dispatch_mode = _FunctionMode(self), _DispatchMode(self)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         try:
             hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, lambda tensor: tensor)
-            with torch_internals.saved_tensor_hooks_hidden(), hooks, self._dispatch_mode, self._function_mode:
+            with torch_internals.saved_tensor_hooks_hidden(), hooks, self._dispatch_mode, self.function_mode:
                 yield
         finally:
-            del self._function_mode, self._dispatch_mode  # No cycle may keep the call's tensors alive.
+            del self.function_mode, self._dispatch_mode  # No cycle may keep the call's tensors alive.
             self.observer = None
 
     @contextlib.contextmanager
@@ -123,112 +122,42 @@ class Recorder:
         grad_enabled = torch.is_grad_enabled() or (namespace != "aten" and self._grad_enabled_at_call)
         return self.operators.record(op, args, kwargs, grad_enabled)
 
+    @property
+    def unrecorded(self) -> bool:
+        return self.observer is not None or self.watcher.muted is not None
+
     def on_call(self, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        name, given = call_rules.name_of(fn), tensors_in((args, kwargs))
-        unrecorded = self.observer is not None or self.watcher.muted is not None
-        if name == "_nested_tensor_from_mask":
-            raise Unsupported(
-                "nn.TransformerEncoder's inference path makes a nested tensor, which zeroes padded positions",
-                "Build the encoder with enable_nested_tensor=False",
-            )
+        given = tensors_in((args, kwargs))
         if any(self.tensors.stand_in(tensor) is not tensor for tensor in given):
             args, kwargs = _replace_tensors(self.tensors.stand_in, (args, kwargs))
             given = tensors_in((args, kwargs))
         if self.collectives.takes(fn):
             return self.collectives.record(fn, args, kwargs)
-        if name == "grad_fn" and args[0].is_leaf:
-            return None
-        if not unrecorded and name in call_rules.REFUSED:
-            raise Untraceable(f"it uses Tensor.{name}, which {call_rules.REFUSED[name]}")
-        if getattr(fn, "__name__", "") in ("__set__", "__delete__") and name != "requires_grad":
-            return self._assign(fn, name, unrecorded, *args)
-        if name == "grad" and fn is not torch.autograd.grad:
-            return self.edits.read_grad(args[0])
-        if name in HOOKS and not unrecorded:
-            self.opaque_to_inner_grad = name
-            return self.edits.add_hook(fn, *args, *kwargs.values())
-        if fn is Tensor.backward and not unrecorded:
-            return self._backward(*args, **kwargs)
-        if name in call_rules.METADATA and getattr(fn, "__name__", "") != "__set__":
-            self._guard_rare_metadata(name, given)
-            return self._read_metadata(fn, name, args, kwargs, given, unrecorded)
-        if unrecorded:
+        call, row, unrecorded = TorchCall(fn, types, args, kwargs, given), HANDLERS.get(fn), self.unrecorded
+        result = (
+            row.handler(self, call) if row and (row.also_unrecorded or not unrecorded) else NotImplemented
+        )
+        if unrecorded:  # A Function was given stand-ins, and has to get them back.
             args, kwargs = map_symbolic(pin, (args, kwargs))
-            return fn(*args, **kwargs)  # A Function was given stand-ins, and has to get them back.
-        if fn is Tensor.item and is_symbolic(number := self._read_number(args[0])):
-            return number
-        if fn in RESTATED and (result := self._restate(fn, args, kwargs, given)) is not NotImplemented:
-            pass
-        elif isinstance(fn, Symbol):
-            result = self._call_custom_symbol(fn, args, kwargs)
-        elif name in ("requires_grad_", "requires_grad"):
-            result = self._set_requires_grad(fn, args, kwargs)
-        else:
-            result = (
-                self._reenter(fn, types, args, kwargs) if name in call_rules.TRANSPARENT else NotImplemented
-            )
-            result = self._record_call(fn, name, args, kwargs, given) if result is NotImplemented else result
+            return fn(*args, **kwargs) if result is NotImplemented else result
+        if result is NotImplemented:
+            is_custom = isinstance(fn, Symbol)
+            result = self._call_custom_symbol(fn, args, kwargs) if is_custom else self.record_call(call)
         return _replace_tensors(self.tensors.original, result)
 
-    def _read_number(self, tensor: Tensor) -> Any:
-        with torch_internals.dispatch_modes_disabled():
-            value = tensor.item()
-        number = self.tensors.snapshot.variables.number_from_data(value, self.operators.where)
-        if is_symbolic(number):
-            data_sizes.reading(number).emit((self.tensors.operand(tensor, grad_enabled=False),), {}, None)
-        return number
-
-    def _assign(self, fn: Any, name: str, unrecorded: bool, tensor: Tensor, *value: Any) -> None:
-        if name == "_backward_hooks" and unrecorded:  # `mark_dirty` resets them.
-            fn(tensor, *value)
-        elif name == "grad" and not unrecorded:
-            self.edits.store_grad(tensor, value[0] if value else None)
-        elif name == "data" and not unrecorded and value and isinstance(value[0], Tensor):
-            self.edits.store_data(tensor, value[0])
-        else:
-            raise Untraceable(f"it assigns to a tensor's .{name}", "Assign outside the function")
-
-    def _backward(
-        self, root: Tensor, gradient: Any, retain_graph: Any, create_graph: bool, inputs: Any
-    ) -> None:
-        if create_graph:
-            raise Untraceable("it calls backward(create_graph=True)", "Use torch.autograd.grad")
-        leaves = self.edits.leaves_to_accumulate(root, inputs)
-        with self._function_mode:
-            accumulate_gradients(root, leaves, gradient, retain_graph)
-
-    def _read_metadata(
-        self, fn: Any, name: str, args: Any, kwargs: Any, given: list[Tensor], plain: bool
-    ) -> Any:
-        args, kwargs = map_symbolic(pin, (args, kwargs))
-        result = fn(*args, **kwargs)
-        if plain or not self.sizes.variables or name not in size_calls.LAYOUT_METADATA:
-            return result
-        return size_calls.read_metadata(name, self.tensors.ref(given[0]).read(), result, args, kwargs)
-
-    def _has_symbolic_sizes(self, args: Any, kwargs: Any, given: list[Tensor]) -> bool:
+    def has_symbolic_sizes(self, args: Any, kwargs: Any, given: list[Tensor]) -> bool:
         if not self.sizes.variables:
             return any(map(is_symbolic, numbers_in((args, kwargs))))  # left by an earlier rehearsal
         shapes = [self.tensors.ref(tensor).read().shape for tensor in given]
         return any(map(is_symbolic, numbers_in((args, kwargs, shapes))))
 
-    def _restate(self, fn: Any, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
-        if not self._has_symbolic_sizes(args, kwargs, given):
-            return NotImplemented
-        with self._function_mode:
-            return RESTATED[fn](*args, **kwargs)
-
-    def _reenter(self, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        with self._function_mode:
-            return torch_internals.call_under_mode(fn, types, args, kwargs)
-
-    def _record_call(self, fn: Any, name: str, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
+    def record_call(self, call: TorchCall, is_one_step: bool = True) -> Any:
+        """Runs the call and records its operators. If `is_one_step`, the trace shows them under it."""
+        (fn, _, args, kwargs, given), name = call, call.name
         operators, emitted = self.operators, self.builder.bound_symbols
         self._grad_enabled_at_call = grad_enabled = torch.is_grad_enabled()
         if "attention" in name:
             self.watcher.settings_read[torch_internals.attention_backends] = None
-        if fn is torch.autograd.grad:
-            self._check_inner_grad(args, kwargs)
         # Reading brings stale views up to date, which is no part of this call.
         operands = {id(tensor): self.tensors.operand(tensor, grad_enabled) for tensor in given}
         operators.operands = {} if grad_enabled else dict(operands)
@@ -237,11 +166,9 @@ class Recorder:
         start = len(emitted)
         buffers = {buffer: buffer.version for buffer in (self.tensors.ref(tensor).buffer for tensor in given)}
         plain_args, plain_kwargs, symbolic = args, kwargs, None
-        if self._has_symbolic_sizes(args, kwargs, given):
+        if self.has_symbolic_sizes(args, kwargs, given):
             symbolic = SizeArguments(fn, name, args, kwargs, list(operands.values()))
             plain_args, plain_kwargs = map_symbolic(hint, (args, kwargs))
-        if fn is torch.autograd.grad:  # Torch's backward formulas have kept sizes as integers.
-            self.sizes.pin_all()
         operators.symbolic = symbolic
         try:
             result = call_rules.EQUIVALENTS.get(fn, fn)(*plain_args, **plain_kwargs)
@@ -260,20 +187,11 @@ class Recorder:
             size_calls.guard_copying(operands[id(given[0])], self.tensors.ref(results[0]).read())
         self._guard_values_read_directly(name, given, results, result, operands)
         if name == "detach_":
-            self._detach_in_place(args[0])
-        if (
-            len(results) == 1
-            and fn is not torch.autograd.grad
-            and self.tensors.ref(results[0]).buffer not in buffers
-        ):
+            self.detach_in_place(args[0])
+        if len(results) == 1 and is_one_step and self.tensors.ref(results[0]).buffer not in buffers:
             self._make_whole_buffer(results[0])
         unchanged = all(buffer.version == version for buffer, version in buffers.items())
-        visible = (
-            results
-            and unchanged
-            and fn is not torch.autograd.grad
-            and not torch_internals.any_autocast_enabled()
-        )
+        visible = results and unchanged and is_one_step and not torch_internals.any_autocast_enabled()
         if visible and all(tensor is not other for tensor in results for other in given):
             output = map_leaves(Tensor, lambda tensor: self.tensors.ref(tensor).read(), result)
             given_as, options = map_leaves(Tensor, lambda tensor: operands[id(tensor)], (args, kwargs))
@@ -313,7 +231,7 @@ class Recorder:
         if covers and not (tensor.is_conj() or tensor.is_neg()):
             self.tensors.add(tensor, proxy).buffer.saved = ref.buffer.saved
 
-    def _detach_in_place(self, tensor: Tensor) -> None:
+    def detach_in_place(self, tensor: Tensor) -> None:
         ref = self.tensors.ref(tensor)
         if id(tensor) in self.tensors.inputs:
             raise Untraceable("it calls detach_ on an input", "Use detach")
@@ -346,49 +264,6 @@ class Recorder:
 
             self.opaque_to_inner_grad = f"the custom operator {sym.name}"
             return map_leaves(Tensor, adopt, result)
-
-    def _set_requires_grad(self, fn: Any, args: Any, kwargs: Any) -> Any:
-        tensor = args[0]
-        before, used = tensor.requires_grad, self.tensors.ref(tensor).read()
-        result, found = fn(*args, **kwargs), self.tensors.inputs.get(id(tensor))
-        if before and not tensor.requires_grad:
-            if found is not None:
-                raise Untraceable(f"it turns off requires_grad of {found.node.path}")
-            self._detach_in_place(tensor)
-        elif tensor.requires_grad and not before:
-            if found is not None and any(p is used for b in self.builder.bound_symbols for p in b.inputs):
-                raise Untraceable(f"it makes {found.node.path} require grad after using it", "Do that first")
-            self.tensors.operand(tensor, grad_enabled=True)
-        return result
-
-    def _guard_rare_metadata(self, name: str, given: list[Tensor]) -> None:
-        found = (
-            self.tensors.ref(given[0]).buffer.input if name in ("storage_offset", "is_inference") else None
-        )
-        if found is not None:
-            failure = f"{found.node.expression}.{name}() != {getattr(found.node.value, name)()}"
-            found.node.later_guards.append(guard_line(failure, f"{found.node.path}.{name}()"))
-
-    def _check_inner_grad(self, args: Any, kwargs: Any) -> None:
-        """Torch's engine runs, and its operators are recorded like any others."""
-        if not self.keeps_saved:
-            raise NeedsAutograd("it calls torch.autograd.grad")
-        if self.opaque_to_inner_grad:
-            raise Untraceable(f"it calls torch.autograd.grad after {self.opaque_to_inner_grad}")
-        with torch_internals.function_modes_disabled():
-            wanted = tensors_in(args[1] if len(args) > 1 else kwargs["inputs"])
-            for found in self.tensors.all_inputs():
-                tensor, asked = found.node.value, any(found.stand_in is other for other in wanted)
-                earlier = [self.tensors.original(t) for t in wanted if id(t) in self.tensors.inputs]
-                if call_rules.has_ancestor_among(tensor, earlier):
-                    raise Untraceable(
-                        f"torch.autograd.grad would go through the history of {found.node.path}"
-                    )
-                if asked:
-                    failure = f"{found.node.expression}._backward_hooks"
-                    found.node.later_guards.append(guard_line(failure, f"the hooks on {found.node.path}"))
-                    if torch_internals.has_backward_hooks(tensor):
-                        raise Untraceable(f"torch.autograd.grad would run the hooks on {found.node.path}")
 
 
 def _replace_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:

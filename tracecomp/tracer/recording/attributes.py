@@ -1,0 +1,116 @@
+"""Handlers for calls that read or assign what a tensor object says of itself, and run no operator."""
+
+from __future__ import annotations
+
+import inspect
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from tracecomp import torch_internals
+from tracecomp.ir.sizes import map_symbolic, pin
+from tracecomp.tracer.errors import Unsupported, Untraceable
+from tracecomp.tracer.recording import size_calls
+from tracecomp.tracer.recording.handlers import TorchCall, handles, spellings
+from tracecomp.tracer.watching.snapshot import guard_line
+
+if TYPE_CHECKING:
+    from tracecomp.tracer.recording.recorder import Recorder
+
+# They read nothing that the prologue does not guard.
+_FIXED_METADATA = spellings(
+    *("dim", "ndim", "ndimension", "dtype", "device", "layout", "element_size", "itemsize", "get_device"),
+    *("requires_grad", "is_floating_point", "is_complex", "is_signed", "is_conj", "is_neg", "is_leaf"),
+    *("is_cpu", "is_cuda", "is_xpu", "is_mps", "is_xla", "is_meta", "is_mkldnn", "is_nested", "is_quantized"),
+    *("is_sparse", "is_sparse_csr", "has_names", "names", "result_type"),
+)
+_GUARDED_ON_DEMAND = spellings("storage_offset", "is_inference")
+_READERS_OF_MEMORY = spellings(
+    *("numpy", "__array__", "data_ptr", "untyped_storage", "storage", "__dlpack__"),
+    *("apply_", "map_", "map2_", "set_", "share_memory_", "is_set_to"),
+)
+_REFUSED = {
+    **dict.fromkeys(
+        (*_READERS_OF_MEMORY, Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__deepcopy__),
+        "reads a tensor's memory directly",
+    ),
+    Tensor.register_post_accumulate_grad_hook: "changes how gradients accumulate",
+    **dict.fromkeys(spellings("_version", "_base", "_is_view", "retains_grad"), "inspects autograd's state"),
+}
+_PROPERTIES = dict(inspect.getmembers(Tensor, inspect.isdatadescriptor))
+_REQUIRES_GRAD, _GRAD, _DATA, _HOOKS = map(
+    _PROPERTIES.get, ("requires_grad", "grad", "data", "_backward_hooks")
+)
+
+
+@handles(*_FIXED_METADATA, Tensor.__hash__, Tensor.__dir__, also_unrecorded=True)
+def _read_fixed_metadata(_recorder: Recorder, call: TorchCall) -> Any:
+    args, kwargs = map_symbolic(pin, (call.args, call.kwargs))
+    return call.fn(*args, **kwargs)
+
+
+@handles(*dict.fromkeys((*spellings(*size_calls.LAYOUT_METADATA), *_GUARDED_ON_DEMAND)), also_unrecorded=True)
+def _read_layout(recorder: Recorder, call: TorchCall) -> Any:
+    found = recorder.tensors.ref(call.tensors[0]).buffer.input if call.fn in _GUARDED_ON_DEMAND else None
+    if found is not None:
+        failure = f"{found.node.expression}.{call.name}() != {call.fn(found.node.value)}"
+        found.node.later_guards.append(guard_line(failure, f"{found.node.path}.{call.name}()"))
+    args, kwargs = map_symbolic(pin, (call.args, call.kwargs))
+    result = call.fn(*args, **kwargs)
+    if recorder.unrecorded or not recorder.sizes.variables:
+        return result
+    proxy = recorder.tensors.ref(call.tensors[0]).read()
+    return size_calls.read_metadata(call.name, proxy, result, args, kwargs)
+
+
+@handles(*_REFUSED)
+def _refuse(_recorder: Recorder, call: TorchCall) -> None:
+    raise Untraceable(f"it uses Tensor.{call.name}, which {_REFUSED[call.fn]}")
+
+
+@handles(*spellings("grad_fn"), also_unrecorded=True)
+def _read_grad_fn(recorder: Recorder, call: TorchCall) -> Any:
+    if call.args[0].is_leaf or recorder.unrecorded:
+        return call.run()
+    raise Untraceable("it uses Tensor.grad_fn, which inspects autograd's state")
+
+
+@handles(torch_internals.nested_tensor_from_mask, also_unrecorded=True)
+def _refuse_nested_tensor(_recorder: Recorder, _call: TorchCall) -> None:
+    raise Unsupported(
+        "nn.TransformerEncoder's inference path makes a nested tensor, which zeroes padded positions",
+        "Build the encoder with enable_nested_tensor=False",
+    )
+
+
+@handles(
+    *(each.__set__ for each in _PROPERTIES.values() if each is not _REQUIRES_GRAD),
+    *(each.__delete__ for each in _PROPERTIES.values()),
+    also_unrecorded=True,
+)
+def _assign(recorder: Recorder, call: TorchCall) -> None:
+    attribute, (tensor, *value) = call.fn.__self__, call.args
+    if attribute is _HOOKS and recorder.unrecorded:  # `mark_dirty` resets them.
+        call.run()
+    elif attribute is _GRAD and not recorder.unrecorded:
+        recorder.edits.store_grad(tensor, value[0] if value else None)
+    elif attribute is _DATA and not recorder.unrecorded and value and isinstance(value[0], Tensor):
+        recorder.edits.store_data(tensor, value[0])
+    else:
+        raise Untraceable(f"it assigns to a tensor's .{call.name}", "Assign outside the function")
+
+
+@handles(Tensor.requires_grad_, _PROPERTIES["requires_grad"].__set__)
+def _set_requires_grad(recorder: Recorder, call: TorchCall) -> Any:
+    tensor, tensors = call.args[0], recorder.tensors
+    before, used = tensor.requires_grad, tensors.ref(tensor).read()
+    result, found = call.run(), tensors.inputs.get(id(tensor))
+    if before and not tensor.requires_grad:
+        if found is not None:
+            raise Untraceable(f"it turns off requires_grad of {found.node.path}")
+        recorder.detach_in_place(tensor)
+    elif tensor.requires_grad and not before:
+        if found is not None and any(p is used for b in recorder.builder.bound_symbols for p in b.inputs):
+            raise Untraceable(f"it makes {found.node.path} require grad after using it", "Do that first")
+        tensors.operand(tensor, grad_enabled=True)
+    return result

@@ -1,0 +1,65 @@
+"""The table of torch functions that the recorder does not simply run, keyed on the function objects.
+
+A handler runs as our own code does: with the function mode off, the builder active and the watcher blind.
+It returns the call's result, or NotImplemented to have the call recorded like any other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from tracecomp.tracer.recording.recorder import Recorder
+
+
+class TorchCall(NamedTuple):
+    """What a function mode is shown, with stand-ins in place of the caller's tensors."""
+
+    fn: Any
+    types: Any
+    args: Any
+    kwargs: dict[str, Any]
+    tensors: list[Tensor]
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        name = getattr(self.fn, "__name__", "")
+        return self.fn.__self__.__name__ if name in ("__get__", "__set__", "__delete__") else name
+
+    def run(self) -> Any:
+        return self.fn(*self.args, **self.kwargs)
+
+
+Handler: TypeAlias = Callable[["Recorder", TorchCall], Any]
+
+
+class Row(NamedTuple):
+    handler: Handler
+    also_unrecorded: bool  # It also serves inside what is recorded whole, such as an autograd.Function.
+
+
+HANDLERS: dict[Any, Row] = {}
+
+
+def handles(*functions: Any, also_unrecorded: bool = False) -> Callable[[Handler], Handler]:
+    """Enters the decorated handler for `functions`. A property is `Tensor.grad.__get__`, or `.__set__`."""
+
+    def enter(handler: Handler) -> Handler:
+        for fn in functions:
+            assert fn not in HANDLERS, f"{fn} has a handler already"
+            HANDLERS[fn] = Row(handler, also_unrecorded)
+        return handler
+
+    return enter
+
+
+def spellings(*names: str) -> list[Any]:
+    """The methods, property getters and functions of `torch` that this version has under those names."""
+    found = [getattr(owner, name, None) for name in names for owner in (Tensor, torch)]
+    routines = (each for each in found if each is not None and not isinstance(each, (type, type(torch))))
+    return list(dict.fromkeys(each if callable(each) else each.__get__ for each in routines))
