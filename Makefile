@@ -3,6 +3,9 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
+# `make test-cuda` needs a CUDA build of torch, and so has an environment of its own.
+CUDA_TORCH ?= 2.14.1
+CUDA_VENV ?= .venv-cuda
 # Extra options for the target's program: make test ARGS="-k softmax"
 ARGS ?=
 
@@ -11,13 +14,15 @@ INSTALL := $(BIN)/python -m pip install "torch==$(TORCH)" --editable
 # A stamp file records each finished install, so that only a new pyproject.toml or TORCH repeats it.
 STAMP := $(VENV)/installed-torch-$(TORCH)
 # Workers fill the cores, so each takes one thread.
-PYTEST := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --dist worksteal
+pytest_in = OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(1)/bin/python -m pytest --numprocesses auto --dist worksteal
+PYTEST := $(call pytest_in,$(VENV))
+CUDA_STAMP := $(CUDA_VENV)/installed-torch-$(CUDA_TORCH)
 BENCH_GROUPS ?= kernels models latency
 BENCH_DIR ?= build/bench
 # Python version : torch version
 MATRIX ?= 3.11:2.13.0 3.11:2.14.1 3.12:2.10.0 3.13:2.13.0
 
-.PHONY: help demo test lint notebook opinfo gpu-check test-nvfuser bench matrix
+.PHONY: help demo test test-cuda lint notebook opinfo gpu-check test-nvfuser bench matrix
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -27,6 +32,11 @@ demo: $(STAMP)-base ## Train a small GPT, compiled and eagerly, side by side
 
 test: $(STAMP)-dev ## Run the tests
 	$(PYTEST) $(ARGS)
+
+# Python has to write the packages' bytecode, since they were installed without it.
+test-cuda: $(CUDA_STAMP) ## Test on CUDA tensors: on the GPU if there is one, and otherwise on a simulator
+	$(CUDA_VENV)/bin/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' || plugin="-p simulator"; \
+	PYTHONDONTWRITEBYTECODE= $(call pytest_in,$(CUDA_VENV)) $$plugin tests/cuda $(ARGS)
 
 lint: $(STAMP)-dev ## Check style, format and types
 	$(BIN)/ruff check .
@@ -63,6 +73,11 @@ matrix: ## Run the tests on each supported pair of Python and torch
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+$(CUDA_STAMP): tests/cuda/requirements.txt
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python -m pip install --quiet --no-compile "torch==$(CUDA_TORCH)" --requirement $<
+	@rm -f $(CUDA_VENV)/installed-torch-*; touch $@
 
 $(STAMP)-base: pyproject.toml | $(BIN)/pip
 	$(INSTALL) .

@@ -2,7 +2,7 @@
 
     python benchmarks/gpu_check.py [-k PATTERN] [--scale 8] [--minutes 7.5] [--skip-tests]
 
-It needs torch with CUDA, Triton, networkx, pytest and transformers, but no network and no install of
+It needs torch with CUDA, Triton and what tests/cuda/requirements.txt lists, but no network and no install of
 tracecomp. It fails if a test fails, a result differs from eager mode's, or time runs out. Speed is reported.
 """
 
@@ -29,7 +29,7 @@ from workloads import GROUPS, Workload  # noqa: E402
 
 import tracecomp  # noqa: E402
 
-TESTS = ("tests/test_triton.py", "tests/test_fused_rng.py")
+TESTS = ("tests/test_triton.py", "tests/test_fused_rng.py", "tests/cuda")
 GROUP_OF = {name: group for group in ("kernels", "models") for name in GROUPS[group]}
 SHARE_FOR_TESTS = 0.6  # of the time. The compilers fill their disk caches meanwhile.
 TOLERANCE = 0.1  # of the norm of eager mode's bfloat16 values

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 pytest.register_assert_rewrite("oracle")
+collect_ignore = ["cuda"]  # They need a CUDA build of torch: `make test-cuda`.
 
 
 def pytest_configure(config):

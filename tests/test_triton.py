@@ -1,15 +1,13 @@
 """The values of generated Triton kernels, against eager mode and the torch executor."""
 
 import math
-import subprocess
-import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 from fusion_cases import CASES, CHANGING, INTEGERS, SPECIAL, Case, check, check_changing_sizes, fusions
 from random_programs import build_trace, claim, compare, random_program, run
-from triton_support import DEVICE, ON_GPU, compile_all, moved, needs_gpu, new_executor, on_device
+from triton_support import DEVICE, ON_GPU, compile_all, moved, new_executor, on_device
 
 import tracecomp
 from tracecomp.executors.triton import autotune, tiling
@@ -255,71 +253,6 @@ def test_autotuning_keeps_the_fastest_on_disk_and_writes_once(tmp_path, monkeypa
     again.python_callable()(x)
     assert len(timed) == len(autotune.CANDIDATES) and x.eq(3).all()
     assert "256 programs of 2 warps" in source_of(again)
-
-
-@needs_gpu
-def test_launches_go_to_the_current_stream():
-    jitted = tracecomp.jit(lambda x: (x * 2).softmax(-1), executors=["triton"], fallback="error")
-    x, stream = torch.zeros(64, 512, device=DEVICE), torch.cuda.Stream()
-    fresh, busy = torch.randn_like(x), torch.randn(8192, 8192, device=DEVICE)
-    jitted(x)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        busy @ busy  # A kernel on another stream would overtake this, and see zeros.
-        result = jitted(x.copy_(fresh))
-    torch.cuda.synchronize()
-    torch.testing.assert_close(result, (fresh * 2).softmax(-1))
-
-
-@needs_gpu
-@pytest.mark.parametrize("rng", ["eager", "fused"])
-def test_a_cuda_graph_captures_forward_and_backward(rng):
-    def fn(x, labels):
-        return F.cross_entropy(x * 2, labels), F.dropout(x.detach(), 0.5)
-
-    jitted = tracecomp.jit(fn, executors=["triton"], fallback="error", rng=rng)
-    x, labels = (
-        torch.randn(64, 500, device=DEVICE, requires_grad=True),
-        torch.randint(500, (64,), device=DEVICE),
-    )
-
-    def step(fn):
-        loss, dropped = fn(x, labels)
-        return loss.detach(), *torch.autograd.grad(loss, x), dropped
-
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step(jitted)
-    with torch.cuda.graph(graph, stream=stream):
-        *results, dropped = step(jitted)
-    masks = []
-    for _ in range(2):
-        x.detach().normal_()
-        graph.replay()
-        torch.testing.assert_close(results, list(step(fn)[:2]))
-        masks.append(dropped == 0)
-    assert not torch.equal(*masks)
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_a_kernel_runs_on_its_tensors_device():
-    x = torch.randn(1000, device="cuda:1")
-    torch.testing.assert_close(tracecomp.jit(torch.sin, executors=["triton"], fallback="error")(x), x.sin())
-    assert torch.cuda.current_device() == 0
-
-
-@needs_gpu
-def test_a_bad_label_asserts_on_the_device():
-    script = """
-import torch, tracecomp
-jitted = tracecomp.jit(torch.nn.functional.cross_entropy, executors=["triton"], fallback="error")
-x, labels = torch.randn(4, 9, device="cuda"), torch.zeros(4, dtype=torch.int64, device="cuda")
-print("good", jitted(x, labels).item(), flush=True)
-jitted(x, labels + 9).item()
-"""
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "good" in result.stdout and result.returncode and "Target is out of bounds" in result.stderr
 
 
 @pytest.mark.parametrize("name", CHANGING)

@@ -1,28 +1,20 @@
-"""Which executor claims a CUDA trace, and what Triton's compiler makes of the kernels. No GPU is needed."""
+"""The default order of executors, and what Triton's compiler makes of the kernels. No GPU is needed."""
 
-import os
-import subprocess
-import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 from fusion_cases import fusions
 from random_programs import build_trace, claim, compare, opaque
-from triton_support import compile_all, moved
+from triton_support import compile_all
 
 import tracecomp
 from tracecomp.executors import registry
-from tracecomp.executors.base import ClaimLog
-from tracecomp.executors.triton import build, measure, triton_executor
-from tracecomp.executors.triton.interpreter import Interpreter, InterpretingExecutor
+from tracecomp.executors.triton import build, measure
+from tracecomp.executors.triton.interpreter import InterpretingExecutor
 from tracecomp.ops import lang
-from tracecomp.transforms.flatten import to_primitives
 
 ROOT = Path(__file__).parents[1]
-CUDA = torch.device("cuda", 0)
 
 
 def planned(fn, *tensors):
@@ -43,24 +35,6 @@ def planned(fn, *tensors):
 def test_the_default_order(installed, devices, expected, monkeypatch):
     monkeypatch.setattr(registry.importlib.util, "find_spec", lambda name: name in installed)
     assert registry._default_names(devices) == expected
-
-
-def test_triton_claims_a_cuda_trace_and_leaves_the_products_to_torch(monkeypatch):
-    monkeypatch.setattr(registry, "_CUDA_DEFAULTS", {"triton": "triton"})
-    monkeypatch.setattr(triton_executor, "device", lambda device: Interpreter())
-    jitted = tracecomp.jit(lambda x, w: F.gelu(x.softmax(-1) @ w), executors=["torch"])
-    jitted(torch.randn(8, 16), torch.randn(16, 32))
-    recorded = tracecomp.last_traces(jitted)[0]
-    trace, log = recorded.replace(bound_symbols=to_primitives(recorded.bound_symbols)), ClaimLog()
-    assert not fusions(triton_executor.claim(trace, log))
-    assert {refusal.reason for refusal in log.refusals} == {"a tensor is on cpu, not cuda"}
-
-    trace = moved(trace, CUDA)
-    for executor in registry.resolve_executors(None, {"cuda", "cpu"}):
-        trace = executor.claim(trace, log)
-    assert [bsym.sym.executor for bsym in fusions(trace)] == [triton_executor] * 2
-    assert all("@triton.jit" in bsym.sym.source for bsym in fusions(trace))
-    assert [bsym.sym.name for bsym in trace.bound_symbols if bsym.sym.executor is None] == ["mm"]
 
 
 @pytest.mark.parametrize("fails_in", ["start", "the background"])
@@ -120,20 +94,6 @@ def test_the_kernel_report_holds_its_bounds_and_can_fail(monkeypatch, capsys, re
     monkeypatch.setitem(gpu_kernels.MOST_LAUNCHES, "backward", 1)
     assert gpu_kernels.main(["residual_layer_norm"]) == 1
     assert "MISSED: residual_layer_norm backward takes 2 launches" in capsys.readouterr().out
-
-
-def test_launches_reach_the_driver_with_their_device_stream_and_alignment(tmp_path):
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        pytest.skip("Triton's launcher needs Python's headers")
-    folder = Path(__file__).with_name("triton_driver")
-    library = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", tmp_path / "libcuda.so.1"]
-    subprocess.run(["cc", *library, folder / "mock_cuda.c"], check=True)
-    (tmp_path / "libcuda.so").symlink_to("libcuda.so.1")
-    paths = dict.fromkeys(("LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH", "TRITON_CACHE_DIR"), str(tmp_path))
-    environment = os.environ | paths | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-W", "error:tracecomp", folder / "launch.py"]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
 
 
 def test_a_build_that_another_thread_interrupted_is_tried_again(monkeypatch):

@@ -14,7 +14,6 @@ from tracecomp.executors.triton.interpreter import InterpretingExecutor
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
-needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 
 def new_executor(autotune=False):
