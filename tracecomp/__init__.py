@@ -8,7 +8,13 @@ with collector_paused():
     from tracecomp.runtime.budget import BudgetError
     from tracecomp.runtime.function import CompileError
     from tracecomp.runtime.gradients import grad, value_and_grad, vjp
-    from tracecomp.runtime.history import last_backward_traces, last_prologue_traces, last_traces, stats
+    from tracecomp.runtime.history import (
+        last_backward_traces,
+        last_linked_trace,
+        last_prologue_traces,
+        last_traces,
+        stats,
+    )
     from tracecomp.transforms.autocast import Autocast
     from tracecomp.transforms.offload import Offload
     from tracecomp.transforms.quantize import Int8Weights
@@ -27,6 +33,7 @@ __all__ = [
     "grad",
     "jit",
     "last_backward_traces",
+    "last_linked_trace",
     "last_prologue_traces",
     "last_traces",
     "memory_plot",

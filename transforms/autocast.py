@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from tracecomp.extend import BoundSymbol, Proxy, Trace, Transform, map_proxies
+from tracecomp.ir import BoundSymbol, Proxy, Trace, map_proxies
+from tracecomp.transforms.base import Transform
 
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "convolution")
 

@@ -1,18 +1,19 @@
 """The last passes before a trace runs."""
 
-from tracecomp.ir import BoundSymbol, Proxy, Symbol, Trace, proxies_in, substitute
+from tracecomp.ir import BoundSymbol, Proxy, Symbol, Trace, Uses, proxies_in, substitute
 from tracecomp.ops import prims
 from tracecomp.transforms.dce import live_part
+from tracecomp.transforms.flatten import to_primitives
 
 _MARKS = (prims.alias, prims.stop_gradient, prims.with_history)
 DELETE = Symbol("del", statement=lambda bsym: "del " + ", ".join(proxy.name for proxy in bsym.inputs))
 
 
 def drop_gradient_marks(trace: Trace) -> Trace:
-    """Removes what only told the grad transform where gradients go."""
+    """Flattens the trace, and removes what only told the grad transform where gradients go."""
     outputs, kept = set(trace.outputs), []
     replacements: dict[Proxy, Proxy] = {}
-    for original in trace.bound_symbols:
+    for original in to_primitives(trace.bound_symbols):
         bsym = original.substitute(replacements)
         if bsym.sym not in _MARKS:
             kept.append(bsym)
@@ -26,14 +27,11 @@ def drop_gradient_marks(trace: Trace) -> Trace:
 
 def free_after_last_use(trace: Trace) -> Trace:
     """The caller holds the arguments, unless they come boxed."""
-    alive: set[Proxy] = {*trace.outputs, *(() if trace.boxed else trace.args)}
+    uses = Uses(trace.bound_symbols, [*trace.outputs, *(() if trace.boxed else trace.args)])
+    dying: dict[int, list[Proxy]] = {}
+    for proxy in dict.fromkeys([*trace.args, *uses.made_at]):
+        dying.setdefault(uses.last(proxy), []).append(proxy)
     bsyms = []
-    for place, bsym in enumerate(reversed(trace.bound_symbols)):
-        dying = [proxy for proxy in dict.fromkeys((*bsym.inputs, *bsym.outputs)) if proxy not in alive]
-        if dying and place:  # Returning frees what the last one used.
-            bsyms.append(BoundSymbol(DELETE, dying, {}, None))
-        alive.update(dying)
-        bsyms.append(bsym)
-    unused = [arg for arg in trace.args if arg not in alive]
-    bsyms += [BoundSymbol(DELETE, unused, {}, None)] if unused else []
-    return trace.replace(name="free after last use", bound_symbols=bsyms[::-1])
+    for place, bsym in enumerate(trace.bound_symbols):  # Returning frees what the last one used.
+        bsyms += [BoundSymbol(DELETE, dying[place - 1], {}, None), bsym] if place - 1 in dying else [bsym]
+    return trace.replace(name="free after last use", bound_symbols=bsyms)

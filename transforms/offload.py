@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracecomp.extend import BoundSymbol, Effect, Kind, Scope, Trace, Transform
+from tracecomp.ir import BoundSymbol, Effect, Kind, Scope, Trace
+from tracecomp.transforms.base import Transform
 
 
 class Offload(Transform):

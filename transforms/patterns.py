@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tracecomp.ir import BoundSymbol, Proxy, Trace, proxies_in
+from tracecomp.ir import BoundSymbol, Proxy, Trace, Uses, proxies_in
 
 _COMMUTATIVE = ("add", "mul", "maximum", "minimum")
 
@@ -131,10 +131,7 @@ def replace_pattern(trace: Trace, pattern: Callable[..., Any], replacement: Call
     if not isinstance(root, _Term) or not root._args:
         raise TypeError("a pattern must return the result of one call on its arguments")
     producers = {bsym.output: bsym for bsym in trace.bound_symbols if isinstance(bsym.output, Proxy)}
-    readers: dict[Proxy, set[BoundSymbol | None]] = {proxy: {None} for proxy in trace.outputs}
-    for bsym in trace.bound_symbols:
-        for proxy in bsym.inputs:
-            readers.setdefault(proxy, set()).add(bsym)
+    uses, steps = Uses(trace.bound_symbols, trace.outputs), [*trace.bound_symbols, None]
     replaced: set[BoundSymbol] = set()
     dropped: set[BoundSymbol] = set()
 
@@ -144,7 +141,8 @@ def replace_pattern(trace: Trace, pattern: Callable[..., Any], replacement: Call
                 raise TypeError(f"the pattern does not use its parameter {unused[0]}")
             group = {producers[value] for term, value in bound.items() if term._args}
             inner, values = group - {last}, [bound[variable] for variable in variables]
-            closed = all(readers[bsym.output] <= group and bsym.scope is last.scope for bsym in inner)
+            readers = {steps[place] for bsym in inner for place in uses.read_at[bsym.output]}
+            closed = readers <= group and all(bsym.scope is last.scope for bsym in inner)
             separate = replaced.isdisjoint(group) and inner.isdisjoint(map(producers.get, proxies_in(values)))
             if closed and separate and (output := replacement(*values)) is not None:
                 replaced.update(group)

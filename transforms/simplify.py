@@ -4,7 +4,7 @@ A value keeps its proxy or takes an earlier one's, so what the grad transform kn
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,74 +15,65 @@ from tracecomp.transforms.dce import live_part
 from tracecomp.transforms.flatten import to_primitives
 
 Producers = dict[Proxy, BoundSymbol]
-Rule = Callable[[BoundSymbol, Producers], "Proxy | BoundSymbol | None"]
 
 
-def _made_by(sym: Symbol, value: Any, producers: Producers) -> BoundSymbol | None:
-    bsym = producers.get(value) if isinstance(value, Proxy) else None
-    return bsym if bsym is not None and bsym.sym is sym else None
+class Rewrite(NamedTuple):
+    """`outer(inner(x, ...), ...)` is `result(x, inner's other arguments, outer's other arguments)`.
+
+    That is a value, or new arguments for `outer`, or None where the row does not apply. With no `inner`, `x`
+    is simply the first argument.
+    """
+
+    outer: Symbol
+    inner: Symbol | None
+    result: Callable[..., Any]
 
 
-def _operand(bsym: BoundSymbol, producers: Producers) -> Proxy:
-    return bsym.args[0]
+def _permuted_twice(x: Proxy, first: tuple[int, ...], second: tuple[int, ...]) -> Any:
+    dims = tuple(first[dim] for dim in second)
+    return x if dims == tuple(range(len(dims))) else (x, dims)
 
 
-def _reshape(bsym: BoundSymbol, producers: Producers) -> Proxy | BoundSymbol | None:
-    inner = _made_by(prims.reshape, bsym.args[0], producers)
-    if inner is None:
-        return None
-    source, shape = inner.args[0], bsym.args[1]
-    return source if layout.same_shape(source.shape, shape) else bsym.replace(args=(source, shape))
+def _holds_exactly(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    widened = torch.float64 if narrow is torch.float32 else torch.float32 if narrow in HALVES else None
+    return narrow is torch.bool or wide is widened
 
 
-def _permute(bsym: BoundSymbol, producers: Producers) -> Proxy | BoundSymbol | None:
-    inner = _made_by(prims.permute, bsym.args[0], producers)
-    if inner is None:
-        return None
-    source, dims = inner.args[0], tuple(inner.args[1][dim] for dim in bsym.args[1])
-    return source if dims == tuple(range(len(dims))) else bsym.replace(args=(source, dims))
+def _is_one(value: Any) -> bool:
+    return not isinstance(value, Proxy) and value == 1
 
 
-def _convert(bsym: BoundSymbol, producers: Producers) -> Proxy | None:
-    """There and back again, where the way there loses nothing."""
-    inner = _made_by(prims.convert, bsym.args[0], producers)
-    if inner is None or inner.args[0].dtype is not bsym.args[1]:
-        return None
-    narrow, wide = inner.args[0].dtype, inner.args[1]
-    lossless = (
-        wide is torch.float64 if narrow is torch.float32 else narrow in HALVES and wide is torch.float32
-    )
-    return inner.args[0] if lossless or narrow is torch.bool else None
+REWRITES = [
+    Rewrite(prims.alias, None, lambda x: x),
+    Rewrite(prims.reshape, prims.reshape, lambda x, _, to: x if layout.same_shape(x.shape, to) else (x, to)),
+    Rewrite(prims.permute, prims.permute, _permuted_twice),
+    Rewrite(
+        prims.convert,
+        prims.convert,
+        lambda x, there, back: x if back is x.dtype and _holds_exactly(there, back) else None,
+    ),
+    Rewrite(prims.copy, prims.copy, lambda x, _, strides: (x, strides)),
+    Rewrite(prims.copy, None, lambda x, _: x),
+    Rewrite(prims.mul, None, lambda a, b: a if _is_one(b) else b if _is_one(a) else None),
+    Rewrite(prims.div, None, lambda a, b: a if _is_one(b) else None),
+    Rewrite(prims.stop_gradient, prims.with_history, lambda x, _: (x,)),
+]
+_ROWS = {row.outer: [other for other in REWRITES if other.outer is row.outer] for row in REWRITES}
 
 
-def _copy(bsym: BoundSymbol, producers: Producers) -> Proxy | BoundSymbol:
-    source = bsym.args[0]
-    inner = _made_by(prims.copy, source, producers)
-    return source if inner is None else bsym.replace(args=(inner.args[0], bsym.args[1]))
-
-
-def _times_one(bsym: BoundSymbol, producers: Producers) -> Proxy | None:
-    left, right = bsym.args
-    if bsym.sym is prims.mul and isinstance(right, Proxy):
-        left, right = right, left
-    return left if not isinstance(right, Proxy) and right == 1 else None
-
-
-def _stop_gradient(bsym: BoundSymbol, producers: Producers) -> BoundSymbol | None:
-    inner = _made_by(prims.with_history, bsym.args[0], producers)
-    return inner and bsym.replace(args=inner.args[:1])
-
-
-_RULES: dict[Symbol, Rule] = {
-    prims.alias: _operand,
-    prims.reshape: _reshape,
-    prims.permute: _permute,
-    prims.convert: _convert,
-    prims.copy: _copy,
-    prims.mul: _times_one,
-    prims.div: _times_one,
-    prims.stop_gradient: _stop_gradient,
-}
+def _rewritten(bsym: BoundSymbol, producers: Producers) -> Any:
+    """The result of the first row that applies. A value has to have the layout of the one it replaces."""
+    for row in _ROWS.get(bsym.sym, ()):
+        args = bsym.args
+        if row.inner is not None:
+            inner = producers.get(args[0])
+            if inner is None or inner.sym is not row.inner:
+                continue
+            args = (*inner.args, *args[1:])
+        result = row.result(*args)
+        if type(result) is tuple or (result is not None and _interchangeable(bsym.output, result)):
+            return result
+    return None
 
 
 def _constant(value: Any, producers: Producers) -> Any:
@@ -141,14 +132,11 @@ class Simplifier:
 
     def _simplified(self, bsym: BoundSymbol) -> BoundSymbol | None:
         bsym = _fold_constant_operand(bsym, self.producers)
-        while (rule := _RULES.get(bsym.sym)) and (better := rule(bsym, self.producers)) is not None:
-            if isinstance(better, BoundSymbol):
-                bsym = better
-            elif _interchangeable(bsym.output, better):
-                self.replacements[bsym.output] = better
-                return None
-            else:
-                break
+        while type(better := _rewritten(bsym, self.producers)) is tuple:
+            bsym = bsym.replace(args=better)
+        if better is not None:
+            self.replacements[bsym.output] = better
+            return None
         if bsym.effects and bsym.sym is not prims.require:
             return bsym
         strides = tuple(proxy.strides for proxy in bsym.outputs)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from tracecomp.ir import BoundSymbol, Kind, Proxy
+from tracecomp.ir import BoundSymbol, Kind, Uses
 from tracecomp.transforms.segments import Dataflow
 
 _OFFLOAD_STAGES = 12
@@ -37,14 +37,14 @@ def _gradient_bytes(flow: Dataflow) -> list[int]:
 def _live_bytes(flow: Dataflow) -> list[int]:
     """For each position, the size of the intermediates that would cross a cut made just before it."""
     bsyms = flow.trace.bound_symbols
-    last_use: dict[Proxy, int] = {proxy: at for at, bsym in enumerate(bsyms) for proxy in bsym.inputs}
+    uses = Uses(bsyms)
     changes = [0] * (len(bsyms) + 1)
     for at, bsym in enumerate(bsyms):
         for proxy in bsym.outputs:
             # Autograd would add up a view's gradient apart from its base's, so views count double.
             size = proxy.nbytes * (2 if bsym.sym.aliases else 1)
             changes[at + 1] += size
-            changes[last_use.get(proxy, at) + 1] -= size
+            changes[uses.last(proxy) + 1] -= size
     return list(itertools.accumulate(changes))
 
 

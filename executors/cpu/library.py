@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tracecomp.executors.cpu import attention, buffers, masks, winograd
 from tracecomp.executors.torch_executor import RESTRIDE
-from tracecomp.ir import BoundSymbol, Proxy, Shape, Symbol, Trace, layout
+from tracecomp.ir import BoundSymbol, Proxy, Shape, Symbol, Trace, Uses, layout
 from tracecomp.ops import indexing, linalg, prims
 from tracecomp.ops.attention import cpu_attention, cpu_attention_backward
 from tracecomp.ops.convolution import convolution, convolution_backward
@@ -49,21 +49,20 @@ class _Lifetimes:
 
     def __init__(self, trace: Trace, is_own_kernel: Callable[[Symbol], bool]) -> None:
         self.base = Bases(trace.bound_symbols)
-        self.last_use: dict[Proxy, BoundSymbol | None] = {}
+        self.steps = [*trace.bound_symbols, None]
+        self.uses = Uses(trace.bound_symbols, trace.outputs, lambda proxies: map(self.base, proxies))
         self.new: set[Proxy] = set()
         for bsym in trace.bound_symbols:
-            self.last_use.update(dict.fromkeys(map(self.base, bsym.inputs), bsym))
             renames = bsym.sym is RESTRIDE and bsym.args[0] in self.new
             if renames or bsym.sym in _MAKE_NEW_MEMORY or is_own_kernel(bsym.sym):
                 self.new.update(bsym.outputs)
             elif not bsym.sym.aliases and bsym.sym.meta is None:  # An unknown callee may keep its operands.
                 self.new.difference_update(bsym.inputs, map(self.base, bsym.inputs))
-        self.last_use.update(dict.fromkeys(map(self.base, trace.outputs)))
 
     def can_overwrite_first_operand(self, bsym: BoundSymbol) -> bool:
         target, *others = bsym.inputs
         memory = self.base(target)
-        dies = self.last_use[memory] is bsym and all(self.base(other) is not memory for other in others)
+        dies = self.steps[self.uses.last(memory)] is bsym and all(self.base(p) is not memory for p in others)
         fits = layout.same_layout(target.shape, target.strides, bsym.output.strides)
         return target in self.new and memory in self.new and dies and fits
 

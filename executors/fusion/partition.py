@@ -13,7 +13,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tracecomp.executors.fusion.region import Region
-from tracecomp.ir import BoundSymbol, Effect, Kind, Proxy, Trace, layout
+from tracecomp.ir import BoundSymbol, Effect, Kind, Proxy, Trace, Uses, layout
 from tracecomp.ir.sizes import hint
 from tracecomp.ops import boundary, prims
 
@@ -67,16 +67,14 @@ class _Partitioner:
                 self._append(view, True)
             else:
                 self._append(bsym, accepts(bsym))
-        self.defined = {proxy: place for place, bsym in enumerate(self.bsyms) for proxy in bsym.outputs}
         self.storages: dict[Proxy, Proxy] = {}
         self.written: set[Proxy] = set()
         self._find_storages()
         self.free: dict[Proxy, tuple[Proxy, ...]] = {}  # with the other values that each is made from
         self._find_free()
 
-        self.last_use = {p: place for place, bsym in enumerate(self.bsyms) for p in self.sources(bsym.inputs)}
-        kept = [*self.sources(trace.outputs), *(() if trace.boxed else trace.args)]
-        self.last_use.update(dict.fromkeys(kept, len(self.bsyms)))
+        self.uses = Uses(self.bsyms, [*trace.outputs, *(() if trace.boxed else trace.args)], self.sources)
+        self.defined = self.uses.made_at
         self.groups: list[_Group] = []
         self.group_of: dict[Proxy, _Group] = {}
         self.calls_before: list[int] = []  # how many unfused steps precede each position
@@ -192,11 +190,11 @@ class _Partitioner:
 
     def _output_bytes(self, group: _Group) -> int:
         values = [proxy for member in group.members for proxy in self.bsyms[member].outputs]
-        return sum(proxy.nbytes for proxy in values if self.last_use.get(proxy, 0) > group.position)
+        return sum(proxy.nbytes for proxy in values if self.uses.last(proxy) > group.position)
 
     def _holds_memory(self, group: _Group) -> bool:
         """Whether running `group` later would keep much more alive than running it now."""
-        freed = sum(proxy.nbytes for proxy in self._inputs(group) if self.last_use[proxy] <= group.position)
+        freed = sum(proxy.nbytes for proxy in self._inputs(group) if self.uses.last(proxy) <= group.position)
         return freed > 2 * self._output_bytes(group) + _SMALL_BYTES
 
     # Moving a group up to one that has its data at hand, as a bias gradient moves past the matrix products

@@ -6,10 +6,9 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 from contextvars import ContextVar, Token
-from typing import TYPE_CHECKING
+from typing import Any
 
-if TYPE_CHECKING:
-    from tracecomp.ir.symbol import BoundSymbol, Scope, SourceLine
+from tracecomp.ir.origin import Origin, Scope, SourceLine
 
 ACTIVE_BUILDER: ContextVar[Builder | None] = ContextVar("tracecomp_builder", default=None)
 
@@ -19,9 +18,10 @@ class Builder:
 
     def __init__(self, names: Iterator[int] | None = None) -> None:
         self.names = itertools.count() if names is None else names
-        self.bound_symbols: list[BoundSymbol] = []
+        self.bound_symbols: list[Any] = []  # Their class stands on this module.
         self.source: SourceLine | None = None
         self.scope: Scope | None = None
+        self.module_path = ""
         self._tokens: list[Token[Builder | None]] = []
 
     def __enter__(self) -> Builder:
@@ -31,12 +31,12 @@ class Builder:
     def __exit__(self, *_: object) -> None:
         ACTIVE_BUILDER.reset(self._tokens.pop())
 
-    def follow(self, bsym: BoundSymbol) -> None:
-        """What is emitted from now on stands for `bsym`, and takes its source line and scope."""
-        self.source, self.scope = bsym.source, bsym.scope
+    def follow(self, origin: Origin) -> None:
+        """What is emitted from now on stands for the bound symbol `origin`, and comes from where that did."""
+        self.source, self.scope, self.module_path = origin.source, origin.scope, origin.module_path
 
     @contextlib.contextmanager
-    def nested(self) -> Iterator[list[BoundSymbol]]:
+    def nested(self) -> Iterator[list[Any]]:
         """Collects what is emitted inside, in place of appending it."""
         outer, self.bound_symbols = self.bound_symbols, []
         try:

@@ -15,9 +15,10 @@ from typing import Any
 
 import torch
 
+from tracecomp.ir.origin import SourceLine
 from tracecomp.ir.proxy import Proxy
 from tracecomp.ir.sizes import FUNCTIONS, Sizes, is_symbolic
-from tracecomp.ir.symbol import BoundSymbol, Effect, SourceLine, Symbol
+from tracecomp.ir.symbol import BoundSymbol, Effect, Symbol
 
 _AFTER_GUARD = "# a guard has passed"
 
@@ -29,7 +30,8 @@ def identifier(text: str) -> str:
         return f"_{name}"
     return (
         f"{name}_"
-        if keyword.iskeyword(name) or re.fullmatch(r"[tcsf]\d+|args|sizes|_|__debug__", name)
+        if keyword.iskeyword(name)
+        or re.fullmatch(r"[tcsf]\d+|args|sizes|size_values|with_sizes|_|__debug__", name)
         else name
     )
 
@@ -164,3 +166,6 @@ class Printer:
         for step in bsym.subsymbols if depth else ():
             lines += [self.statement(step), *self._subsymbol_lines(step, depth - 1)]
         return [f"    {line}" for line in lines]
+
+
+BoundSymbol.as_python = lambda bsym: Printer().statement(bsym)

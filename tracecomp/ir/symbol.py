@@ -5,11 +5,12 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 
 from tracecomp.ir.builder import ACTIVE_BUILDER, current_builder
+from tracecomp.ir.origin import Scope, SourceLine
 from tracecomp.ir.proxy import Proxy, proxies_in, substitute, tensors_in
 
 
@@ -35,22 +36,6 @@ class Effect(enum.Flag):
     GUARDS = enum.auto()  # what it raises means that the trace does not fit; comes with RAISES
     WRITES = enum.auto()  # changes what the caller can see; these come after all that raises
     COMMUNICATES = enum.auto()  # other processes take part; comes with WRITES, but keeps its place
-
-
-class SourceLine(NamedTuple):
-    file: str
-    line: int
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
-
-
-@dataclass(frozen=True, eq=False)
-class Scope:
-    """Marks bound symbols whose saved tensors are treated together, such as a checkpointed block."""
-
-    name: str
-    run: Callable[..., Any]  # run(block, *inputs) returns block(*inputs)
 
 
 @dataclass(eq=False, repr=False)
@@ -80,6 +65,7 @@ class Symbol:
     is_fusion: bool = False
     source: str = ""  # a fusion's generated code
     statement: Callable[[BoundSymbol], str] | None = None  # prints it, if not as a call
+    callee: Any = None  # the Trace that `fn` runs, if it runs one
 
     @property
     def has_gradient_rule(self) -> bool:
@@ -112,9 +98,16 @@ class Symbol:
     ) -> Any:
         """Appends a use of this symbol whose output is already known, and returns that output."""
         builder = current_builder()
-        bsym = BoundSymbol(self, args, kwargs, output, subsymbols, effects, builder.source, builder.scope)
+        origin = builder.source, builder.scope, None, builder.module_path
+        bsym = BoundSymbol(self, args, kwargs, output, subsymbols, effects, *origin)
         builder.bound_symbols.append(bsym)
         return output
+
+
+_FIELDS = (
+    *("sym", "args", "kwargs", "output", "subsymbols", "effects"),
+    *("source", "scope", "all_output", "module_path"),
+)
 
 
 class BoundSymbol:
@@ -125,8 +118,9 @@ class BoundSymbol:
 
     __slots__ = (
         *("args", "effects", "inputs", "kwargs", "output"),
-        *("all_output", "outputs", "scope", "source", "subsymbols", "sym"),
+        *("all_output", "module_path", "outputs", "scope", "source", "subsymbols", "sym"),
     )
+    as_python: ClassVar[Callable[[BoundSymbol], str]]  # set by the printer
 
     def __init__(
         self,
@@ -139,10 +133,12 @@ class BoundSymbol:
         source: SourceLine | None = None,
         scope: Scope | None = None,
         all_output: Any = None,
+        module_path: str = "",
     ) -> None:
         self.sym, self.args, self.kwargs, self.output = sym, tuple(args), kwargs, output
         self.all_output = all_output  # `output` as it was, if DCE has put None in it
         self.subsymbols, self.source, self.scope = tuple(subsymbols), source, scope
+        self.module_path = module_path
         self.inputs = proxies_in((args, kwargs)) if kwargs else proxies_in(args)
         self.outputs = proxies_in(output)
         for more in (sym.effects, *[step.effects for step in subsymbols]):
@@ -151,10 +147,7 @@ class BoundSymbol:
         self.effects: Effect = effects
 
     def replace(self, **changes: Any) -> BoundSymbol:
-        fields = ("sym", "args", "kwargs", "output", "subsymbols", "effects", "source", "scope", "all_output")
-        return BoundSymbol(
-            *[changes[field] if field in changes else getattr(self, field) for field in fields]
-        )
+        return BoundSymbol(*[changes[name] if name in changes else getattr(self, name) for name in _FIELDS])
 
     def substitute(self, replacements: Mapping[Proxy, Proxy]) -> BoundSymbol:
         """The same operation, reading other proxies."""
@@ -186,6 +179,4 @@ class BoundSymbol:
             yield from step.leaves()
 
     def __repr__(self) -> str:
-        from tracecomp.ir.printer import Printer
-
-        return Printer().statement(self)
+        return self.as_python()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,8 +12,12 @@ from typing import Any, ClassVar
 from tracecomp.ir.builder import Builder
 from tracecomp.ir.printer import Printer, comment, define, identifier
 from tracecomp.ir.proxy import OPERATORS, Proxy, proxies_in
+from tracecomp.ir.sizes import Sizes
 from tracecomp.ir.symbol import BoundSymbol
-from tracecomp.ir.verifier import InvalidTrace
+
+
+class InvalidTrace(Exception):
+    """A pass, a rule or an executor produced a trace that cannot be right."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -25,6 +30,8 @@ class Trace:
     names: Iterator[int] = field(default_factory=itertools.count)  # shared by all traces of a compilation
     labels: Mapping[Proxy, str] = field(default_factory=dict)  # where an argument came from
     boxed: bool = False  # takes one list and empties it, so that arguments can be freed early
+    # If set, its last argument is the list of these variables' values. The traces that it calls see them too.
+    sizes: Sizes | None = None
     # A prologue or epilogue works on Python objects: its statements are text that refers to these.
     parameters: str = ""
     constants: Mapping[str, Any] = field(default_factory=dict)
@@ -35,6 +42,11 @@ class Trace:
     def outputs(self) -> list[Proxy]:
         return proxies_in(self.output)
 
+    @property
+    def signature(self) -> str:
+        names = ["args"] if self.boxed else [arg.name for arg in self.args]
+        return self.parameters or ", ".join(names if self.sizes is None else [*names, "size_values"])
+
     def replace(self, **changes: Any) -> Trace:
         return dataclasses.replace(self, **changes)
 
@@ -43,8 +55,10 @@ class Trace:
         return Builder(self.names)
 
     def python(self, depth: int = 0) -> str:
-        """The trace as Python. `depth` levels of subsymbols are shown, as comments."""
-        return self._print(Printer(), depth)
+        """The trace as Python, and the traces that it calls. `depth` levels of subsymbols are comments."""
+        called = {bsym.sym.callee: bsym.sym.name for bsym in self.bound_symbols if bsym.sym.callee}
+        others = [trace.replace(function=name).python(depth) for trace, name in called.items()]
+        return "\n".join([*others, self._print(Printer(), depth)])
 
     def python_callable(self, first_line: str = "") -> Callable[..., Any]:
         """The function that `python()` defines, with `first_line` at the start of its body."""
@@ -56,14 +70,16 @@ class Trace:
     def _print(self, printer: Printer, depth: int, first_line: str = "") -> str:
         body = [first_line] if first_line else []
         body += [comment(f"{arg!r}  {self.labels.get(arg, '')}".rstrip()) for arg in self.args]
-        parameters = self.parameters or ", ".join(arg.name for arg in self.args)
         if self.boxed:
-            body += [f"[{parameters}] = args", "args.clear()"]
+            body += [f"[{', '.join(arg.name for arg in self.args)}] = args", "args.clear()"]
         body += printer.lines(self.bound_symbols, depth)
         if not self.parameters:
             body.append(f"return {printer.value(self.output)}")
-        header = f"def {identifier(self.function)}({'args' if self.boxed else parameters}):"
-        return "\n".join([comment(f"Made by: {self.name}"), header, *(f"    {line}" for line in body), ""])
+        head = [comment(f"Made by: {self.name}"), f"def {identifier(self.function)}({self.signature}):"]
+        if self.sizes is not None:
+            printer.namespace["with_sizes"] = functools.partial(_with_sizes, self.sizes)
+            head.insert(1, "@with_sizes")
+        return "\n".join([*head, *(f"    {line}" for line in body), ""])
 
     def __repr__(self) -> str:
         return self.python()
@@ -95,6 +111,10 @@ class Trace:
 
         with self.builder() as builder:
             return self.replace(bound_symbols=builder.bound_symbols) if offer(self.bound_symbols) else self
+
+
+def _with_sizes(sizes: Sizes, function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: sizes.call_with(args[-1], function, *args)
 
 
 def rebind(bsym: BoundSymbol, output: Any) -> None:

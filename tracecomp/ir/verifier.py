@@ -3,18 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from tracecomp.ir.builder import Builder
 from tracecomp.ir.proxy import Proxy, proxies_in
 from tracecomp.ir.symbol import BoundSymbol, Kind
-
-if TYPE_CHECKING:
-    from tracecomp.ir.trace import Trace
-
-
-class InvalidTrace(Exception):
-    """A pass, a rule or an executor produced a trace that cannot be right."""
+from tracecomp.ir.trace import InvalidTrace, Trace
 
 
 def verify(trace: Trace) -> None:

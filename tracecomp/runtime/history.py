@@ -30,6 +30,11 @@ def last_prologue_traces(fn: Any) -> list[Trace]:
     return [last_entry(fn).recording.prologue]
 
 
+def last_linked_trace(fn: Any) -> Trace:
+    """All that the latest compiled call ran between its guards and its result. It prints with its parts."""
+    return last_entry(fn).linked
+
+
 def last_traces(fn: Any) -> list[Trace]:
     """The forward after each pass. Where a call is several autograd nodes, they are shown as one trace."""
     entry = last_entry(fn)

@@ -57,25 +57,33 @@ class Node:
         memory: Memory,
         passes: Passes,
     ) -> None:
-        self.wrt, self.passes = wrt, passes
-        self.history: list[Trace] = []
+        self.wrt, self.passes, self.memory = wrt, passes, memory
+        self._differentiable = differentiable
         self.backwards: dict[Pattern, Backward] = {}
         self.last_backward: Backward | None = None
         self._lock = threading.Lock()
         self._simplifier = Simplifier()
-        with passes.timed("grad"):
-            self._augmented = augmented_forward(trace, wrt)
-        passes.keep(self.history, "grad", self._augmented.trace)
-        forward = passes.run(
-            self.history, "simplify", lambda t: memory.isolate(simplify(t, self._simplifier))
-        )
-        seeds = {p: layout.dense_strides(p.shape, p.strides) for p in trace.outputs if p in differentiable}
+        history = [trace]
+        passes.run(passes.pipeline.each_node, history, self)
+        self.history = history[1:]
+
+    def augment(self, forward: Trace) -> Trace:
+        self._augmented = augmented_forward(forward, self.wrt)
+        return self._augmented.trace
+
+    def simplify(self, forward: Trace) -> Trace:
+        """Each backward will share the values that it finds."""
+        return simplify(forward, self._simplifier)
+
+    def choose_saved(self, forward: Trace) -> Trace:
+        """Writes the usual backward, and makes `forward` return what that needs as well."""
+        outputs = [proxy for proxy in forward.outputs if proxy in self._differentiable]
+        seeds = {proxy: layout.dense_strides(proxy.shape, proxy.strides) for proxy in outputs}
         emitted = self._differentiate(seeds)
-        with passes.timed("rematerialize"):
-            forward = self._save_for(forward, emitted, differentiable, memory)
-        passes.keep(self.history, "rematerialize", forward)
+        forward = self._save_for(forward, emitted)
         self.usual_pattern: Pattern = tuple(seeds.get(proxy) for proxy in self.outputs)
         self.backwards[self.usual_pattern] = self._assemble(emitted)
+        return forward
 
     def _differentiate(self, seeds: dict[Proxy, Shape]) -> list[Trace]:
         """The backward as the rules wrote it, and simplified. Both still read the forward's values."""
@@ -95,9 +103,8 @@ class Node:
         with self.passes.timed("simplify"):
             return [raw, simplify(raw, self._simplifier)]
 
-    def _save_for(
-        self, forward: Trace, emitted: list[Trace], differentiable: Collection[Proxy], memory: Memory
-    ) -> Trace:
+    def _save_for(self, forward: Trace, emitted: list[Trace]) -> Trace:
+        memory, differentiable = self.memory, self._differentiable
         producers, free = self._simplifier.producers, memory.free.intersection(forward.args)
         self._residuals = choose_saved(emitted[0], emitted[1], self._simplifier, free, memory.unsaved)
         bsyms = computing(forward.bound_symbols, self._residuals, forward.args, producers)

@@ -54,12 +54,11 @@ def observable(trace: Trace, observers: list[Observer]) -> Callable[..., Any]:
 
     def detour(*args: Any) -> Any:
         if observers and not trace.boxed:
-            observers[-1].enter(trace, args)
+            observers[-1].enter(trace, args[: len(trace.args)])
         return reporting()(*args)
 
     module, flag = torch_internals.PROFILER_FLAG
-    parameters = "args" if trace.boxed else ", ".join(arg.name for arg in trace.args)
     names = {"_profiler": module, "_observers": observers, "_detour": detour}
     return trace.replace(constants={**trace.constants, **names}).python_callable(
-        first_line=f"if _profiler.{flag} or _observers: return _detour({parameters})"
+        first_line=f"if _profiler.{flag} or _observers: return _detour({trace.signature})"
     )

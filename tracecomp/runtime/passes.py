@@ -1,4 +1,4 @@
-"""Runs passes for one compilation: times them, keeps their traces, and checks those of users."""
+"""Runs the rows of the pipeline for one compilation: times them, keeps their traces, and checks users'."""
 
 import collections
 import contextlib
@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tracecomp.collector import collector_paused
 from tracecomp.executors.base import ClaimLog, Executor, logger
@@ -15,29 +15,55 @@ from tracecomp.ir import InvalidTrace, Trace, verify
 from tracecomp.ir.sizes import Sizes
 from tracecomp.runtime import progress
 from tracecomp.runtime.observe import observable
+from tracecomp.runtime.options import Options
 from tracecomp.transforms.base import Transform
-from tracecomp.transforms.cleanup import drop_gradient_marks, free_after_last_use
-from tracecomp.transforms.flatten import to_primitives
+from tracecomp.transforms.cleanup import drop_gradient_marks
+
+
+class Pass(NamedTuple):
+    """One row of the pipeline. `apply(trace, context)` gives the next trace, or else the same one."""
+
+    name: str  # "" amends the last trace, and so does not show in `last_traces`
+    apply: Callable[..., Trace]
+    # "transforms" or "executors": it runs for each, which is its third argument and fills `{}` in `name`.
+    each: str = ""
+
+
+class Pipeline(NamedTuple):
+    """With the context that each table's rows get."""
+
+    whole_call: Sequence[Pass]  # Passes
+    each_node: Sequence[Pass]  # Node
+    each_plain_part: Sequence[Pass]  # Program
+    lowering: Sequence[Pass]  # Passes
+    linking: Sequence[Pass]  # Passes
 
 
 @dataclass
 class Passes:
+    pipeline: Pipeline
+    options: Options
     executors: Sequence[Executor]
-    transforms: Sequence[Transform]
     log: ClaimLog
     sizes: Sizes | None = None  # if any are symbolic
     seconds: collections.defaultdict[str, float] = field(
         default_factory=lambda: collections.defaultdict(float)
     )
 
+    @property
+    def transforms(self) -> Sequence[Transform]:
+        return self.options.transforms
+
     @contextlib.contextmanager
     def timed(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
+        """What is timed inside counts under its own name alone."""
+        start = time.perf_counter() - sum(self.seconds.values())
         try:
             with progress.showing(name), collector_paused():
                 yield
         finally:
-            self.seconds[name] += (elapsed := time.perf_counter() - start)
+            elapsed = time.perf_counter() - sum(self.seconds.values()) - start
+            self.seconds[name] += elapsed
             logger.debug("%s took %.3f s", name, elapsed)
 
     def keep(self, history: list[Trace], name: str, trace: Trace) -> Trace:
@@ -46,42 +72,38 @@ class Passes:
             verify(trace)
         return trace
 
-    def run(
-        self, history: list[Trace], name: str, apply: Callable[[Trace], Trace], owner: object = None
-    ) -> Trace:
-        """Applies a pass to the last trace of `history`. One that changes nothing leaves no new trace."""
-        foreign = owner is not None and is_foreign(owner)
-        with self.timed(name), blaming(name) if foreign else contextlib.nullcontext():
-            trace = apply(history[-1])
-        if trace is history[-1]:
-            return trace
-        if foreign:
-            _check_signature(name, history[-1], trace)
-            verify(trace.replace(name=name))
-        return self.keep(history, name, trace)
+    def run(self, table: Sequence[Pass], history: list[Trace], context: object = None) -> Trace:
+        """Takes the last trace of `history` through `table`, and appends each new one."""
+        for row in table:
+            for owner in [(each,) for each in getattr(self, row.each)] if row.each else [()]:
+                name, before = row.name.format(*[each.name for each in owner]), history[-1]
+                foreign = any(map(is_foreign, owner))
+                with (
+                    self.timed(name or "bookkeeping"),
+                    blaming(name) if foreign else contextlib.nullcontext(),
+                ):
+                    trace = row.apply(before, context or self, *owner)
+                if trace is before:
+                    continue
+                if foreign:
+                    _check_signature(name, before, trace)
+                    verify(trace.replace(name=name))
+                self.keep(history, name or history.pop().name, trace)
+        return history[-1]
 
     def anticipate(self, trace: Trace) -> None:
         """Starts the builds that `lower` will ask for. Only the first executor's regions are known."""
         if not self.transforms and self.sizes is None:
             with self.timed(f"{self.executors[0].name} executor"):
-                self.executors[0].anticipate(_primitives(trace), self.log)
+                self.executors[0].anticipate(drop_gradient_marks(trace), self.log)
 
     def lower(self, history: list[Trace]) -> Callable[..., Any]:
         """From primitives to the function that runs."""
-        for transform in self.transforms:
-            self.run(history, transform.name, transform.transform_after_autodiff, transform)
-        history[-1] = _primitives(history[-1])
-        for executor in self.executors:
-            self.run(history, f"{executor.name} executor", lambda t: executor.claim(t, self.log), executor)  # noqa: B023
-        for executor in self.executors:
-            self.run(history, "tune library calls", executor.tune)
-        trace = self.run(history, "free after last use", free_after_last_use)
+        return self.callable(self.run(self.pipeline.lowering, history))
+
+    def callable(self, trace: Trace) -> Callable[..., Any]:
         with self.timed("print"):
             return observable(trace, self.log.observers)
-
-
-def _primitives(trace: Trace) -> Trace:
-    return drop_gradient_marks(trace.replace(bound_symbols=to_primitives(trace.bound_symbols)))
 
 
 def _check_signature(name: str, before: Trace, after: object) -> None:

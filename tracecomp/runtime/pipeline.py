@@ -1,4 +1,4 @@
-"""The way from a recording to something that can be called."""
+"""The order of all passes, and the way from a recording to something that can be called."""
 
 import functools
 from collections.abc import Callable
@@ -9,18 +9,56 @@ import torch
 
 from tracecomp.executors.base import ClaimLog
 from tracecomp.executors.registry import resolve_executors
+from tracecomp.executors.torch_executor import torch_executor
 from tracecomp.ir import Effect, Trace
 from tracecomp.runtime import budget
 from tracecomp.runtime.call_mode import CallMode
 from tracecomp.runtime.options import Options
-from tracecomp.runtime.passes import Passes
+from tracecomp.runtime.passes import Pass, Passes, Pipeline
 from tracecomp.runtime.program import Program
-from tracecomp.runtime.symbolic import with_sizes
 from tracecomp.tracer import Recording, Untraceable
+from tracecomp.tracer.watching.prologue import add_size_guards
 from tracecomp.transforms import stages
+from tracecomp.transforms.cleanup import drop_gradient_marks, free_after_last_use
 from tracecomp.transforms.dce import dce
 from tracecomp.transforms.fused_rng import fuse_random_draws
 from tracecomp.transforms.segments import Dataflow
+from tracecomp.transforms.simplify import simplify
+
+PIPELINE = Pipeline(
+    whole_call=[
+        Pass("dce", lambda t, _: dce(t)),
+        Pass("{}", lambda t, _, transform: transform.transform_trace(t), each="transforms"),
+        Pass("{} executor", lambda t, c, executor: executor.claim_calls(t, c.log), each="executors"),
+        Pass("fuse random draws", lambda t, c: fuse_random_draws(t) if c.options.rng == "fused" else t),
+    ],
+    # The call is then split into parts: autograd nodes, plain parts, and operators that torch runs itself.
+    each_node=[
+        Pass("grad", lambda t, node: node.augment(t)),
+        Pass("simplify", lambda t, node: node.simplify(t)),
+        Pass("", lambda t, node: node.memory.isolate(t)),
+        Pass("rematerialize", lambda t, node: node.choose_saved(t)),
+    ],
+    each_plain_part=[
+        Pass("simplify", lambda t, _: simplify(t)),
+        Pass("", lambda t, program: program.memory.isolate(t)),
+        Pass("choose layouts", lambda t, _, executor: executor.choose_layouts(t), each="executors"),
+        Pass("", lambda t, program: program.hide_history(t)),
+    ],
+    # Each plain part, each node's forward, and each backward at its first run.
+    lowering=[
+        Pass("{}", lambda t, _, transform: transform.transform_after_autodiff(t), each="transforms"),
+        Pass("", lambda t, _: drop_gradient_marks(t)),
+        Pass("{} executor", lambda t, c, executor: executor.claim(t, c.log), each="executors"),
+        Pass("tune library calls", lambda t, _, executor: executor.tune(t), each="executors"),
+        Pass("free after last use", lambda t, _: free_after_last_use(t)),
+    ],
+    # The trace that calls the parts, and that of each checkpointed block in it.
+    linking=[
+        Pass("torch executor", lambda t, c: torch_executor.claim(t, c.log)),
+        Pass("free after last use", lambda t, _: free_after_last_use(t)),
+    ],
+)
 
 
 @dataclass
@@ -34,6 +72,7 @@ class Entry:
     recording: Recording
     history: list[Trace]  # up to the grad transform; the program's parts have the rest
     program: Program
+    linked: Trace  # what `run` runs
     communicates: bool  # it has collectives, after the first of which it cannot be restarted
 
 
@@ -42,25 +81,16 @@ def compile_recording(recording: Recording, mode: CallMode, options: Options, lo
     history: list[Trace] = []
     sizes = recording.sizes if recording.sizes.variables else None
     devices = {proxy.device.type for bsym in trace.bound_symbols for proxy in (*bsym.inputs, *bsym.outputs)}
-    passes = Passes(resolve_executors(options.executors, devices), options.transforms, log, sizes)
+    passes = Passes(PIPELINE, options, resolve_executors(options.executors, devices), log, sizes)
     passes.keep(history, "record", trace)
+    passes.run(PIPELINE.whole_call, history)
 
-    passes.run(history, "dce", dce)
-    for transform in options.transforms:
-        passes.run(history, transform.name, transform.transform_trace, transform)
-    for executor in passes.executors:
-        passes.run(
-            history, f"{executor.name} executor", functools.partial(executor.claim_calls, log=log), executor
-        )
-    if options.rng == "fused":
-        passes.run(history, "fuse random draws", fuse_random_draws)
     flow = Dataflow.of(history[-1], [arg for arg in trace.args if arg.requires_grad], recording.views)
     if not recording.differentiable <= flow.reaches.keys() and not options.transforms:
         reason = "a result requires grad in eager mode, but depends on nothing that does"
         raise Untraceable(reason, "Detach it", prologue=recording.prologue)
     cuts = stages.cuts_for_offloading(flow) if mode.saved_tensor_hooks else set()
     cuts |= stages.cuts_for_overlap(flow) if mode.distributed else set()
-    # Each node: grad, simplify, rematerialize. `link` then lets executors claim it, frees, prints and runs.
     no_grad = not flow.reaches and not (mode.grad and any(arg.requires_grad for arg in trace.args))
     plan = functools.partial(Program, flow, unsaved=recording.unsaved, passes=passes, no_grad=no_grad)
     program, recomputed = plan(cuts), None
@@ -69,13 +99,15 @@ def compile_recording(recording: Recording, mode: CallMode, options: Options, lo
     if mode.saved_tensor_hooks and program.guards_after_saving:
         reason = "it reads a tensor's value after saving others, which saved-tensor hooks would see twice"
         raise Untraceable(reason, "Read the value first", prologue=recording.prologue)
-    run = mode.adapt(program.link(recomputed), differentiable=bool(flow.reaches))
-    if sizes is not None:
-        recording.prologue, run = with_sizes(sizes, recording.prologue, run)
+    linked = program.link(recomputed).replace(sizes=sizes)
+    run = mode.adapt(program.callable(linked), differentiable=bool(flow.reaches))
+    if sizes is not None:  # Every pass has added its guards by now.
+        sizes.settle()
+        recording.prologue = add_size_guards(recording.prologue, sizes)
 
     draws = any(Effect.RANDOM in bsym.effects for bsym in flow.trace.bound_symbols)
     with passes.timed("print"):
         prologue, epilogue = recording.prologue.python_callable(), recording.epilogue.python_callable()
     communicates = any(Effect.COMMUNICATES in bsym.effects for bsym in flow.trace.bound_symbols)
     rewinds = recording.generators if draws else None
-    return Entry(prologue, run, epilogue, rewinds, recording, history, program, communicates)
+    return Entry(prologue, run, epilogue, rewinds, recording, history, program, linked, communicates)

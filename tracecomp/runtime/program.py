@@ -8,18 +8,15 @@ from typing import Any
 
 import torch
 
-from tracecomp.executors.torch_executor import torch_executor
 from tracecomp.ir import BoundSymbol, Effect, Proxy, Scope, Trace
 from tracecomp.ops import prims
 from tracecomp.runtime.bridge import Bridge
 from tracecomp.runtime.node import Memory, Node
-from tracecomp.runtime.observe import Subroutine, observable
+from tracecomp.runtime.observe import Subroutine
 from tracecomp.runtime.passes import Passes
 from tracecomp.runtime.symbolic import SymbolicBridge, run_scope
-from tracecomp.transforms.cleanup import free_after_last_use
 from tracecomp.transforms.ownership import Bases, detach_aliases
 from tracecomp.transforms.segments import Dataflow, Segment, boundaries, split
-from tracecomp.transforms.simplify import simplify
 
 
 @dataclass
@@ -50,10 +47,9 @@ class Program:
         base = Bases(trace.bound_symbols)
         overwritten = {base(bsym.args[0]) for bsym in trace.bound_symbols if bsym.sym is prims.copy_}
         owners = {proxy for proxy in trace.outputs if proxy not in flow.views}
-        memory = Memory(owners, overwritten, set(unsaved), set(trace.args).difference(unsaved))
-        self._unsaved = memory.unsaved
+        self.memory = Memory(owners, overwritten, set(unsaved), set(trace.args).difference(unsaved))
         ends = boundaries([segment.bound_symbols for segment in segments], trace.outputs)
-        self.parts = [self._plan(segment, *end, memory) for segment, end in zip(segments, ends)]
+        self.parts = [self._plan(segment, *end) for segment, end in zip(segments, ends)]
 
     @property
     def nodes(self) -> list[Node]:
@@ -66,9 +62,9 @@ class Program:
         bsyms = (bsym for part in itertools.islice(later, 1, None) for bsym in part.segment.bound_symbols)
         return bool(self.flow.reaches) and any(Effect.GUARDS in bsym.effects for bsym in bsyms)
 
-    def _plan(self, segment: Segment, inputs: list[Proxy], outputs: list[Proxy], memory: Memory) -> Part:
+    def _plan(self, segment: Segment, inputs: list[Proxy], outputs: list[Proxy]) -> Part:
         if segment.by_torch:
-            memory.follow_views(segment.bound_symbols, ())
+            self.memory.follow_views(segment.bound_symbols, ())
             return Part(segment, inputs, outputs, [])
         inputs.sort(key=lambda proxy: (proxy not in segment.wrt, self._places.get(proxy, len(self._places))))
         outputs.sort(key=lambda proxy: self._places.get(proxy, len(self._places)))
@@ -80,25 +76,22 @@ class Program:
                 trace.replace(function="forward"),
                 inputs[: len(segment.wrt)],
                 self.flow.reaches,
-                memory,
+                self.memory,
                 self.passes,
             )
             return Part(segment, inputs, outputs, node.history, node)
         history = [trace.replace(function="forward")]
-        self.passes.run(history, "simplify", lambda t: memory.isolate(simplify(t)))
-        for executor in self.passes.executors:
-            self.passes.run(history, "choose layouts", executor.choose_layouts, executor)
-        if self.needs_no_grad:  # Views made under no_grad would still claim to require grad.
-            history[-1] = detach_aliases(history[-1], outputs)
+        self.passes.run(self.passes.pipeline.each_plain_part, history, self)
         return Part(segment, inputs, outputs, history[1:])
 
-    def link(self, recomputed: dict[int, Scope] | None = None) -> Callable[..., Any]:
-        """`recomputed` gives a scope to whole stages."""
+    def hide_history(self, trace: Trace) -> Trace:
+        """Views made under no_grad would still claim to require grad."""
+        return detach_aliases(trace, trace.outputs) if self.needs_no_grad else trace
+
+    def link(self, recomputed: dict[int, Scope] | None = None) -> Trace:
+        """Builds the parts, and gives the trace that calls them. `recomputed` gives stages a scope."""
         scopes, trace = recomputed or {}, self.flow.trace
         calls = [self._call(part, place) for place, part in enumerate(self.parts)]
-        if len(calls) == 1 and self.parts[0].history and not scopes and _is_whole(calls[0], trace):
-            return calls[0].sym.fn
-
         for part in self.parts:
             added = scopes.get(part.segment.stage) if _can_run_twice(part) else None
             part.scope = added or part.segment.scope
@@ -111,46 +104,42 @@ class Program:
             if scope is None:
                 bsyms += group
                 continue
-            block = self._callable(Trace(inputs, group, tuple(outputs), function="block", names=trace.names))
+            block = self._linked(Trace(inputs, group, tuple(outputs), function="block", names=trace.names))
             sizes = self.passes.sizes
             run = scope.run if sizes is None else functools.partial(run_scope, sizes, scope)
             if scope in scopes.values():
-                run = functools.partial(_on_copies, run, [proxy in self._unsaved for proxy in inputs])
-            sym = Subroutine(
-                scope.name, functools.partial(run, block), effects=Effect.GUARDS, exact_strides=True
-            )
+                run = functools.partial(_on_copies, run, [proxy in self.memory.unsaved for proxy in inputs])
+            fn = functools.partial(run, self.passes.callable(block))
+            sym = Subroutine(scope.name, fn, effects=Effect.GUARDS, exact_strides=True, callee=block)
             bsyms.append(BoundSymbol(sym, inputs, {}, tuple(outputs)))
-        return self._callable(trace.replace(bound_symbols=bsyms, name="link"))
+        return self._linked(trace.replace(bound_symbols=bsyms))
 
-    def _callable(self, trace: Trace) -> Callable[..., Any]:
-        with self.passes.timed("print"):
-            trace = free_after_last_use(torch_executor.claim(trace, self.passes.log))
-            return observable(trace, self.passes.log.observers)
+    def _linked(self, trace: Trace) -> Trace:
+        return self.passes.run(self.passes.pipeline.linking, [trace]).replace(name="link")
+
+    def callable(self, linked: Trace) -> Callable[..., Any]:
+        """Where `linked` only passes its arguments on, this is the function that it calls."""
+        call, *others = linked.bound_symbols or [None]
+        if others or call is None or not isinstance(call.sym, Subroutine) or not _is_whole(call, linked):
+            return self.passes.callable(linked)
+        fn, sizes = call.sym.fn, linked.sizes
+        return fn if sizes is None else lambda *inputs: sizes.call_with(inputs[-1], fn, *inputs[:-1])
 
     def _call(self, part: Part, place: int) -> BoundSymbol:
         if part.segment.by_torch:
             return part.segment.bound_symbols[0]
         fn: Callable[..., Any]
-        guarded = any(Effect.GUARDS in bsym.effects for bsym in part.segment.bound_symbols)
-        guards = Effect.GUARDS if guarded else Effect.NONE
         if part.node is not None:
             again, sizes = functools.partial(_compile_again, self.passes), self.passes.sizes
             fn = Bridge(part.node, again) if sizes is None else SymbolicBridge(part.node, again, sizes)
-            hidden = [None] * (len(part.node.outputs) - len(part.outputs))
-            return BoundSymbol(
-                Subroutine(f"node{place}", fn, effects=guards, exact_strides=True),
-                part.inputs,
-                {},
-                (*part.outputs, *hidden),
-            )
-        fn = self.passes.lower(part.history)
-        fn = functools.partial(_without_grad, fn) if self.needs_no_grad else fn
-        return BoundSymbol(
-            Subroutine(f"part{place}", fn, effects=guards, exact_strides=True),
-            part.inputs,
-            {},
-            tuple(part.outputs),
-        )
+            name, hidden = f"node{place}", [None] * (len(part.node.outputs) - len(part.outputs))
+        else:
+            fn, name, hidden = self.passes.lower(part.history), f"part{place}", []
+            fn = functools.partial(_without_grad, fn) if self.needs_no_grad else fn
+        guarded = any(Effect.GUARDS in bsym.effects for bsym in part.segment.bound_symbols)
+        effects = Effect.GUARDS if guarded else Effect.NONE
+        sym = Subroutine(name, fn, effects=effects, exact_strides=True, callee=part.history[-1])
+        return BoundSymbol(sym, part.inputs, {}, (*part.outputs, *hidden))
 
 
 def _can_run_twice(part: Part) -> bool:
@@ -178,5 +167,6 @@ def _without_grad(fn: Callable[..., Any], *tensors: torch.Tensor) -> Any:
 def _compile_again(passes: Passes, trace: Trace, wrt: Sequence[Proxy]) -> Callable[..., Any]:
     """A backward under create_graph is one more forward to differentiate."""
     trace = trace.replace(output=(*trace.output,))
-    run = Program(Dataflow.of(trace, wrt, ()), (), (), passes, no_grad=False).link()
+    program = Program(Dataflow.of(trace, wrt, ()), (), (), passes, no_grad=False)
+    run = program.callable(program.link())
     return lambda *tensors: run(*tensors)[: len(trace.output)]

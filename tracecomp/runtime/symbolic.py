@@ -9,17 +9,10 @@ from torch import Tensor
 
 from tracecomp import torch_internals
 from tracecomp.executors.torch_executor import restride
-from tracecomp.ir import Scope, Trace, layout
+from tracecomp.ir import Scope, layout
 from tracecomp.ir.sizes import Sizes, Specializations
 from tracecomp.runtime.bridge import Bridge, CompileAgain, as_saved
 from tracecomp.runtime.node import Backward, Node
-from tracecomp.tracer.watching.prologue import add_size_guards
-
-
-def with_sizes(sizes: Sizes, prologue: Trace, run: Callable[..., Any]) -> tuple[Trace, Callable[..., Any]]:
-    """Closes the call's guards, once every pass has added its own. The values come after the tensors."""
-    sizes.settle()
-    return add_size_guards(prologue, sizes), lambda *inputs: sizes.call_with(inputs[-1], run, *inputs[:-1])
 
 
 def run_scope(sizes: Sizes, scope: Scope, block: Callable[..., Any], *inputs: Tensor) -> Any:

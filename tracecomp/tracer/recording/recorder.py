@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tracecomp import torch_internals
-from tracecomp.ir import BoundSymbol, Builder, Effect, Proxy, Symbol, layout, proxies_in
+from tracecomp.ir import BoundSymbol, Builder, Effect, Proxy, Symbol, Uses, layout, proxies_in
 from tracecomp.ir.builder import no_builder
 from tracecomp.ir.proxy import map_leaves, tensors_in
 from tracecomp.ir.sizes import hint, is_symbolic, map_symbolic, numbers_in, pin
@@ -299,14 +299,13 @@ class _DispatchMode(torch_internals.DispatchMode):
 
 def group_calls(bsyms: list[BoundSymbol], calls: list[Call], results: list[Proxy]) -> list[BoundSymbol]:
     """Folds each call's operators under it, unless something later reads one of its inner values."""
-    last_use = {proxy: place for place, bsym in enumerate(bsyms) for proxy in bsym.inputs}
-    last_use.update(dict.fromkeys(results, len(bsyms)))
+    uses = Uses(bsyms, results)
     grouped, done = [], 0
     for call in calls:
         steps = bsyms[call.start : call.stop]
         made = {proxy for step in steps for proxy in step.outputs}
         known = made | set(call.bsym.inputs)
-        escapes = any(last_use.get(proxy, 0) >= call.stop for proxy in made - set(call.bsym.outputs))
+        escapes = any(uses.last(proxy) >= call.stop for proxy in made - set(call.bsym.outputs))
         closed = all(proxy in known for step in steps for proxy in step.inputs)
         if steps and closed and not escapes and made.issuperset(call.bsym.outputs) and call.start >= done:
             grouped += [*bsyms[done : call.start], call.bsym.replace(subsymbols=steps, scope=steps[0].scope)]
