@@ -1,12 +1,15 @@
 """A jitted module is still the module."""
 
 import copy
+import functools
 import inspect
 import pickle
 
+import pytest
 import torch
-from oracle import attempt, cached, compiled, faithful, grads, jit, leaf, snap
+from oracle import assert_same, attempt, cached, compare, compiled, faithful, grads, jit, leaf, snap
 from torch import nn
+from torch.nn.utils import parametrize
 
 import tracecomp
 
@@ -145,3 +148,78 @@ def test_torch_func_and_subclasses(jit):
         attempt(fast, x.to_sparse()),
         attempt(fast, "text"),
     )
+
+
+@compiled
+def test_a_shallow_copy_has_attributes_of_its_own(jit):
+    fast = jit(nn.Sequential(nn.Linear(2, 2), nn.Dropout(1.0)))
+    twin = copy.copy(fast)
+    twin.note, twin.training = 1, False
+    return hasattr(fast, "note"), fast.training, twin[0] is fast[0], twin(torch.ones(2))
+
+
+def halved(inner, x):
+    return inner(x) / 2
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+@pytest.mark.parametrize("kept_as_attribute", [False, True])
+def test_an_assigned_forward_is_copied_and_follows_the_copy(duplicate, kept_as_attribute):
+    fast, x = jit(nn.Linear(2, 2)), torch.ones(2)
+    if kept_as_attribute:
+        fast.old_forward = fast.forward
+    fast.forward = functools.partial(halved, fast.forward)
+    twin = duplicate(fast)
+    nn.init.constant_(twin.bias, 5.0)
+    assert_same(twin(x), (twin.weight @ x + 5) / 2)
+    assert (tracecomp.stats(twin).calls, tracecomp.stats(fast).calls) == (1, 0)
+    assert_same(copy.copy(fast)(x), fast(x))
+
+
+@pytest.mark.parametrize("on_the_original", [False, True])
+def test_parametrizations_come_and_go(on_the_original):
+    def scenario(jit):
+        model, x, seen = nn.Linear(2, 2), torch.ones(2), []
+        fast = jit(model)
+        target = model if on_the_original else fast
+        for change in (
+            lambda: parametrize.register_parametrization(target, "weight", nn.Tanh()),
+            lambda: parametrize.register_parametrization(target, "bias", nn.Sigmoid()),
+            lambda: parametrize.remove_parametrizations(target, "weight"),
+            lambda: parametrize.remove_parametrizations(target, "bias"),
+        ):
+            change()
+            seen.append(
+                snap((fast(x), model(x), copy.deepcopy(fast)(x), fast.weight, list(fast.state_dict())))
+            )
+            seen.append((fast.__class__.__name__, type(model).__name__))
+        return seen
+
+    assert compare(scenario)[0].calls == 4
+
+
+def test_a_class_that_watches_its_subclasses_is_not_told():
+    class Layer(nn.Module):
+        kinds = []  # noqa: RUF012
+
+        def __init_subclass__(cls):
+            plain = cls.forward
+            cls.forward = lambda self, x: plain(self, x) + 1
+            cls.kinds.append(cls.__name__)
+
+    class Double(Layer):
+        __slots__ = ("unused",)
+
+        def forward(self, x):
+            return x * 2
+
+    fast = jit(Double())
+    assert fast(torch.ones(())) == 3 and Layer.kinds == ["Double"] and tracecomp.stats(fast).calls == 1
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_torch_export_sees_the_plain_module(strict):
+    model, x = nn.Sequential(nn.Linear(2, 2), jit(nn.LayerNorm(2))), torch.randn(3, 2)
+    exported = torch.export.export(jit(model), (x,), strict=strict)
+    assert list(exported.state_dict) == list(model.state_dict())
+    assert_same(exported.module()(x * 2), model(x * 2))

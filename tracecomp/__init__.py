@@ -6,7 +6,6 @@ with collector_paused():
     from tracecomp.report import CheckFailed, check, dataflow, diff, explain, memory_plot, overview, profile
     from tracecomp.runtime.api import jit
     from tracecomp.runtime.budget import BudgetError
-    from tracecomp.runtime.function import CompileError
     from tracecomp.runtime.gradients import grad, value_and_grad, vjp
     from tracecomp.runtime.history import (
         last_backward_traces,
@@ -15,6 +14,8 @@ with collector_paused():
         last_traces,
         stats,
     )
+    from tracecomp.runtime.shortfalls import CompileError, FallbackWarning, RetraceWarning
+    from tracecomp.runtime.switch import disabled
     from tracecomp.transforms.autocast import Autocast
     from tracecomp.transforms.offload import Offload
     from tracecomp.transforms.quantize import Int8Weights
@@ -24,11 +25,14 @@ __all__ = [
     "BudgetError",
     "CheckFailed",
     "CompileError",
+    "FallbackWarning",
     "Int8Weights",
     "Offload",
+    "RetraceWarning",
     "check",
     "dataflow",
     "diff",
+    "disabled",
     "explain",
     "grad",
     "jit",

@@ -124,6 +124,24 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
+def in_a_function() -> bool:
+    """Whether the forward of an autograd.Function is running."""
+    return not (forward_ad_enabled() or torch.is_inference_mode_enabled())
+
+
+# Modules
+
+
+def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs its hooks and its forward, past any compiled call."""
+    return module._call_impl(*args, **kwargs)
+
+
+def redirect_module_calls(descriptor: Any) -> None:
+    """Every module's `__call__` asks `descriptor` for something to call instead. None ends that."""
+    torch.nn.Module._compiled_call_impl = descriptor
+
+
 # Tensors
 
 

@@ -42,7 +42,14 @@ def explain(fn: Any) -> Explanation:
         f"{plural(counts.calls, 'call')}, {counts.cache_hits} from the cache, {counts.cache_misses} "
         f"recorded, {counts.eager_calls} eager; {plural(counts.kernels_built, 'kernel')} built"
     )
-    sections = [table for table in (_eager_calls(function), _retraces(function), *details) if table.rows]
+    seconds = function.descent.seconds
+    if ran := seconds.compiled + seconds.eager:
+        summary += f"; {seconds.compiled / ran:.0%} of the time in its calls ran compiled"
+    sections = [
+        table
+        for table in (_eager_calls(function), _children(function), _retraces(function), *details)
+        if table.rows
+    ]
     return Explanation(f"explain({name})", [Table(name, (), (), summary), *sections])
 
 
@@ -51,8 +58,25 @@ def _eager_calls(function: JittedFunction) -> Table:
     return Table("Ran eagerly", ("calls", "line", "because", "remedy"), rows)
 
 
+def _children(function: JittedFunction) -> Table:
+    rows = [
+        (
+            child.name,
+            child.counts.calls,
+            child.counts.eager_calls,
+            "; ".join(f.reason for f in child.fallbacks),
+        )
+        for child in function.descent.children.values()
+    ]
+    return Table("Modules compiled on their own", ("module", "calls", "eager", "because"), rows)
+
+
 def _retraces(function: JittedFunction) -> Table:
-    return Table("Traced again", ("trace", "because"), list(enumerate(map(as_written, function.retraces), 2)))
+    return Table(
+        "Traced again",
+        ("trace", "because"),
+        [(at, as_written(r.text)) for at, r in enumerate(function.retraces, 2)],
+    )
 
 
 def _symbolic_sizes(entry: Entry) -> Table:

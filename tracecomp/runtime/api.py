@@ -1,6 +1,7 @@
 """`jit`, and the way from its result back to the compiler's state."""
 
 import functools
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,8 +51,8 @@ def _wrap(options: Options, target: Any) -> Any:
 
 def jitted_function(target: Any) -> JittedFunction:
     if isinstance(target, JittedModule):
-        return target._tracecomp[1]
-    function = getattr(target, "__func__", target)
+        return target._tracecomp.function
+    function = target.__func__ if isinstance(target, types.MethodType) else target
     if not isinstance(function, JittedFunction):
         raise TypeError(f"expected what tracecomp.jit returned, not {type(target).__name__}")
     return function

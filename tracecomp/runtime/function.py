@@ -1,15 +1,18 @@
 """A jitted function: finds the trace that fits a call, makes one, or runs the call eagerly."""
 
+import dataclasses
 import functools
 import inspect
 import threading
 import time
 import traceback
 import types
-import warnings
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import torch
 
 from tracecomp import torch_internals
 from tracecomp.collector import collector_paused
@@ -18,11 +21,21 @@ from tracecomp.executors.foreign import is_users_mistake
 from tracecomp.ir import InvalidTrace, SourceLine
 from tracecomp.ops import collectives
 from tracecomp.ops.prims import GuardFailed
-from tracecomp.runtime import progress
+from tracecomp.runtime import progress, switch
 from tracecomp.runtime.budget import BudgetError
 from tracecomp.runtime.call_mode import CallMode, current_mode
+from tracecomp.runtime.descent import Descent
 from tracecomp.runtime.options import Options
 from tracecomp.runtime.pipeline import Entry, compile_recording
+from tracecomp.runtime.shortfalls import (
+    RETRACES_TO_WARN,
+    CompileError,
+    Fallback,
+    FallbackWarning,
+    Retrace,
+    RetraceWarning,
+    warn,
+)
 from tracecomp.tracer import Raised, Untraceable, is_recording, record
 from tracecomp.tracer.dynamic import SizeHistory
 from tracecomp.tracer.modes import RandomState
@@ -32,19 +45,7 @@ MAX_TRACES_FOR_VALUES = 12  # with equal guards on everything but the values in 
 MAX_FAILED_REHEARSALS = 16
 
 _MISS: Any = object()
-
-
-class CompileError(RuntimeError):
-    """A call would have run eagerly, and `fallback="error"` forbids that."""
-
-
-class Fallback(NamedTuple):
-    """Why a call ran eagerly."""
-
-    reason: str
-    remedy: str
-    source: SourceLine | None = None
-    tentative: bool = False  # If eager mode raises as well, that is simply the call's outcome.
+_thread = threading.local()
 
 
 @dataclass
@@ -64,14 +65,26 @@ class Variants:
     dead_ends: list[tuple[Callable[..., Any], Fallback]] = field(default_factory=list)  # with their prologues
 
 
+class _Miss(NamedTuple):
+    entry: Entry
+    subject: str
+    by_value: bool  # It passed the prologue, and then a guard on data failed.
+
+
 class JittedFunction:
-    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+    def __init__(self, fn: Callable[..., Any], options: Options, root: Any = None) -> None:
+        """`root` is the module whose forward `fn` is."""
         functools.update_wrapper(self, fn, updated=())
         self.__wrapped__, self.options = fn, options
-        self.counts, self.log = Stats(), ClaimLog()
+        self.name: str = getattr(fn, "__qualname__", type(fn).__name__)
+        self.reduce: Callable[[], Any] | None = None  # for pickle, if something else owns this function
+        # The modules that it descends into share these three.
+        self.log, self._warned = ClaimLog(), set[Any]()
+        self.descent = Descent(functools.partial(_child, options, self.log, self._warned), root)
+        self.counts = Stats()
         self.variants: dict[Any, Variants] = {}
         self.last_entry: Entry | None = None
-        self.retraces: list[str] = []  # what had changed, for each trace after the first
+        self.retraces: list[Retrace] = []  # one for each trace after the first
         self.fallbacks: dict[Fallback, int] = {}  # with the number of calls
         self._traces = self._failures = 0
         self._may_log = True
@@ -83,8 +96,21 @@ class JittedFunction:
         is_function = isinstance(self.__wrapped__, types.FunctionType)
         return types.MethodType(self, instance) if instance is not None and is_function else self
 
+    def __getattr__(self, name: str) -> Any:
+        """What libraries read off a function: their own marks, its code, and the two parts of a method."""
+        fn = vars(self).get("__wrapped__")
+        if name == "__func__" and isinstance(fn, types.MethodType):
+            return _unbound(self, fn)
+        if name == "__code__":
+            return inspect.unwrap(self).__code__
+        if name.startswith("__") and name != "__self__":
+            raise AttributeError(f"a jitted function has no attribute {name!r}")
+        return getattr(fn, name)
+
     def __reduce__(self) -> Any:
         """Traces are not kept. A decorated function goes by its name, as functions do."""
+        if self.reduce is not None:
+            return self.reduce()
         fn = self.__wrapped__
         if isinstance(fn, types.FunctionType):
             holder = functools.reduce(
@@ -96,20 +122,13 @@ class JittedFunction:
                 return fn.__qualname__
         return JittedFunction, (fn, self.options)
 
-    @property
-    def name(self) -> str:
-        return getattr(self.__wrapped__, "__qualname__", type(self.__wrapped__).__name__)
-
     def __repr__(self) -> str:
         return f"<jitted {self.__wrapped__!r}>"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        mode = current_mode()
-        if type(mode) is str:
-            if is_recording():  # Called by other jitted code, of whose trace it becomes a part.
-                return self.__wrapped__(*args, **kwargs)
-            self.counts.calls += 1
-            return self._run_eagerly(Fallback(f"it is called under {mode}", "Call it outside"), args, kwargs)
+        start, mode = time.perf_counter(), current_mode()
+        if type(mode) is str or switch.open_blocks:
+            return self._bypass(mode, args, kwargs)
         self.counts.calls += 1
         variants = self.variants.get(mode) or self.variants.setdefault(mode, Variants())
         entries, misses = variants.entries, []
@@ -119,18 +138,39 @@ class JittedFunction:
             except Exception:
                 found = "the structure of its inputs"
             if type(found) is str:
-                misses.append(found)
+                misses.append(_Miss(entry, found, False))
                 continue
             result = self._run(entry, found, mode, misses)
             if type(result) is Fallback:
                 return self._run_eagerly(result, args, kwargs)
             if result is not _MISS:
                 self.counts.cache_hits += 1
+                self.descent.seconds.compiled += time.perf_counter() - start
                 if misses:
                     variants.entries = [entry, *(other for other in variants.entries if other is not entry)]
                 return result
+        if switch.is_off():  # The environment is too slow to read on a hit.
+            self.counts.calls -= 1
+            return self.__wrapped__(*args, **kwargs)
         outcome = self._on_miss(variants, entries, CallMode(*mode), misses, args, kwargs)
-        return self._run_eagerly(outcome, args, kwargs) if type(outcome) is Fallback else outcome
+        if type(outcome) is Fallback:
+            return self._run_eagerly(outcome, args, kwargs)
+        return outcome
+
+    def _bypass(self, mode: Any, args: Any, kwargs: Any) -> Any:
+        if is_recording():  # Called by other jitted code, of whose trace it becomes a part.
+            _thread.nested.append(self)
+        elif not (switch.is_off() or torch.compiler.is_compiling()):
+            self.counts.calls += 1
+            fallback = Fallback(f"it is called under {mode}", "Call it outside", descends=False)
+            return self._run_eagerly(fallback, args, kwargs)
+        return self.__wrapped__(*args, **kwargs)
+
+    def run_around(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Runs `fn` eagerly, as it was written to, with the modules that it calls compiled."""
+        if type(current_mode()) is str or switch.is_off():
+            return fn(*args, **kwargs)
+        return self.descent.run(fn, args, kwargs)
 
     def _run(self, entry: Entry, found: Any, mode: Any, misses: list[Any]) -> Any:
         """Nothing that the caller can see has happened when a guard fails or data turns out to be bad."""
@@ -141,7 +181,7 @@ class JittedFunction:
         except GuardFailed as failure:
             if started not in (None, collectives.started()):
                 raise RuntimeError(f"{self.name} cannot restart after a collective, but {failure}") from None
-            misses.append((entry, str(failure)))
+            misses.append(_Miss(entry, str(failure), True))
             outcome = _MISS
         except Exception as error:
             communicated = started not in (None, collectives.started())
@@ -174,14 +214,17 @@ class JittedFunction:
             known = set(map(id, tried))
             made_meanwhile = [entry for entry in variants.entries if id(entry) not in known]
             fitting = next((entry for entry in made_meanwhile if _passes(entry.prologue, args, kwargs)), None)
+            start = time.perf_counter()
             entry = fitting or self._compile(variants, mode, misses, args, kwargs)
+            self.descent.seconds.compiling += (ready := time.perf_counter()) - start
             if isinstance(entry, Fallback):
                 return entry
             self.counts.cache_hits += fitting is not None
             found = entry.prologue(args, kwargs)
             result = _MISS if type(found) is str else self._run(entry, found, mode, misses)
+            self.descent.seconds.compiled += time.perf_counter() - ready
         if result is _MISS:
-            changed = found if type(found) is str else misses[-1][1]
+            changed = found if type(found) is str else misses[-1].subject
             return Fallback(
                 f"its new trace did not fit the very call that made it ({changed})", "Avoid that dependence"
             )
@@ -190,13 +233,11 @@ class JittedFunction:
     def _compile(
         self, variants: Variants, mode: CallMode, misses: list[Any], args: Any, kwargs: Any
     ) -> Entry | Fallback:
-        by_value = [miss[0] for miss in misses if type(miss) is tuple]
-        cause = next((miss[1] for miss in misses if type(miss) is tuple), None)
-        cause = cause or (f"{misses[0]} changed" if misses else "torch's modes changed")
-        if len(by_value) >= MAX_TRACES_FOR_VALUES:
-            fallback = Fallback(
-                f"it keeps reading new values out of tensors: {cause}", "Keep them in tensors"
-            )
+        by_value = [miss.entry for miss in misses if miss.by_value]
+        nearest = max(misses, key=lambda miss: miss.by_value, default=None)
+        if nearest and len(by_value) >= MAX_TRACES_FOR_VALUES:
+            reason = f"it keeps reading new values out of tensors: {nearest.subject}"
+            fallback = Fallback(reason, "Keep them in tensors")
             variants.entries = [entry for entry in variants.entries if all(entry is not e for e in by_value)]
             variants.dead_ends = [*variants.dead_ends, (by_value[0].prologue, fallback)]
             return fallback
@@ -207,6 +248,7 @@ class JittedFunction:
         if self._failures >= MAX_FAILED_REHEARSALS:
             return next(reversed(self.fallbacks), Fallback("recording it keeps failing", "See explain()"))
         self.counts.cache_misses += 1
+        nested = _thread.nested = []
         try:
             with progress.showing(f"compiling {self.name}"):
                 entry = self._record_and_compile(mode, args, kwargs)
@@ -217,13 +259,31 @@ class JittedFunction:
             self._failures += not fallback.tentative
             _forget_frames(failure)
             return fallback
-        self.retraces += [cause] if self._traces else []
+        finally:
+            _thread.nested = []
+        self._warn_of_lost_options(nested)
         self._traces += 1
         if entry.recording.logged:
             self._may_log = False
         else:
             variants.entries = [entry, *variants.entries]
+        if self._traces > 1:
+            self._note_retrace(_retrace(nearest, entry))
         return entry
+
+    def _note_retrace(self, retrace: Retrace) -> None:
+        self.retraces.append(retrace)
+        if sum(each.subject == retrace.subject for each in self.retraces) == RETRACES_TO_WARN:
+            advice = retrace.advice(self.__wrapped__)
+            warn(f"{self.name} has been compiled {self._traces} times, since {advice}", RetraceWarning)
+
+    def _warn_of_lost_options(self, nested: list["JittedFunction"]) -> None:
+        for inner in dict.fromkeys(nested):
+            lost = inner.options.lost_under(self.options)
+            if lost and (key := (inner.name, *lost)) not in self._warned:
+                self._warned.add(key)
+                what = f"{inner.name} becomes a part of {self.name}, without its own {' and '.join(lost)}"
+                warn(f"{what}. Give them to {self.name}, or mark it with tracecomp.disable.", FallbackWarning)
 
     def _record_and_compile(self, mode: CallMode, args: Any, kwargs: Any) -> Entry:
         try:
@@ -258,25 +318,67 @@ class JittedFunction:
         return entry
 
     def _run_eagerly(self, fallback: Fallback, args: Any, kwargs: Any) -> Any:
-        if not fallback.tentative:
-            self._report(fallback)
-            return self.__wrapped__(*args, **kwargs)
-        result = self.__wrapped__(*args, **kwargs)
-        self._failures += 1
-        self._report(fallback)
+        if fallback.tentative:
+            result = self.descent.run(self.__wrapped__, args, kwargs, descends=False)
+            self._failures += 1
+            is_news = self._count(fallback)
+        else:
+            is_news = self._count(fallback)
+            try:
+                result = self.descent.run(self.__wrapped__, args, kwargs, fallback.descends)
+            except BaseException:
+                self._warned -= {fallback[:3]} if is_news else set()
+                raise
+        if is_news:  # Only now is it known what the call has compiled.
+            message = f"{self.name} runs eagerly: {self._placed(fallback)}{self.descent.summary()}"
+            warn(message, FallbackWarning)
         return result
 
-    def _report(self, fallback: Fallback) -> None:
-        code = getattr(inspect.unwrap(self.__wrapped__), "__code__", None)
+    def _placed(self, fallback: Fallback) -> Fallback:
+        code = getattr(self, "__code__", None)
         source = fallback.source or (code and SourceLine(code.co_filename, code.co_firstlineno))
-        name, where = self.name, f" ({source})" if source else ""
+        return Fallback(fallback.reason, fallback.remedy, source)
+
+    def _count(self, fallback: Fallback) -> bool:
+        """Whether the user has yet to hear of it. A child that fails for its parent's reason is no news."""
         if self.options.fallback == "error":
-            raise CompileError(f"{name} cannot be compiled: {fallback.reason}{where}. {fallback.remedy}.")
-        fallback = fallback._replace(source=source, tentative=False)
+            raise CompileError(f"{self.name} cannot be compiled: {self._placed(fallback)}")
         self.counts.eager_calls += 1
-        self.fallbacks[fallback] = calls = self.fallbacks.get(fallback, 0) + 1
-        if calls == 1:
-            warnings.warn(f"{name} runs eagerly: {fallback.reason}{where}. {fallback.remedy}.", stacklevel=4)
+        placed = self._placed(fallback)
+        self.fallbacks[placed] = self.fallbacks.get(placed, 0) + 1
+        is_news = fallback[:3] not in self._warned
+        self._warned.add(fallback[:3])
+        return is_news
+
+
+def _child(
+    options: Options, log: ClaimLog, warned: set[Any], descent: Descent, call: Callable[..., Any], name: str
+) -> JittedFunction:
+    child = JittedFunction(call, dataclasses.replace(options, fallback="warn"))
+    child.name, child.log, child._warned, child.descent = name, log, warned, weakref.proxy(descent)
+    return child
+
+
+def _unbound(jitted: JittedFunction, method: types.MethodType) -> Callable[..., Any]:
+    """Schedulers take `optimizer.step` apart, and bind it again on each call."""
+
+    @functools.wraps(method.__func__)
+    def function(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if instance is method.__self__:
+            return jitted(*args, **kwargs)
+        return method.__func__(instance, *args, **kwargs)
+
+    return function
+
+
+def _retrace(miss: _Miss | None, new: Entry) -> Retrace:
+    if miss is None:
+        return Retrace("modes", "torch's modes changed")
+    if miss.by_value:  # The text ends with the value, which is another each time.
+        return Retrace(miss.subject.partition(" no longer ")[0], miss.subject)
+    values = [getattr(e.recording, "seen", {}).get(miss.subject, _MISS) for e in (miss.entry, new)]
+    known = all(value is not _MISS for value in values)
+    return Retrace(miss.subject.rpartition(", for ")[2], f"{miss.subject} changed", values if known else ())
 
 
 def _passes(prologue: Callable[..., Any], args: Any, kwargs: Any) -> bool:

@@ -38,3 +38,13 @@ class Options:
             raise TypeError(f"transforms must be a list of Transform instances, not {self.transforms!r}")
         if self.executors is not None:
             resolve_executors(self.executors, ())
+
+    def lost_under(self, outer: "Options") -> list[str]:
+        """Those that change what runs, were given here, and do not hold in the trace of `outer`."""
+        lost = {
+            "executors": any(e not in (*(outer.executors or ()), "torch") for e in self.executors or ()),
+            "transforms": any(transform not in outer.transforms for transform in self.transforms),
+            "memory_budget": self.memory_budget is not None and outer.memory_budget is None,
+            "rng": self.rng not in ("eager", outer.rng),
+        }
+        return [name for name, is_lost in lost.items() if is_lost]
