@@ -1,6 +1,7 @@
 """The symbols that users define. They also work on plain tensors, with the same gradients as in a trace."""
 
 import contextlib
+import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +13,11 @@ from torch.autograd.function import once_differentiable
 from tracecomp.executors.base import Executor
 from tracecomp.executors.foreign import blaming
 from tracecomp.ir import Effect, InvalidTrace, Proxy, Symbol, current_builder, map_proxies, proxies_in
+from tracecomp.ir.builder import ACTIVE_BUILDER
 from tracecomp.ir.proxy import map_leaves, tensors_in
-from tracecomp.ops.calls import call
+from tracecomp.ops.calls import AUTOCAST, Autocast, call
 from tracecomp.ops.dtypes import is_differentiable
+from tracecomp.ops.whole_calls import autocast_now, under
 
 
 class Operator(Symbol):
@@ -32,6 +35,8 @@ class Operator(Symbol):
         effects = Effect.RANDOM if random else Effect.NONE
         super().__init__(name, self._run, self._shapes, executor.name, effects=effects, executor=executor)
         self.kernel, self.reference, self._meta = kernel, like, meta
+        self.autocast: Autocast = ()
+        self._variants: dict[Autocast, Operator] = {}
         self._signature = None
         with contextlib.suppress(TypeError, ValueError):  # Built-in functions have none.
             self._signature = inspect.signature(kernel)
@@ -40,15 +45,30 @@ class Operator(Symbol):
         if kwargs and self._signature is not None:  # Gradient rules go by position.
             bound = self._signature.bind(*args, **kwargs)
             args, kwargs = bound.args, bound.kwargs
-        return super().__call__(*args, **kwargs)
+        autocast = autocast_now() if ACTIVE_BUILDER.get() is None else AUTOCAST.get()
+        return Symbol.__call__(self._under(autocast) if autocast else self, *args, **kwargs)
+
+    def _under(self, autocast: Autocast) -> "Operator":
+        """Compiled code runs with autocast off, so the operator takes it along."""
+        if autocast not in self._variants:
+            variant = self._variants[autocast] = copy.copy(self)
+            variant.fn, variant.meta, variant.autocast = variant._run, variant._shapes, autocast
+            for name in ("kernel", "reference", "augmented_forward", "backward"):
+                if (function := getattr(self, name)) is not None:
+                    setattr(variant, name, under(autocast)(function))
+        return self._variants[autocast]
+
+    def emit_reference(self, *args: Any, **kwargs: Any) -> Any:
+        assert self.reference is not None
+        with under(self.autocast):
+            return call(self.reference, *args, **kwargs)
 
     def _shapes(self, *args: Any, **kwargs: Any) -> Any:
         with blaming(f"the shape rule of {self}"), current_builder().nested() as steps:
             if self._meta is not None:
                 output = self._meta(*args, **kwargs)
             else:
-                assert self.reference is not None
-                output = call(self.reference, *args, **kwargs)
+                output = self.emit_reference(*args, **kwargs)
             if not proxies_in(output) or tensors_in(output):
                 raise InvalidTrace(f"it must return proxies, such as x.like(), not {output!r:.80}")
             if any(Effect.RANDOM in step.effects for step in steps):

@@ -1,5 +1,6 @@
 """An executor that puts your own functions in the place of torch's, one call at a time."""
 
+import functools
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
@@ -10,8 +11,8 @@ from tracecomp.executors.foreign import blaming
 from tracecomp.ir import BoundSymbol, Effect, Proxy, Symbol, Trace, current_builder, map_proxies, proxies_in
 from tracecomp.ops import prims
 from tracecomp.ops.aten import AtenSymbol, symbol_for
-from tracecomp.ops.calls import call
 from tracecomp.ops.dtypes import is_differentiable
+from tracecomp.ops.whole_calls import WholeCall, as_outputs, function_of
 from tracecomp.transforms.flatten import is_claimed, to_primitives
 from tracecomp.transforms.grad import active_values
 
@@ -27,6 +28,8 @@ class OperatorExecutor(Executor):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._implementations: dict[Any, list[_Implementation]] = {}
+        self.targets: list[Any] = []
+        self.whole_calls: list[Any] = []
 
     def register_operator(
         self,
@@ -52,26 +55,33 @@ class OperatorExecutor(Executor):
     def register_implementation(
         self, target: Any, replacement: Callable[..., Any], *, checker: Callable[..., Any] | None = None
     ) -> None:
-        """Replaces calls of `target`: a torch function, an operator from `torch.ops` or a primitive.
+        """Replaces calls of `target`: a torch function, an operator from `torch.ops`, a primitive, a module
+        class or a Python function.
 
         `replacement` is a symbol, or a function that calls symbols. It and `checker` get the call's
         arguments, with proxies for tensors. Where `checker` returns False, the next executor gets the call.
+        For a module class, their first argument stands for the module.
         """
         if not callable(replacement) or not (checker is None or callable(checker)):
             raise TypeError(f"the replacement and the checker must be functions, not {replacement, checker}")
         overloads = torch_internals.overloads_of(target)
         if not overloads and not isinstance(target, Symbol) and not torch_internals.is_torch_function(target):
-            raise TypeError(
-                f"{target!r} never appears in a trace; the target must be a function of torch such as "
-                "F.gelu, an operator from torch.ops, or a primitive"
-            )
+            if function_of(target) is None:
+                raise TypeError(
+                    f"{target!r} never appears in a trace; the target must be a function of torch such as "
+                    "F.gelu, an operator from torch.ops, a primitive, a module class or a Python function"
+                )
+            self.whole_calls.append(target)
+        self.targets.append(target)
         for key in [symbol_for(overload) for overload in overloads] or [target]:
             self._implementations.setdefault(key, []).append(_Implementation(replacement, checker))
 
     def claim_calls(self, trace: Trace, log: ClaimLog) -> Trace:
-        wrt = [arg for arg in trace.args if arg.requires_grad]
-        active = active_values(to_primitives(trace.bound_symbols), wrt)
-        return trace.rewrite(lambda bsym: self._claim_call(bsym, active, log), nested=True)
+        for claim in [self._claim_whole_call] * bool(self.whole_calls) + [self._claim_call]:
+            wrt = [arg for arg in trace.args if arg.requires_grad]
+            active = active_values(to_primitives(trace.bound_symbols), wrt)
+            trace = trace.rewrite(functools.partial(claim, active=active, log=log), nested=True)
+        return trace
 
     def claim(self, trace: Trace, log: ClaimLog) -> Trace:
         return trace.rewrite(lambda bsym: self._claim_step(bsym, log))
@@ -79,10 +89,25 @@ class OperatorExecutor(Executor):
     def _choose(self, key: Any, bsym: BoundSymbol, log: ClaimLog) -> Callable[..., Any] | None:
         for replacement, checker in self._implementations.get(key, ()):
             with blaming(f"the checker for {bsym.sym}"), current_builder().nested():
+                if checker is not None and isinstance(bsym.sym, WholeCall):
+                    checker = bsym.sym.adapt(checker)
                 if checker is None or checker(*bsym.args, **bsym.kwargs):
                     return replacement
             log.refuse(self, bsym, "its checker returned False")
         return None
+
+    def _claim_whole_call(self, bsym: BoundSymbol, active: Container[Proxy], log: ClaimLog) -> Any:
+        """An operator with `like` is left for `_claim_call`, which gives it that gradient."""
+        if not isinstance(bsym.sym, WholeCall) or not (chosen := self._choose(bsym.sym.target, bsym, log)):
+            return None
+        adapted = bsym.sym.adapt(chosen)
+        return self._replace(
+            bsym,
+            lambda *operands: as_outputs(bsym, adapted(*operands)),
+            lambda sym: sym.has_gradient_rule or sym.reference is not None,
+            active,
+            log,
+        )
 
     def _claim_call(self, bsym: BoundSymbol, active: Container[Proxy], log: ClaimLog) -> Any:
         """Before autodiff only whole calls are claimed. Primitives and library calls come after it."""
@@ -90,19 +115,31 @@ class OperatorExecutor(Executor):
         if isinstance(sym, Operator) and sym.executor is self:
             if not needs_gradient or sym.has_gradient_rule or sym.reference is None or sym.effects:
                 return None
-            return _with_gradient_of(call(sym.reference, *bsym.args, **bsym.kwargs), sym, bsym)
+            return _with_gradient_of(sym.emit_reference(*bsym.args, **bsym.kwargs), sym, bsym)
         # Torch's autograd runs an operator that has no rule of ours, and no executor sees it later.
         waits = not bsym.subsymbols and (sym.has_gradient_rule or not needs_gradient)
-        if is_claimed(bsym) or waits:
+        if is_claimed(bsym) or waits or isinstance(sym, WholeCall):
             return None
         is_call = not isinstance(sym, AtenSymbol) and sym not in self._implementations
         replacement = self._choose(sym.fn if is_call else sym, bsym, log)
-        if replacement is None:
-            return None
-        log.replacements[bsym] = Replacement(self.name, replacement)
+        return replacement and self._replace(
+            bsym, replacement, lambda sym: sym.has_gradient_rule, active, log
+        )
+
+    def _replace(
+        self,
+        bsym: BoundSymbol,
+        replacement: Callable[..., Any],
+        is_differentiated: Callable[[Symbol], bool],
+        active: Container[Proxy],
+        log: ClaimLog,
+    ) -> Any:
+        """The original gives the gradient, unless each operator in the replacement has its own."""
         output, steps = _attempt(replacement, bsym, bsym.args, bsym.kwargs)
-        has_rules = all(step.sym.has_gradient_rule or not is_claimed(step) for step in steps)
-        if needs_gradient and not has_rules and Effect.RANDOM not in bsym.effects:
+        operators = [step.sym for step in to_primitives(steps) if is_claimed(step)]
+        log.replacements[bsym] = Replacement(self.name, replacement, [*operators, bsym.sym][0].name)
+        lacks_gradient = any(p in active for p in bsym.outputs) and not all(map(is_differentiated, operators))
+        if lacks_gradient and Effect.RANDOM not in bsym.effects:
             return _with_gradient_of(_repeat(bsym), replacement, bsym)
         current_builder().bound_symbols += steps
         return output

@@ -212,7 +212,7 @@ def test_an_exception_in_a_kernel_keeps_its_type_and_names_the_kernel(mine):
 def test_bad_registrations(mine):
     with pytest.raises(TypeError, match="either meta= or like="):
         mine.register_operator("op", fn=torch.sin)
-    for target in (torch.nn.GELU, lambda x: x, "gelu"):
+    for target in (torch.nn.GELU(), dict, "gelu"):
         with pytest.raises(TypeError, match="never appears in a trace"):
             mine.register_implementation(target, torch.sin)
     with pytest.raises(TypeError, match="symbol from register_operator"):

@@ -94,7 +94,7 @@ def test_a_long_trace_folds_and_is_highlighted_only_so_far():
     long = trace.replace(bound_symbols=trace.bound_symbols * 10)
     html = long._repr_html_()
     assert html.count('"tc-stretch"') == 25 and html.count('"tc-stretch" open') == 1
-    assert html.count("prims.sin") == 1500 > html.count(">prims.sin</span>")
+    assert 1500 > html.count("prims.sin") == 1500 - html.count('prims.<span class="tc-call">sin</span>') > 0
 
 
 def test_diff_marks_what_a_pass_changed():

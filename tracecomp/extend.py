@@ -15,6 +15,7 @@ from tracecomp.ir import BoundSymbol, Effect, InvalidTrace, Kind, Proxy, Scope, 
 from tracecomp.ops import boundary, prims
 from tracecomp.transforms.base import Transform
 from tracecomp.transforms.patterns import replace_pattern
+from tracecomp.transforms.replace_calls import ReplaceCalls
 
 __all__ = [
     "BoundSymbol",
@@ -28,6 +29,7 @@ __all__ = [
     "OperatorExecutor",
     "Proxy",
     "Region",
+    "ReplaceCalls",
     "Scope",
     "Symbol",
     "Trace",

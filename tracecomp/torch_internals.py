@@ -159,6 +159,10 @@ def has_backward_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

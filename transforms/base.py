@@ -1,5 +1,8 @@
 """The base class of users' passes."""
 
+from collections.abc import Collection
+from typing import Any
+
 from tracecomp.ir import Trace
 
 
@@ -7,6 +10,8 @@ class Transform:
     """Override either method, or both. The verifier checks whatever they return."""
 
     runs_user_code = True
+    targets: Collection[Any] = ()  # what it looks for, to be named if it finds nothing
+    whole_calls: Collection[Any] = ()  # module classes and functions, each call of which is one bound symbol
 
     @property
     def name(self) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import statistics
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -141,7 +142,9 @@ class FusionExecutor(Executor):
 def _bind(sym: Symbol, region: Region) -> BoundSymbol:
     last = next(bsym for bsym in reversed(region.bound_symbols) if bsym.sym.kind is not Kind.VIEW)
     outputs = tuple(region.outputs)
-    return BoundSymbol(sym, region.inputs, {}, outputs, region.bound_symbols, source=last.source)
+    module = statistics.mode(b.module_path for b in region.bound_symbols if b.sym.kind is not Kind.VIEW)
+    origin: dict[str, Any] = {"source": last.source, "module_path": module}
+    return BoundSymbol(sym, region.inputs, {}, outputs, region.bound_symbols, **origin)
 
 
 def _with_strides(fn: Callable[..., Any], outputs: Sequence[Proxy]) -> Callable[..., list[Tensor]]:

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -17,6 +18,10 @@ from tracecomp.ops.dtypes import STORED
 from tracecomp.ops.functional import call_out_of_place
 
 _TAKE_NO_SIZES = ("_to_copy", "sum", "mean", "amax", "amin", "_softmax", "_log_softmax", "unsqueeze")
+
+Autocast = tuple[tuple[str, torch.dtype], ...]  # the types of device on which it is on, with their dtypes
+# Calls on proxies obey this, and not whatever autocast is around the compiler.
+AUTOCAST: ContextVar[Autocast] = ContextVar("tracecomp_autocast", default=())
 
 
 @functools.cache
@@ -39,8 +44,9 @@ class _ProxyMode(torch_internals.DispatchMode):
         self.known: dict[int, tuple[torch.Tensor, Proxy]] = {}
 
     def tensor(self, proxy: Proxy) -> torch.Tensor:
+        device = proxy.device if AUTOCAST.get() else "meta"  # Autocast passes meta tensors by.
         tensor = torch.empty_strided(
-            hints(proxy.shape), hints(proxy.strides), dtype=proxy.dtype, device="meta"
+            hints(proxy.shape), hints(proxy.strides), dtype=proxy.dtype, device=device
         )
         self.known[id(tensor)] = tensor, proxy
         return tensor

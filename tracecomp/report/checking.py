@@ -34,14 +34,17 @@ from tracecomp.transforms.grad import active_values
 class CheckFailed(AssertionError):
     """What an executor computes differs from what torch does."""
 
-    def __init__(self, executor: str, bsym: BoundSymbol, direction: str, difference: str) -> None:
-        self.executor, self.symbol, self.source = executor, bsym.sym.name, bsym.source
-        self.direction = direction
+    def __init__(
+        self, executor: str, bsym: BoundSymbol, direction: str, difference: str, symbol: str | None = None
+    ) -> None:
+        self.executor, self.symbol, self.source = executor, symbol or bsym.sym.name, bsym.source
+        self.direction, self.module_path = direction, bsym.module_path
         lines = dict.fromkeys(step.source for step in (bsym, *bsym.subsymbols) if step.source)
-        code = "".join(f"\n  {line}  {linecache.getline(*line).strip()}" for line in lines)
-        super().__init__(
-            f"the {executor} executor gets {self.symbol} wrong in {direction}: {difference}{code}"
-        )
+        details = [f"in the module {self.module_path}"] if self.module_path else []
+        details += [f"in place of {bsym.sym}"] if self.symbol != bsym.sym.name else []
+        details += [f"{line}  {linecache.getline(*line).strip()}" for line in lines]
+        summary = f"the {executor} executor gets {self.symbol} wrong in {direction}: {difference}"
+        super().__init__("\n  ".join([summary, *details]))
 
     def __reduce__(self) -> Any:
         return AssertionError, self.args
@@ -113,6 +116,18 @@ def _values_of(fn: Callable[..., Any]) -> Computation:
     return lambda arguments: _named(fn(*arguments[0], **arguments[1]), arguments)
 
 
+def _in_training(fn: Callable[..., Any], wanted: Sequence[bool]) -> Computation:
+    """Where a gradient is wanted, an operator's augmented forward runs in place of its kernel."""
+
+    def run(arguments: Any) -> dict[str, Tensor | None]:
+        for tensor, is_wanted in zip(tensors_in(arguments), wanted):
+            tensor.requires_grad_(is_wanted)
+        with torch.enable_grad():
+            return _values_of(fn)(arguments)
+
+    return run
+
+
 def _gradients_of(fn: Callable[..., Any], wanted: Sequence[bool]) -> Computation:
     def run(arguments: Any) -> dict[str, Tensor | None]:
         leaves = {at: t.requires_grad_() for at, t in enumerate(tensors_in(arguments)) if wanted[at]}
@@ -163,10 +178,12 @@ class _Checker(Spectator):
     def cotangents(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         return seeded_noise(outputs)
 
-    def _note(self, executor: str, bsym: BoundSymbol, direction: str, difference: str | None) -> None:
+    def _note(
+        self, executor: str, bsym: BoundSymbol, direction: str, difference: str | None, name: str = ""
+    ) -> None:
         if difference is not None:
-            self.failure = self.failure or CheckFailed(executor, bsym, direction, difference)
-        self.agreed.append((direction, executor, bsym.sym.name, steps.place(bsym.source)))
+            self.failure = self.failure or CheckFailed(executor, bsym, direction, difference, name)
+        self.agreed.append((direction, executor, name or bsym.sym.name, steps.place(bsym.source)))
 
     def step(self, direction: str, bsym: BoundSymbol, /, *args: Any, **kwargs: Any) -> Any:
         sym = bsym.sym
@@ -199,24 +216,27 @@ class _Checker(Spectator):
     def _check_call(self, bsym: BoundSymbol, replacement: Replacement | None, active: set[Proxy]) -> None:
         sym, arguments = bsym.sym, _arguments(bsym, self.at_start)
         if replacement is not None:
-            (executor, ours), reference = replacement, sym.fn
+            (executor, ours, name), values = replacement, _values_of(sym.fn)
+            differentiable = sym.fn
             got = _values_of(ours)(copied(arguments))
-            self._note(executor, bsym, "forward", first_difference(got, _values_of(reference), arguments))
+            self._note(executor, bsym, "forward", first_difference(got, values, arguments), name)
             where = steps.place(bsym.source)
             self.unchecked = [row for row in self.unchecked if (row[1], row[3]) != (executor, where)]
         elif isinstance(sym, Operator) and sym.backward is not None:
-            executor, ours = sym.executor.name, sym
-            reference = sym.reference or functools.partial(_if_torch_code, sym.kernel)
+            executor, ours, name = sym.executor.name, sym, sym.name
+            values = _values_of(sym.reference or sym.kernel)
+            differentiable = sym.reference or functools.partial(_if_torch_code, sym.kernel)
         else:
             return
         wanted = [proxy in active and is_differentiable(proxy.dtype) for proxy in bsym.inputs]
         if not any(wanted) or self.failure is not None:
             return
+        if difference := first_difference(_in_training(ours, wanted)(copied(arguments)), values, arguments):
+            return self._note(executor, bsym, "forward", f"from its augmented forward, {difference}", name)
         with contextlib.suppress(_NotDifferentiable):
             got = _gradients_of(ours, wanted)(copied(arguments))
-            self._note(
-                executor, bsym, "backward", first_difference(got, _gradients_of(reference, wanted), arguments)
-            )
+            difference = first_difference(got, _gradients_of(differentiable, wanted), arguments)
+            self._note(executor, bsym, "backward", difference, name)
 
 
 def check(fn: Any, /, *args: Any, **kwargs: Any) -> CheckReport:

@@ -35,7 +35,13 @@ def explain(fn: Any) -> Explanation:
             for bsym in trace.bound_symbols
             if does_work(bsym)
         ]
-        details = [_symbolic_sizes(entry), _fused(work), _unfused(work), _declined(function)]
+        details = [
+            _symbolic_sizes(entry),
+            _fused(work),
+            _unfused(work),
+            _claimed(function),
+            _declined(function),
+        ]
         details += [_saved(fn, entry), _compile_time(entry)]
     counts = stats(fn)
     summary = (
@@ -112,11 +118,23 @@ def _unfused(work: list[tuple[str, BoundSymbol]]) -> Table:
     return Table("Not fused", ("in", "operator", "executor", "lines", "calls"), rows, note)
 
 
+def _claimed(function: JittedFunction) -> Table:
+    groups = collections.defaultdict(list)
+    for claim in function.log.claims:
+        groups[claim.extension, claim.symbol].append(claim)
+    rows = []
+    for key, claims in groups.items():
+        modules = list(dict.fromkeys(claim.module_path for claim in claims if claim.module_path))
+        more = [f"and {len(modules) - 2} more"] if modules[2:] else []
+        rows.append((*key, steps.places(claims), ", ".join(modules[:2] + more)))
+    return Table("Claimed", ("by", "call", "lines", "modules"), rows)
+
+
 def _declined(function: JittedFunction) -> Table:
     groups: dict[tuple[str, ...], list[str]] = collections.defaultdict(list)
     for refusal in function.log.refusals:
         groups[refusal.executor, steps.place(refusal.source), refusal.reason].append(refusal.symbol)
-    rows = [(executor, ", ".join(names), *rest) for (executor, *rest), names in groups.items()]
+    rows = [(executor, ", ".join(dict.fromkeys(names)), *rest) for (executor, *rest), names in groups.items()]
     return Table("Declined", ("executor", "operators", "line", "because"), rows)
 
 

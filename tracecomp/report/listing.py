@@ -1,4 +1,4 @@
-"""A trace as highlighted Python, in which subsymbols, generated code and long stretches fold."""
+"""A trace as highlighted Python, in which modules, subsymbols, generated code and long stretches fold."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -6,6 +6,7 @@ from typing import TypeVar
 from tracecomp.ir import BoundSymbol, Trace
 from tracecomp.ir.printer import Printer, comment, identifier, source_text
 from tracecomp.report.markup import escape, fold, heading, highlight, plural, span
+from tracecomp.report.outline import Block, outline, runs
 
 _STRETCH = 120  # rows under one fold
 _FEW_ARGUMENTS = 6
@@ -33,9 +34,9 @@ class Listing:
         self.budget, self.always_folds, self.printer = budget, always_folds, Printer()
         self._seen: set[str] = set()
 
-    def code(self, text: str) -> str:
+    def code(self, text: str, language: str = "python") -> str:
         self.budget -= len(text)
-        return highlight(text) if self.budget > 0 else escape(text)
+        return highlight(text, language) if self.budget > 0 else escape(text)
 
     def in_stretches(
         self,
@@ -63,7 +64,7 @@ class Listing:
         body = _plain(described, "comment")
         if many:
             body = fold(span("comment", f"# {len(trace.args)} arguments"), _inner(body))
-        body += self.in_stretches(trace.bound_symbols, "statements", self._statements, self.printer.lines)
+        body += self._by_module(trace.bound_symbols, outline(trace.bound_symbols))
         if not trace.parameters:
             result = line(self.code(f"return {self.printer.value(trace.output)}"))
             long = len(trace.outputs) > 4 * _FEW_ARGUMENTS
@@ -71,19 +72,32 @@ class Listing:
             body += fold(summary, _inner(result)) if long else result
         return f'<div class="tc-code"><div>{header}</div><div style="margin-left:2ch">{body}</div></div>'
 
+    def _by_module(self, bsyms: Sequence[BoundSymbol], items: Sequence[int | Block]) -> str:
+        parts = []
+        for item in runs(items):
+            if isinstance(item, range):
+                steps = bsyms[item.start : item.stop]
+                parts.append(self.in_stretches(steps, "statements", self._statements, self.printer.lines))
+                continue
+            summary = f"{span('name', item.title)}  {span('note', plural(len(item.places), 'statement'))}"
+            holds_most = 2 * len(item.places) * (1 + len(item.copies)) > len(bsyms)
+            parts.append(fold(summary, _inner(self._by_module(bsyms, item.items)), "module", holds_most))
+        return "".join(parts)
+
     def _statements(self, bsyms: Sequence[BoundSymbol], with_sources: bool = True) -> str:
-        rows, source = [], None
+        rows, origin = [], None
         for bsym in bsyms:
             quote = ""
-            if with_sources and bsym.source is not None and bsym.source != source:
-                source = bsym.source
-                quote = line(span("user", comment(source_text(source))))
+            if with_sources and bsym.source is not None and (bsym.source, bsym.module_path) != origin:
+                origin, module = (bsym.source, bsym.module_path), bsym.module_path and f"{bsym.module_path}, "
+                quote = line(span("user", comment(module + source_text(bsym.source))))
             rows.append(quote + self._statement(bsym))
         return "".join(rows)
 
     def _generated(self, source: str) -> str:
         """Repeated layers share their kernels, and only the first use is highlighted."""
-        markup = escape(source) if source in self._seen else self.code(source)
+        language = "c" if "#include" in source else "python"
+        markup = escape(source) if source in self._seen else self.code(source, language)
         self._seen.add(source)
         return f'<div class="tc-source">{markup}</div>'
 

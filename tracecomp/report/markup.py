@@ -3,19 +3,22 @@
 import functools
 import html
 import importlib.resources
+import itertools
 import os
-import re
 from pathlib import Path
+from typing import Any
+
+from pygments.token import Token
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-_TOKEN = re.compile(
-    r"""(?P<comment>(?:^|(?<=\s))\#(?!include|pragma|define|if|endif|else).*|(?<!\S)//\s.*(?<![,:)])$|/\*.*?\*/)
-    |(?P<string>"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*')
-    |(?P<keyword>\#\w+|\b(?:def|del|return|if|else|for|while|in|is|not|and|or|None|True|False|const|static)\b)
-    |(?P<call>\b[A-Za-z_][\w.]*(?=\())
-    |(?P<number>\b\d[\w.]*(?:(?<=e)[-+]\d+)?)""",
-    re.VERBOSE | re.MULTILINE,
-)
+_COLOURED = {
+    Token.Comment.Preproc: "keyword",
+    Token.Comment: "comment",
+    Token.Keyword: "keyword",
+    Token.Operator.Word: "keyword",
+    Token.String: "string",
+    Token.Number: "number",
+}
 
 
 def escape(text: object) -> str:
@@ -24,13 +27,29 @@ def escape(text: object) -> str:
     return html.escape(printable).replace("$", "&#36;")
 
 
-def highlight(code: str) -> str:
-    """Python or C. A few kinds of token keep a long trace's page small."""
-    pieces, done = [], 0
-    for token in _TOKEN.finditer(code):
-        pieces += [escape(code[done : token.start()]), span(str(token.lastgroup), token[0])]
-        done = token.end()
-    return "".join(pieces) + escape(code[done:])
+@functools.cache
+def _lexer(language: str) -> Any:
+    from pygments.lexers import get_lexer_by_name  # Slow to import, and few programs show a view.
+
+    return get_lexer_by_name(language)
+
+
+@functools.cache
+def _colour(token: Any) -> str:
+    return next((kind for family, kind in _COLOURED.items() if token in family), "")
+
+
+def highlight(code: str, language: str = "python") -> str:
+    """Few kinds of token get an element, which keeps a long trace's page small."""
+    tokens = [(token, text) for _, token, text in _lexer(language).get_tokens_unprocessed(code)]
+    pieces = [
+        ("call" if token in Token.Name and following == "(" else _colour(token), text)
+        for (token, text), (_, following) in itertools.pairwise([*tokens, (None, "")])
+    ]
+    runs = (
+        (kind, "".join(text for _, text in run)) for kind, run in itertools.groupby(pieces, lambda p: p[0])
+    )
+    return "".join(span(kind, text) if kind else escape(text) for kind, text in runs)
 
 
 def span(kind: str, text: object) -> str:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from tracecomp.ir import BoundSymbol, Proxy, Scope, Trace
 from tracecomp.report import steps
 from tracecomp.report.markup import View, escape, heading, legend, plural, size_text
+from tracecomp.report.outline import Totals, module_table, totals
 from tracecomp.runtime.history import last_entry
 from tracecomp.runtime.observe import does_work
 from tracecomp.runtime.program import Part
@@ -22,6 +23,7 @@ class Point(NamedTuple):
     step: str
     live: int
     saved: int
+    module_path: str = ""
 
 
 @dataclass
@@ -30,6 +32,7 @@ class _Lifetime:
     first: int
     last: int
     saved: bool = False
+    maker: tuple[str, BoundSymbol] | None = None
 
 
 class _Timeline:
@@ -47,7 +50,10 @@ class _Timeline:
             for proxy in map(base, bsym.inputs):
                 if proxy in lives:
                     lives[proxy].last = len(self.steps)
-            lives.update({proxy: self.begin(proxy) for proxy in bsym.outputs if base(proxy) is proxy})
+            for proxy in bsym.outputs:
+                if base(proxy) is proxy:
+                    lives[proxy] = self.begin(proxy)
+                    lives[proxy].maker = direction, bsym
             self.steps.append((direction, bsym))
 
     def points(self) -> list[Point]:
@@ -59,7 +65,21 @@ class _Timeline:
             return list(itertools.accumulate(changes))
 
         live, saved = totals(self.lifetimes), totals([life for life in self.lifetimes if life.saved])
-        return [Point(way, repr(bsym.sym), *sizes) for (way, bsym), *sizes in zip(self.steps, live, saved)]
+        return [
+            Point(direction, repr(bsym.sym), now, held, bsym.module_path)
+            for (direction, bsym), now, held in zip(self.steps, live, saved)
+        ]
+
+    def by_module(self, peak: int) -> Totals:
+        """A tensor counts for the module that makes it. `peak` is the place of a step."""
+        costs = []
+        for life in self.lifetimes:
+            if life.maker is not None:
+                direction, bsym = life.maker
+                kinds = {f"made in {direction}": True, "saved": life.saved}
+                kinds["live at the peak"] = life.first <= peak <= life.last
+                costs += [(bsym.module_path, kind, life.size * holds) for kind, holds in kinds.items()]
+        return totals(costs)
 
 
 def _held_until_backward(part: Part, scopes: dict[Proxy, Scope | None]) -> list[Proxy]:
@@ -70,7 +90,7 @@ def _held_until_backward(part: Part, scopes: dict[Proxy, Scope | None]) -> list[
     return outside if part.scope.name == "checkpoint" else []
 
 
-def _simulate(fn: Any) -> list[Point]:
+def _simulate(fn: Any) -> _Timeline:
     entry, timeline, forward = last_entry(fn), _Timeline(), steps.final_traces(fn)["forward"]
     base, arguments, parts = Bases(forward.bound_symbols), steps.arguments(fn), entry.program.parts
     lives: dict[Proxy, _Lifetime] = {}
@@ -101,19 +121,24 @@ def _simulate(fn: Any) -> list[Point]:
                 waiting.append(local[own(gradient)])
     for life in to_the_end:
         life.last = len(timeline.steps) - 1
-    return timeline.points()
+    return timeline
 
 
 class MemoryPlot(View):
     title = "live memory"
 
     def __init__(self, fn: Any) -> None:
-        self.points = _simulate(fn)
+        timeline = _simulate(fn)
+        self.points = timeline.points()
         self.peak = max((point.live for point in self.points), default=0)
+        self._peak_at = next((at for at, point in enumerate(self.points) if point.live == self.peak), 0)
+        self.modules = timeline.by_module(self._peak_at)
+        self._tables = module_table(last_entry(fn).recording.trace, self.modules, size_text)
 
     def __repr__(self) -> str:
         saved = max((point.saved for point in self.points), default=0)
-        return f"live memory: {size_text(self.peak)} at the peak, {size_text(saved)} saved for backward"
+        summary = f"live memory: {size_text(self.peak)} at the peak, {size_text(saved)} saved for backward"
+        return "\n\n".join([summary, *(table.text() for table in self._tables)])
 
     def _x(self, step: float) -> float:
         return round(_LEFT + step * (_WIDTH - _LEFT - 10) / len(self.points), 1)
@@ -148,9 +173,11 @@ class MemoryPlot(View):
         if not self.points:
             return heading("The call allocates nothing")
         live, saved = [point.live for point in self.points], [point.saved for point in self.points]
-        at = live.index(self.peak)
+        at, step = self._peak_at, self.points[self._peak_at]
         side = "end" if at > len(live) / 2 else "start"
-        label = escape(f"peak {size_text(self.peak)}, in {self.points[at].step}")
+        label = escape(
+            f"peak {size_text(self.peak)}, in {step.step}{step.module_path and ' of '}{step.module_path}"
+        )
         shapes = (
             f"{self._axes()}{self._area('fused', live, saved)}{self._area('kept', saved, [0] * len(saved))}"
             f'<circle cx="{self._x(at + 0.5)}" cy="{_TOP}" r="3"/>'
@@ -159,7 +186,8 @@ class MemoryPlot(View):
         keys = legend(kept="saved for backward", fused="temporaries, results and gradients")
         frame = f'class="tc-plot" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{label}"'
         note = f"{plural(len(live), 'step')} from left to right. Arguments and parameters are not counted."
-        return f'{keys}<svg {frame}>{shapes}</svg><div class="tc-note">{note}</div>'
+        tables = "".join(table.html() for table in self._tables)
+        return f'{keys}<svg {frame}>{shapes}</svg><div class="tc-note">{note}</div>{tables}'
 
 
 def memory_plot(fn: Any) -> MemoryPlot:

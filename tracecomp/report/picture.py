@@ -1,12 +1,13 @@
 """The dataflow picture: a box for each kernel and library call, in the order in which they run."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tracecomp.ir import BoundSymbol, Proxy, Trace
 from tracecomp.report import steps
-from tracecomp.report.markup import View, escape, fold, heading, legend, plural, size_text
+from tracecomp.report.markup import View, escape, fold, heading, legend, plural, size_text, span
+from tracecomp.report.outline import Block, outline, runs
 from tracecomp.runtime.observe import does_work
 from tracecomp.transforms.ownership import Bases
 
@@ -14,6 +15,7 @@ _ROW, _BOX_HEIGHT, _BOX_WIDTH, _LANE = 54, 40, 440, 9  # pixels
 _CHARACTER = 7.3
 _MOST_LANES = 24  # Further edges share the outermost.
 _ROWS_PER_PAGE = 100
+_ROWS_IN_ONE_PIECE = 40  # A longer module folds by the modules in it.
 _VALUES_SHOWN = 3
 
 
@@ -52,15 +54,28 @@ class _Graph:
         return edges
 
     def html(self) -> str:
-        count = len(self.boxes)
-        pages = [range(at, min(at + _ROWS_PER_PAGE, count)) for at in range(0, count, _ROWS_PER_PAGE)]
+        return self._by_module(outline(self.boxes))
+
+    def _by_module(self, items: Sequence[int | Block]) -> str:
+        parts = []
+        for item in runs(items):
+            if isinstance(item, range):
+                parts.append(self._pages(item))
+                continue
+            is_short = len(item.places) <= _ROWS_IN_ONE_PIECE
+            body = self._pages(item.places) if is_short else self._by_module(item.items)
+            summary = f"{span('name', item.title)} {span('note', plural(len(item.places), 'step'))}"
+            parts.append(fold(summary, body, "module", is_open=bool(item.copies) or not is_short))
+        return "".join(parts)
+
+    def _pages(self, rows: range) -> str:
+        pages = [rows[at : at + _ROWS_PER_PAGE] for at in range(0, len(rows), _ROWS_PER_PAGE)]
         if len(pages) < 2:
             return "".join(map(self._page, pages))
+        title = f"steps {{}} to {{}} of {len(self.boxes)}".format
         return "".join(
-            fold(
-                f"steps {rows.start + 1} to {rows.stop} of {count}", self._page(rows), is_open=not rows.start
-            )
-            for rows in pages
+            fold(title(page.start + 1, page.stop), self._page(page), is_open=page is pages[0])
+            for page in pages
         )
 
     def _page(self, rows: range) -> str:
@@ -87,14 +102,20 @@ class _Graph:
         detail = f"{len(operations)} fused: {' '.join(operations)}" if fused else ""
         room = int((_BOX_WIDTH - 16) / _CHARACTER)
         name = _clip(repr(bsym.sym), room)
-        where = _clip(where, room - len(name) - 2) if fused else _clip(where, room)
+        module, module_room = bsym.module_path, room - len(name) - 2
+        module = _clip(module[::-1], module_room)[::-1]  # Its end says most.
         parts = [
-            f"<title>{escape(bsym)}\n{escape(detail)}</title>",
+            f"<title>{escape(bsym)}\n{escape(detail)}\n{escape(where)}</title>",
             f'<rect class="tc-{"fused" if fused else "library"}" x="{x}" y="{y}" width="{_BOX_WIDTH}" '
             f'height="{_BOX_HEIGHT}" rx="6"/>',
             _text(x + 8, y + 16, name, 'font-weight="600"'),
-            _text(x + 8, y + 33, _clip(detail, room) if fused else where, 'class="tc-note"'),
-            _text(x + _BOX_WIDTH - 8, y + 16, where * fused, 'class="tc-note" text-anchor="end"'),
+            _text(x + 8, y + 33, _clip(detail or where, room), 'class="tc-note"'),
+            _text(
+                x + _BOX_WIDTH - 8,
+                y + 16,
+                module or _clip(where, module_room) * fused,
+                'class="tc-note" text-anchor="end"',
+            ),
         ]
         read = [proxy for proxy in dict.fromkeys(map(self.base, bsym.inputs)) if proxy in self.arguments]
         parts += self._values("makes", bsym.outputs, y + 15) + self._values("reads", read, y + 34)

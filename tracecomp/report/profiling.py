@@ -3,23 +3,26 @@
 import collections
 import linecache
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from tracecomp.ir import BoundSymbol, SourceLine
+from tracecomp.ir import BoundSymbol, SourceLine, Trace
 from tracecomp.ir.proxy import tensors_in
 from tracecomp.report import steps
 from tracecomp.report.markup import plural, size_text
+from tracecomp.report.outline import module_table, totals
 from tracecomp.report.tables import Report, Table
 from tracecomp.report.watching import Spectator
 from tracecomp.runtime.api import jitted_function
+from tracecomp.runtime.history import last_traces
 
 _REPEATS = 5
 
 
 class Measurement(NamedTuple):
-    """The uses of one kernel or library call, for one line."""
+    """The uses of one kernel or library call, for one line of one module."""
 
     direction: str
     name: str
@@ -27,12 +30,22 @@ class Measurement(NamedTuple):
     calls: int
     seconds: float
     nbytes: int  # of its inputs and outputs, each counted once
+    module_path: str = ""
 
 
 class Profile(Report):
-    def __init__(self, name: str, rows: list[Measurement]) -> None:
+    """`modules` has each module's seconds in "forward" and "backward", with those of the modules in it."""
+
+    def __init__(self, name: str, rows: list[Measurement], recorded: Trace) -> None:
         self.title, self.rows = f"profile({name})", sorted(rows, key=lambda row: -row.seconds)
-        self.seconds = sum(row.seconds for row in rows)
+        self.seconds, self._recorded = sum(row.seconds for row in rows), recorded
+        self.modules = totals((row.module_path, row.direction, row.seconds) for row in rows)
+
+    def _grouped(self, key: Callable[[Measurement], Any]) -> list[tuple[Any, list[Measurement]]]:
+        groups = collections.defaultdict(list)
+        for row in self.rows:
+            groups[key(row)].append(row)
+        return sorted(groups.items(), key=lambda pair: -sum(row.seconds for row in pair[1]))
 
     def _cost(self, rows: list[Measurement]) -> tuple[str, ...]:
         seconds, size = sum(row.seconds for row in rows), sum(row.nbytes for row in rows)
@@ -40,23 +53,22 @@ class Profile(Report):
         return _time_text(seconds), f"{share:.0%}", size_text(size), f"{bandwidth:.1f} GB/s"
 
     def tables(self) -> list[Table]:
-        lines = collections.defaultdict(list)
-        for row in self.rows:
-            lines[row.source].append(row)
         by_line = [
             (
                 *self._cost(rows),
                 steps.place(source),
                 linecache.getline(*source).strip()[:80] if source else "",
             )
-            for source, rows in sorted(lines.items(), key=lambda pair: -sum(row.seconds for row in pair[1]))
+            for source, rows in self._grouped(lambda row: row.source)
         ]
         by_kernel = [
-            (*self._cost([r]), r.calls, r.direction, r.name, steps.place(r.source)) for r in self.rows
+            (*self._cost(rows), sum(row.calls for row in rows), direction, name, steps.place(source))
+            for (direction, name, source), rows in self._grouped(lambda row: row[:3])
         ]
         note = f"{_time_text(self.seconds)} in {plural(sum(row.calls for row in self.rows), 'call')}"
         cost = ("time", "share", "bytes", "bandwidth")
         return [
+            *module_table(self._recorded, self.modules, _time_text),
             Table("Kernels and library calls", (*cost, "calls", "in", "name", "line"), by_kernel, note),
             Table("Source lines", (*cost, "line", "code"), by_line),
         ]
@@ -94,13 +106,15 @@ def profile(fn: Any, /, *args: Any, **kwargs: Any) -> Profile:
     stopwatch = _Stopwatch()
     for _ in range(_REPEATS):
         stopwatch.watch(fn, args, kwargs)
-    groups: dict[tuple[str, str, SourceLine | None], list[tuple[float, int]]] = collections.defaultdict(list)
+    groups: dict[tuple[Any, ...], list[tuple[float, int]]] = collections.defaultdict(list)
     for (direction, bsym), times in stopwatch.times.items():
         calls = max(len(times) // _REPEATS, 1)  # A checkpointed step runs twice.
-        size = stopwatch.sizes[bsym]
-        groups[direction, repr(bsym.sym), steps.main_source(bsym)] += [(max(min(times), 1e-9), size)] * calls
+        key = direction, repr(bsym.sym), steps.main_source(bsym), bsym.module_path
+        groups[key] += [(max(min(times), 1e-9), stopwatch.sizes[bsym])] * calls
     rows = [
-        Measurement(*key, len(uses), sum(seconds for seconds, _ in uses), sum(size for _, size in uses))
-        for key, uses in groups.items()
+        Measurement(
+            direction, name, source, len(uses), sum(t for t, _ in uses), sum(n for _, n in uses), path
+        )
+        for (direction, name, source, path), uses in groups.items()
     ]
-    return Profile(jitted_function(fn).name, rows)
+    return Profile(jitted_function(fn).name, rows, last_traces(fn)[0])

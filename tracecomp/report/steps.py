@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tracecomp.executors.base import Claim
 from tracecomp.ir import BoundSymbol, Kind, Proxy, SourceLine, Trace, layout
 from tracecomp.ir.sizes import hints
 from tracecomp.runtime.history import last_backward_traces, last_entry, last_traces
@@ -63,7 +64,7 @@ def place(source: SourceLine | None) -> str:
     return f"{PurePath(source.file).name}:{source.line}" if source else ""
 
 
-def places(bsyms: Iterable[BoundSymbol], most: int = 4) -> str:
+def places(bsyms: Iterable[BoundSymbol | Claim], most: int = 4) -> str:
     """Such as `model.py:10, 12; loss.py:3`."""
     files: dict[str, set[int]] = {}
     for source in (bsym.source for bsym in bsyms if bsym.source):

@@ -25,6 +25,7 @@ from tracecomp.runtime import progress, switch
 from tracecomp.runtime.budget import BudgetError
 from tracecomp.runtime.call_mode import CallMode, current_mode
 from tracecomp.runtime.descent import Descent
+from tracecomp.runtime.extensions import wanted_whole, warn_of_unmatched
 from tracecomp.runtime.options import Options
 from tracecomp.runtime.pipeline import Entry, compile_recording
 from tracecomp.runtime.shortfalls import (
@@ -267,6 +268,7 @@ class JittedFunction:
             self._may_log = False
         else:
             variants.entries = [entry, *variants.entries]
+        warn_of_unmatched(self.name, entry, type(self.descent) is not weakref.ProxyType)
         if self._traces > 1:
             self._note_retrace(_retrace(nearest, entry))
         return entry
@@ -300,7 +302,9 @@ class JittedFunction:
         recording = None
         try:
             start = time.perf_counter()
-            recording = record(self.__wrapped__, args, kwargs, self._may_log, history)
+            recording = record(
+                self.__wrapped__, args, kwargs, self._may_log, history, wanted_whole(self.options)
+            )
             seconds = time.perf_counter() - start
             entry = compile_recording(recording, mode, self.options, self.log)
         except (InvalidTrace, BudgetError):

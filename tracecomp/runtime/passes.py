@@ -83,10 +83,12 @@ class Passes:
                     blaming(name) if foreign else contextlib.nullcontext(),
                 ):
                     trace = row.apply(before, context or self, *owner)
+                if foreign:
+                    _check_signature(name, before, trace)
+                    self.log.compare(owner[0], before, trace)
                 if trace is before:
                     continue
                 if foreign:
-                    _check_signature(name, before, trace)
                     verify(trace.replace(name=name))
                 self.keep(history, name or history.pop().name, trace)
         return history[-1]

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tracecomp import torch_internals
-from tracecomp.ir import Builder, Effect, InvalidTrace, Proxy, Trace
+from tracecomp.ir import BoundSymbol, Builder, Effect, InvalidTrace, Proxy, Trace
 from tracecomp.ir.builder import ACTIVE_BUILDER
 from tracecomp.ir.printer import as_written
 from tracecomp.ir.sizes import Sizes
@@ -21,6 +21,7 @@ from tracecomp.tracer.modes import RandomState, TorchModes
 from tracecomp.tracer.recording.autograd_parts import AutogradParts
 from tracecomp.tracer.recording.commit import commit
 from tracecomp.tracer.recording.memory import Input
+from tracecomp.tracer.recording.module_calls import ModuleCalls
 from tracecomp.tracer.recording.operators import BORROWED
 from tracecomp.tracer.recording.overlap import InputsOverlap, Span
 from tracecomp.tracer.recording.recorder import Recorder, group_calls
@@ -46,6 +47,9 @@ class Recording:
     generators: list[torch.Generator]
     logged: bool  # the rehearsal wrote to a log, so this call may use the trace but no later one may
     sizes: Sizes
+    not_whole: list[
+        tuple[BoundSymbol, str]
+    ]  # calls that were wanted as one bound symbol, and why they are not
 
 
 def is_recording() -> bool:
@@ -53,7 +57,12 @@ def is_recording() -> bool:
 
 
 def record(
-    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], may_log: bool, history: SizeHistory
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    may_log: bool,
+    history: SizeHistory,
+    wanted_whole: Collection[Any] = (),
 ) -> Recording:
     """Raises Untraceable if the call has to run eagerly."""
     full_autograd, caches_filled = False, False
@@ -61,7 +70,7 @@ def record(
     with _one_at_a_time:
         while True:  # Each thing that is learnt too late costs one more rehearsal.
             try:
-                rehearsal = _Rehearsal(may_log, history, full_autograd, spans)
+                rehearsal = _Rehearsal(may_log, history, full_autograd, spans, wanted_whole)
                 return contextvars.copy_context().run(rehearsal.run, fn, args, kwargs)
             except NeedsAutograd:
                 if full_autograd:
@@ -84,12 +93,18 @@ def _line_being_compiled() -> str:
 
 class _Rehearsal:
     def __init__(
-        self, may_log: bool, history: SizeHistory, full_autograd: bool, spans: dict[int, Span]
+        self,
+        may_log: bool,
+        history: SizeHistory,
+        full_autograd: bool,
+        spans: dict[int, Span],
+        wanted_whole: Collection[Any],
     ) -> None:
         self.builder, self.snapshot = Builder(), Snapshot(Variables(history))
         self.watcher = Watcher(self.snapshot, may_log)
         self.tensors = TensorTable(self.snapshot, full_autograd or torch.is_grad_enabled(), spans)
         self.recorder = Recorder(self.builder, self.watcher, self.tensors, keeps_saved=full_autograd)
+        self.modules = ModuleCalls(self.recorder, wanted_whole)
         self.views: set[Proxy] = set()
         self.sizes = self.snapshot.variables.sizes
 
@@ -123,6 +138,7 @@ class _Rehearsal:
                 generators,
                 self.watcher.logged,
                 self.sizes,
+                self.modules.refused,
             )
 
     @contextlib.contextmanager
@@ -161,6 +177,7 @@ class _Rehearsal:
             with torch_internals.apply_with_a_frame() as apply_code, self.recorder.recording():
                 AutogradParts(self.recorder, apply_code)
                 self.watcher.interceptors |= self.recorder.collectives.interceptors(self.recorder)
+                self.watcher.interceptors |= self.modules.interceptors()
                 result = self.watcher.run(fn, args, kwargs)
         except InvalidTrace:
             raise
@@ -222,7 +239,9 @@ class _Rehearsal:
             is_parameter = found.node.value.requires_grad and found.node.value.is_leaf
             if found.write_modes or found.gets_new_data or not (found.buffer.saved or is_parameter):
                 unsaved.add(found.proxy)
-        bsyms = group_calls(self.builder.bound_symbols, self.recorder.calls, outputs)
+        bsyms = self.modules.fold(
+            group_calls(self.builder.bound_symbols, self.recorder.calls, outputs), outputs
+        )
         labels = {found.proxy: as_written(found.node.path) for found in inputs}
         return Trace(
             list(labels), bsyms, tuple(outputs), "record", names=self.builder.names, labels=labels

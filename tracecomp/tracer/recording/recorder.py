@@ -308,6 +308,9 @@ def group_calls(bsyms: list[BoundSymbol], calls: list[Call], results: list[Proxy
         escapes = any(uses.last(proxy) >= call.stop for proxy in made - set(call.bsym.outputs))
         closed = all(proxy in known for step in steps for proxy in step.inputs)
         if steps and closed and not escapes and made.issuperset(call.bsym.outputs) and call.start >= done:
-            grouped += [*bsyms[done : call.start], call.bsym.replace(subsymbols=steps, scope=steps[0].scope)]
+            grouped += [
+                *bsyms[done : call.start],
+                call.bsym.replace(subsymbols=steps, scope=steps[0].scope, module_path=steps[0].module_path),
+            ]
             done = call.stop
     return grouped + bsyms[done:]
