@@ -49,14 +49,15 @@ Some composites call a torch kernel for part of their work:
 - `bernoulli_`, which draws a one-byte mask from torch's generator.
 
 A call stays opaque if it has complex or float8 operands, operands on two devices, or a sparse gradient, or if
-its result's shape depends on data. So do some calls on empty tensors.
+its result's shape depends on data. So do some calls on empty tensors. A 0-dim CPU tensor does not count as a
+second device: its value goes to the GPU as a number.
 
 ## Library operators
 
 {library}
 
-The rules for cuDNN's batch norm and for the flash, efficient and cuDNN attention kernels have run only
-against CPU stand-ins with the same schemas, not on a GPU.
+The rules for operators that only CUDA has, such as cuDNN's batch norm and the flash, efficient and cuDNN
+attention kernels, have run on a simulator and not on a GPU: see [gpu.md](gpu.md).
 
 ## Where results can differ from eager mode's
 

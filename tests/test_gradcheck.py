@@ -190,8 +190,11 @@ case("inner gradient", inner_gradient, MATRIX)
 case("dropout", lambda x: F.dropout(x, 0.5) * x + x.clone().bernoulli_(0.5), MATRIX)
 case("native_dropout", lambda x: torch.native_dropout(x, 0.5, True)[0] * x, MATRIX)
 
-# Rules that finite differences in float64 on a CPU cannot reach. test_ops_cuda_rules.py covers them.
+# Rules that finite differences in float64 on a CPU cannot reach. tests/cuda covers them.
 UNREACHABLE = {
+    "prims.from_host": "CUDA only",
+    "prims.to_host": "CUDA only",
+    "aten._fused_rms_norm": "CUDA only",
     "aten.cudnn_batch_norm": "CUDA only",
     "aten._scaled_dot_product_flash_attention": "CUDA only",
     "aten._scaled_dot_product_efficient_attention": "CUDA only",

@@ -239,14 +239,22 @@ def out_of_place_overload(overload: Any) -> Any:
 
 
 @functools.cache
-def composite_kernel(overload: Any) -> Callable[..., Any] | None:
-    """Torch's own definition in terms of other operators, which a mode needs under inference mode."""
-    key = _C.DispatchKey.CompositeImplicitAutograd
-    if _C._dispatch_has_kernel(overload.name()) and _C._dispatch_has_kernel_for_dispatch_key(
-        overload.name(), key
-    ):
-        return functools.partial(overload._op_dk, key)
-    return None
+def composite_kernel(overload: Any, on_cuda: bool) -> Callable[..., Any] | None:
+    """Torch's own definition in terms of other operators, which a mode needs under inference mode.
+
+    None if another kernel goes before it. Autograd has then already seen the operator whole, and would not
+    see its parts, so no gradient would pass through them.
+    """
+    name, has, device = (
+        overload.name(),
+        _C._dispatch_has_kernel_for_dispatch_key,
+        "CUDA" if on_cuda else "CPU",
+    )
+    if not (_C._dispatch_has_kernel(name) and has(name, "CompositeImplicitAutograd")):
+        return None
+    if any(has(name, key) for key in (device, f"Autograd{device}", "CompositeExplicitAutograd")):
+        return None
+    return functools.partial(overload._op_dk, _C.DispatchKey.CompositeImplicitAutograd)
 
 
 # Allocation

@@ -5,6 +5,7 @@ and its backward comes from a `gradient` rule or else from torch's own formula.
 """
 
 import dataclasses
+import enum
 import functools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -15,10 +16,10 @@ import torch
 
 from tracecomp import torch_internals
 from tracecomp.ir import BoundSymbol, Effect, Proxy, Symbol, current_builder, layout, map_proxies, proxies_in
-from tracecomp.ir.proxy import map_leaves
+from tracecomp.ir.proxy import map_leaves, tensors_in
 from tracecomp.ir.sizes import hints, map_symbolic, pin
 from tracecomp.ops import lang, prims
-from tracecomp.ops.dtypes import STORED
+from tracecomp.ops.dtypes import HALVES, STORED, result_type
 
 aten = torch.ops.aten
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -35,9 +36,19 @@ class ShapeRuleMismatch(Exception):
     """A decomposition disagrees with what the operator really returned. This is a bug of ours."""
 
 
+class HostNumbers(enum.Enum):
+    """What an operator on CUDA tensors does with a 0-dim CPU tensor among its operands."""
+
+    PROMOTED = enum.auto()  # the same as with one on the device
+    EXACT = enum.auto()  # it does not round it to half precision
+    AS_GIVEN = enum.auto()  # its composite deals with operands on any devices
+
+
 @dataclass(eq=False, repr=False)
 class AtenSymbol(Symbol):
     overload: Any = None
+    host_numbers: HostNumbers = HostNumbers.PROMOTED
+    draws: Callable[[Sequence[Any]], bool] | None = None  # whether these arguments make it random
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         output = self.decompose(args, kwargs)
@@ -58,6 +69,7 @@ class AtenSymbol(Symbol):
         uncovered = not subsymbols and (
             self.decomposition is not None or any(p.dtype.is_complex for p in proxies_in((args, output)))
         )
+        effects |= Effect.RANDOM if self.draws and self.draws(args) else Effect.NONE
         sym = self._without_rule if uncovered and self.has_gradient_rule else self
         return Symbol.emit(sym, args, kwargs, output, subsymbols, effects)
 
@@ -73,6 +85,10 @@ class AtenSymbol(Symbol):
         operands = proxies_in((args, kwargs))
         if self.decomposition is None or not _primitives_can_hold(operands, (*args, *kwargs.values())):
             return NotImplemented
+        if self.host_numbers is not HostNumbers.AS_GIVEN and any(
+            p.device != operands[0].device for p in operands
+        ):
+            return self._decompose_with_host_numbers(args, kwargs, observed)
         has_own_gradient = self.has_gradient_rule or self.aliases
         if (
             observed is not None
@@ -96,6 +112,32 @@ class AtenSymbol(Symbol):
             output = map_proxies(own, output)
         return self.emit(args, kwargs, output, subsymbols) if subsymbols else output
 
+    def _decompose_with_host_numbers(self, args: Sequence[Any], kwargs: dict[str, Any], observed: Any) -> Any:
+        """Moves the 0-dim CPU operands first, so that composites and gradient rules see one device."""
+        on_device = [p for p in proxies_in((args, kwargs)) if p.shape or p.device.type != "cpu"]
+        device = on_device[0].device
+        if device.type != "cuda" or any(x.device != device for x in (*on_device, *tensors_in(observed))):
+            return NotImplemented
+        dtype = result_type(*args[:2]) if self.host_numbers is HostNumbers.EXACT else None
+
+        def moved(proxy: Proxy) -> Proxy:
+            value = proxy if proxy.device == device else prims.from_host(proxy, device)
+            value = lang.convert(value, torch.float32) if dtype in HALVES else value
+            value.requires_grad = proxy.requires_grad
+            return value
+
+        with current_builder().nested() as emitted:
+            output = self.decompose(
+                *map_proxies(moved, (args, kwargs)), None if dtype in HALVES else observed
+            )
+            if output is NotImplemented:
+                return NotImplemented
+            if dtype in HALVES:
+                output = lang.convert(output, dtype)
+                output = output if observed is None else self._match(output, observed)
+        current_builder().bound_symbols += emitted
+        return output
+
     def _match(self, output: Any, observed: Any) -> Any:
         if isinstance(observed, (tuple, list)):
             return tuple(self._match(*pair) for pair in zip(output, observed, strict=True))
@@ -117,7 +159,7 @@ class AtenSymbol(Symbol):
 
 
 def _primitives_can_hold(operands: Sequence[Proxy], arguments: Sequence[Any]) -> bool:
-    if any(proxy.dtype not in STORED or proxy.device != operands[0].device for proxy in operands):
+    if any(proxy.dtype not in STORED for proxy in operands):
         return False
     return not any(
         isinstance(value, complex) or (isinstance(value, torch.dtype) and value not in STORED)

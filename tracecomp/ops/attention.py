@@ -1,5 +1,7 @@
-"""Torch's fused attention kernels. The rules for CUDA follow torch's schemas, but have not run on a GPU."""
+"""Torch's fused attention kernels."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,6 +20,41 @@ def _heads_inside(like: Proxy, shape: Any = None, dtype: torch.dtype | None = No
 @library(aten._scaled_dot_product_flash_attention_for_cpu.default)
 def cpu_attention(query: Proxy, key: Proxy, value: Proxy, *_: Any, **options: Any) -> tuple[Proxy, Proxy]:
     return query.like(), _heads_inside(query, query.shape[:3], computed_in(query.dtype))
+
+
+def _result(query: Proxy, value: Proxy, as_query: bool) -> Proxy:
+    shape = (*query.shape[:3], value.shape[3])
+    return query.like() if as_query and shape == query.shape else _heads_inside(query, shape)
+
+
+def _counters(query: Proxy) -> tuple[Proxy, Proxy]:
+    """The generator's seed and offset, with which the backward draws the same mask."""
+    return query.like((), torch.int64), query.like((), torch.int64)
+
+
+@library(aten._scaled_dot_product_flash_attention.default)
+def flash(query: Proxy, key: Proxy, value: Proxy, *_: Any, **options: Any) -> Any:
+    outs = _result(query, value, as_query=True), query.like(query.shape[:3], torch.float32)
+    state = query.like((2,), torch.uint64), query.like((), torch.uint64)
+    return *outs, None, None, query.shape[2], key.shape[2], *state, query.like((0,))
+
+
+@library(aten._scaled_dot_product_efficient_attention.default)
+def efficient(
+    query: Proxy, key: Proxy, value: Proxy, bias: Any, keeps_logsumexp: bool, *_: Any, **options: Any
+) -> Any:
+    padded = (query.shape[2] + 31) // 32 * 32 if keeps_logsumexp else 0
+    logsumexp = query.like((*query.shape[:2], padded), torch.float32)
+    return _result(query, value, as_query=False), logsumexp, *_counters(query)
+
+
+@library(aten._scaled_dot_product_cudnn_attention.default)
+def cudnn(
+    query: Proxy, key: Proxy, value: Proxy, bias: Any, keeps_logsumexp: bool, *_: Any, **options: Any
+) -> Any:
+    logsumexp = query.like((*query.shape[:3], 1), torch.float32) if keeps_logsumexp else None
+    lengths = query.shape[2], key.shape[2]
+    return _result(query, value, as_query=True), logsumexp, None, None, *lengths, *_counters(query), None
 
 
 def _backward_shapes(g: Proxy, query: Proxy, key: Proxy, value: Proxy, *_: Any, **options: Any) -> Any:
@@ -50,6 +87,14 @@ for _sym in (cpu_attention, cpu_attention_backward, flash_backward, cudnn_backwa
     _sym.effects = Effect.NONE
 
 
+def _has_dropout(place: int, args: Sequence[Any]) -> bool:
+    return len(args) > place and args[place] > 0
+
+
+for _sym, _place in ((flash, 3), (efficient, 5), (cudnn, 5)):
+    _sym.effects, _sym.draws = Effect.NONE, functools.partial(_has_dropout, _place)
+
+
 @gradient(cpu_attention, auxiliary_outputs=1)
 def _cpu_gradient(
     g: Proxy,
@@ -64,7 +109,7 @@ def _cpu_gradient(
     return cpu_attention_backward(g, q, k, v, *outs, dropout, causal, **options)
 
 
-@gradient(aten._scaled_dot_product_flash_attention.default, auxiliary_outputs=8)
+@gradient(flash, auxiliary_outputs=8)
 def _flash_gradient(
     g: Proxy,
     outs: Any,
@@ -76,10 +121,12 @@ def _flash_gradient(
     debug: bool = False,
     **options: Any,
 ) -> Any:
-    return flash_backward(g, q, k, v, *outs[:6], dropout, causal, *outs[6:8], **options)
+    return flash_backward(
+        g, q, k, v, *outs[:4], q.shape[2], k.shape[2], dropout, causal, *outs[6:8], **options
+    )
 
 
-@gradient(aten._scaled_dot_product_efficient_attention.default, auxiliary_outputs=3)
+@gradient(efficient, auxiliary_outputs=3)
 def _efficient_gradient(
     g: Proxy,
     outs: Any,
@@ -96,7 +143,7 @@ def _efficient_gradient(
     return efficient_backward(g, q, k, v, bias, *outs, dropout, wanted, causal, **options)
 
 
-@gradient(aten._scaled_dot_product_cudnn_attention.default, auxiliary_outputs=8)
+@gradient(cudnn, auxiliary_outputs=8)
 def _cudnn_gradient(
     g: Proxy,
     outs: Any,
@@ -110,4 +157,5 @@ def _cudnn_gradient(
     debug: bool = False,
     **options: Any,
 ) -> Any:
-    return cudnn_backward(g, q, k, v, *outs[:2], *outs[6:8], bias, *outs[2:6], dropout, causal, **options)
+    saved = *outs[:2], *outs[6:8], bias, *outs[2:4]
+    return cudnn_backward(g, q, k, v, *saved, q.shape[2], k.shape[2], dropout, causal, **options)

@@ -1,41 +1,46 @@
 """The operators on lists of tensors that optimizers call. Each is its plain operator on every tensor."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from tracecomp.ir import Proxy
-from tracecomp.ops.aten import aten, composite, symbol_for
+from tracecomp.ops.aten import HostNumbers, aten, composite, symbol_for
 
 
-def _register(plain: Any, *overloads: Any, keyword: str | None = None) -> None:
-    """`keyword` is the name under which `plain` takes the fourth argument."""
+def _register(name: str, variants: str, plain: Any, keyword: str = "", place: int = 0) -> None:
+    """`plain` takes the argument at `place` under the name `keyword`."""
+    packet = getattr(aten, f"_foreach_{name}")
+    overloads = [getattr(packet, variant) for variant in variants.split()]
 
     @composite(*overloads)
-    def decomposition(tensors: Sequence[Proxy], *others: Any, **kwargs: Any) -> Any:
-        columns = [other if isinstance(other, (list, tuple)) else [other] * len(tensors) for other in others]
+    def decomposition(*args: Any, **kwargs: Any) -> Any:
+        count = next(len(arg) for arg in args if isinstance(arg, (list, tuple)))
         results = []
-        for row in zip(tensors, *columns):
-            args, options = (row[:3], {keyword: row[3]}) if keyword and len(row) > 3 else (row, kwargs)
-            results.append(symbol_for(plain).decompose(args, options))
+        for row in zip(*[arg if isinstance(arg, (list, tuple)) else [arg] * count for arg in args]):
+            if keyword and len(row) > place:
+                results.append(symbol_for(plain).decompose(row[:place], {keyword: row[place]}))
+            else:
+                results.append(symbol_for(plain).decompose(row, kwargs))
         return NotImplemented if any(result is NotImplemented for result in results) else tuple(results)
 
+    for overload in overloads:
+        symbol_for(overload).host_numbers = HostNumbers.AS_GIVEN
 
-def _variants(name: str, *variants: str) -> list[Any]:
-    return [getattr(getattr(aten, f"_foreach_{name}"), variant) for variant in variants]
 
-
-for _name in ("abs", "exp", "log", "neg", "reciprocal", "rsqrt", "sigmoid", "sign", "sqrt", "tanh"):
-    _register(getattr(aten, _name).default, *_variants(_name, "default"))
-for _name in ("add", "sub", "mul", "div"):
-    _register(getattr(aten, _name).Tensor, *_variants(_name, "Scalar", "List", "ScalarList"))
+for _name in (
+    *("abs", "neg", "sign", "ceil", "floor", "round", "trunc", "frac", "reciprocal", "sqrt", "rsqrt", "max"),
+    *("exp", "expm1", "log", "log10", "log1p", "log2", "erf", "erfc", "sigmoid", "zero_", "copy_"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
+):
+    _register(_name, "default", getattr(aten, _name).default)
 for _name in ("add", "mul", "div"):
-    _register(getattr(aten, _name).Tensor, *_variants(_name, "Tensor"))
+    _register(_name, "Scalar List ScalarList Tensor", getattr(aten, _name).Tensor)
+_register("sub", "Scalar List ScalarList", aten.sub.Tensor)
 for _name in ("maximum", "minimum", "clamp_min", "clamp_max"):
-    _register(getattr(aten, _name).default, *_variants(_name, "Scalar", "List", "ScalarList"))
+    _register(_name, "Scalar List ScalarList", getattr(aten, _name).default)
 for _name in ("addcmul", "addcdiv"):
-    _register(getattr(aten, _name).default, *_variants(_name, "Scalar", "ScalarList"), keyword="value")
-_register(aten.lerp.Scalar, *_variants("lerp", "Scalar", "ScalarList"))
-_register(aten.lerp.Tensor, *_variants("lerp", "List"))
-_register(aten.pow.Tensor_Scalar, *_variants("pow", "Scalar", "ScalarList"))
-_register(aten.zero_.default, *_variants("zero_", "default"))
-_register(aten.copy_.default, *_variants("copy_", "default"))
+    _register(_name, "Scalar ScalarList", getattr(aten, _name).default, "value", 3)
+_register("lerp", "Scalar ScalarList", aten.lerp.Scalar)
+_register("lerp", "List", aten.lerp.Tensor)
+_register("pow", "Scalar ScalarList", aten.pow.Tensor_Scalar)
+_register("pow", "List", aten.pow.Tensor_Tensor)
+_register("pow", "ScalarAndTensor", aten.pow.Scalar)
+_register("norm", "Scalar", aten.linalg_vector_norm.default, "dtype", 2)

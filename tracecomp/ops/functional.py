@@ -1,7 +1,7 @@
 """Out-of-place forms of operators that write to their arguments."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,16 @@ from tracecomp import torch_internals
 from tracecomp.ir import Effect, Proxy, Symbol, current_builder, layout, map_proxies, proxies_in
 from tracecomp.ir.proxy import map_leaves
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import AtenSymbol, symbol_for
+from tracecomp.ops.aten import AtenSymbol, aten, symbol_for
 
 Place = int | str  # of an argument: its position or its keyword
+# Where each takes its step counts.
+_FUSED_OPTIMIZERS = {
+    aten._fused_adam_: 5,
+    aten._fused_adamw_: 5,
+    aten._fused_sgd_: None,
+    aten._fused_adagrad_: 3,
+}
 
 
 def argument_at(args: Sequence[Any], kwargs: dict[str, Any], place: Place) -> Any:
@@ -21,10 +28,20 @@ def argument_at(args: Sequence[Any], kwargs: dict[str, Any], place: Place) -> An
     return args[place] if place < len(args) else None
 
 
-def decompose_write(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Proxy] | None:
-    """New values for the arguments that `op` writes to and returns, if a composite can give them."""
+def really_written(op: Any, places: tuple[Place, ...], kwargs: dict[str, Any]) -> tuple[Place, ...]:
+    """A fused optimizer declares more writes than it makes."""
+    if op.overloadpacket not in _FUSED_OPTIMIZERS:
+        return places
+    gradients, steps = 1 if kwargs.get("grad_scale") is None else None, _FUSED_OPTIMIZERS[op.overloadpacket]
+    return tuple(place for place in places if place not in (gradients, steps))
+
+
+def decompose_write(
+    op: Any, args: Sequence[Any], kwargs: dict[str, Any], wanted: Collection[Place] | None = None
+) -> list[Proxy] | None:
+    """New values for the arguments that `op` writes to, or for those `wanted`, if a composite gives them."""
     places = torch_internals.written_arguments(op)
-    targets = proxies_in([argument_at(args, kwargs, place) for place in places])
+    targets = [(place, proxy) for place in places for proxy in proxies_in([argument_at(args, kwargs, place)])]
     # A composite registered for the in-place overload itself returns the new value and writes nothing.
     sym: AtenSymbol | None = symbol_for(op)
     if sym is not None and sym.decomposition is None:
@@ -35,11 +52,12 @@ def decompose_write(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
     builder = current_builder()
     with builder.nested() as emitted:
         values = proxies_in(sym.decompose(args, {k: v for k, v in kwargs.items() if k not in places}))
-        if [value.shape for value in values] != [target.shape for target in targets]:
+        if [(x.shape, x.device) for x in values] != [(x.shape, x.device) for _, x in targets]:
             return None
         values = [
             lang.with_strides(lang.convert(value, target.dtype), target.strides)
-            for value, target in zip(values, targets)
+            for value, (place, target) in zip(values, targets)
+            if wanted is None or place in wanted
         ]
     builder.bound_symbols += emitted
     return values

@@ -197,7 +197,7 @@ def truth(a: Proxy) -> Proxy:
 
 def scaled(a: Any, factor: Any) -> Any:
     """`a * factor`, with nothing emitted for the number 1 or for None."""
-    return a if factor is None or (not isinstance(factor, Proxy) and factor == 1) else a * factor
+    return a if factor is None or (type(factor) in (bool, int, float) and factor == 1) else a * factor
 
 
 def as_tensor(operand: Operand, like: Proxy) -> Proxy:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from tracecomp.ir import Proxy, Shape, Size
+from tracecomp.ir import Proxy, Shape, Size, Symbol, map_proxies
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import aten, composite, gradient, needs_grad
+from tracecomp.ops.aten import aten, composite, gradient, needs_grad, symbol_for
 from tracecomp.ops.lang import scaled, widen
 from tracecomp.ops.reductions import count, reduced_dims
 
@@ -237,12 +237,31 @@ def _batch_norm(
     return outs if outs is NotImplemented else outs[:3]
 
 
+def _run_cudnn_scratch(a: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, eps: float) -> torch.Tensor:
+    return aten.cudnn_batch_norm(a, weight, bias, None, None, True, 0.0, eps)[3]
+
+
+# What cuDNN's forward leaves for its own backward. Ours does not read it, so this is nearly always dropped.
+cudnn_scratch = Symbol("cudnn_scratch", _run_cudnn_scratch, module="kernels")
+
+
+def decompose_batch_norm(args: Sequence[Any], results: Sequence[torch.Tensor], running: Sequence[Any]) -> Any:
+    """For a call in training that gave `results`: their proxies, and the new running statistics."""
+    functional = symbol_for(aten._native_batch_norm_legit_functional.default)
+    outs = functional.decompose(args, {}, (*results[:3], *running))
+    if outs is NotImplemented:
+        return None, None
+    operands = (*map_proxies(prims.stop_gradient, tuple(args[:3])), args[7]) if results[3:] else ()
+    scratch = [cudnn_scratch.emit(operands, {}, Proxy.describing(tensor)) for tensor in results[3:]]
+    return (*outs[:3], *scratch), outs[3:]
+
+
 @composite(aten.cudnn_batch_norm.default)
 def _cudnn_batch_norm(
     a: Proxy, weight: Proxy, bias: Any, means: Any, variances: Any, training: bool, *rest: Any
 ) -> Any:
     if training or not a.numel():
-        return NotImplemented  # Only cuDNN knows how much scratch memory it returns.
+        return NotImplemented  # Only cuDNN knows the size of its scratch memory: see `decompose_batch_norm`.
     result = _batch_norm_functional(a, weight, bias, means, variances, training, *rest)[0]
     return result, *(lang.full_like(a, 0, (0,), dtype) for dtype in (weight.dtype, weight.dtype, torch.uint8))
 
@@ -277,6 +296,15 @@ def _rms_norm(a: Proxy, normalized: Sequence[Size], weight: Proxy | None, eps: f
     wide = widen(a)
     rstd = prims.rsqrt(lang.mean(wide * wide, dims) + (torch.finfo(wide.dtype).eps if eps is None else eps))
     return lang.convert(scaled(wide * rstd, _shaped(weight, shape)), a.dtype), rstd
+
+
+@gradient(aten._fused_rms_norm.default, auxiliary_outputs=1)
+def _rms_norm_gradient(g: Proxy, outs: Any, a: Proxy, normalized: Sequence[Size], weight: Any, _: Any) -> Any:
+    shape, dims = _layer_dims(a, normalized)
+    g, normal = widen(g), widen(a) * outs[1]
+    weighted = scaled(g, _shaped(weight, shape))
+    for_a = (weighted - normal * lang.mean(weighted * normal, dims)) * outs[1]
+    return lang.convert(for_a, a.dtype), None, _for_parameter(weight, g * normal, shape)
 
 
 @composite(aten._weight_norm_interface.default)

@@ -10,7 +10,7 @@ import torch
 from tracecomp.ir import Proxy, Symbol
 from tracecomp.ir.sizes import is_symbolic
 from tracecomp.ops import lang, prims, selection
-from tracecomp.ops.aten import Rule, aten, composite, gradient, needs_grad
+from tracecomp.ops.aten import HostNumbers, Rule, aten, composite, gradient, needs_grad, symbol_for
 from tracecomp.ops.dtypes import HALVES, Number, Operand, as_number, float_type, result_type
 from tracecomp.ops.lang import gradient_for, scaled, where
 
@@ -199,6 +199,10 @@ def _mul(a: Operand, b: Operand) -> Proxy:
         return NotImplemented
     dtype, operands = _with_exact_scalar(a, b)
     return lang.convert(lang.mul(*operands), dtype)
+
+
+for _overload in (aten.add.Tensor, aten.sub.Tensor, aten.rsub.Tensor, aten.mul.Tensor, aten.div.Tensor):
+    symbol_for(_overload).host_numbers = HostNumbers.EXACT
 
 
 def _as_primitive(prim: Symbol, g: Proxy, out: Proxy, a: Operand, b: Operand) -> Any:
@@ -434,6 +438,8 @@ def _addcdiv_gradient(g: Proxy, out: Proxy, a: Proxy, b: Proxy, c: Proxy, *, val
 def _lerp(start: Proxy, end: Proxy, weight: Any) -> Proxy:
     """Counts from the nearer end, so that weights of 0 and 1 are exact."""
     gap = end - start
+    if is_symbolic(weight):  # Choosing the end here would take a guard.
+        weight = lang.full_like(gap, weight, ())
     if isinstance(weight, Proxy):
         near = abs(weight) < 0.5
         return where(near, start, end) + where(near, weight, weight - 1) * gap

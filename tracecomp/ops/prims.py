@@ -33,6 +33,17 @@ number = Symbol(
 )
 
 
+# The value of a 0-dim CPU tensor, on another device. It travels as a kernel's argument, so nothing waits.
+from_host = Symbol(
+    "from_host",
+    lambda a, device: torch.full((), a.item(), dtype=a.dtype, device=device),
+    lambda a, device: Proxy((), a.dtype, device),
+    module="prims",
+    exact_strides=True,
+)
+to_host = Symbol("to_host", Tensor.cpu, lambda a: Proxy((), a.dtype, torch.device("cpu")), module="prims")
+
+
 def _spread(value: Number, shape: Shape, dtype: torch.dtype, device: torch.device) -> Proxy:
     single = number(value, dtype, device)
     return expand(reshape(single, (1,) * len(shape)), shape) if shape else single

@@ -6,7 +6,7 @@ import torch
 
 from tracecomp.ir import Effect, Proxy, Shape, Symbol
 from tracecomp.ops import lang
-from tracecomp.ops.aten import aten, composite, gradient
+from tracecomp.ops.aten import aten, composite, gradient, library
 
 
 def _draw_mask(shape: Shape, strides: Shape, probability: float, device: Any) -> torch.Tensor:
@@ -22,8 +22,10 @@ bernoulli_mask = Symbol("bernoulli_mask", _draw_mask, _mask_shape, effects=Effec
 
 @composite(aten.bernoulli_.float)
 def _bernoulli(a: Proxy, probability: float = 0.5, *, generator: Any = None) -> Proxy:
-    """On the CPU the draws do not depend on the dtype, so the mask can be kept in one byte."""
-    if generator is not None or a.device.type != "cpu":
+    """The draws do not depend on the dtype, but for float64 on CUDA. So the mask can be kept in one byte."""
+    if generator is not None or not (
+        a.device.type == "cpu" or (a.device.type == "cuda" and a.dtype is not torch.float64)
+    ):
         return NotImplemented
     return lang.convert(bernoulli_mask(a.shape, a.strides, probability, a.device), a.dtype)
 
@@ -41,9 +43,14 @@ def _dropout_backward(g: Proxy, mask: Proxy, scale: float) -> Proxy:
     return lang.convert(wide * lang.convert(mask, wide.dtype) * scale, g.dtype)
 
 
-@gradient(aten.native_dropout.default, auxiliary_outputs=1)
-def _dropout_gradient(g: Proxy, outs: Any, a: Proxy, probability: float, train: bool | None) -> Proxy:
+@library(aten.native_dropout.default)
+def dropout(a: Proxy, probability: float, train: bool | None) -> tuple[Proxy, Proxy]:
     """This kernel stays whole, since its use of the generator depends on how it is launched."""
-    if train is False:
-        return g
+    return a.like(), a.like(dtype=torch.bool)
+
+
+@gradient(dropout, auxiliary_outputs=1)
+def _dropout_gradient(g: Proxy, outs: Any, a: Proxy, probability: float, train: bool | None) -> Proxy:
+    if not train:  # For None the forward scales, and torch's formula does not.
+        return _dropout_backward(g, outs[1], 1.0)
     return _dropout_backward(g, outs[1], 0.0 if probability == 1 else 1 / (1 - probability))

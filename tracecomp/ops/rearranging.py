@@ -57,6 +57,8 @@ def _slice_scatter(
 ) -> Proxy:
     dim, source = dim % a.ndim, lang.convert(source, a.dtype)
     first, length = slice_range(a.shape[dim], start, end, step)
+    if a.device.type != "cpu" and length == 1:  # Pieces that several operators read would take a launch more.
+        return where(lang.positions(a, dim) == first, source, a)
     if step == 1 or length < 2:
         after = first + length
         pieces = [lang.narrow(a, dim, 0, first), source, lang.narrow(a, dim, after, a.shape[dim] - after)]

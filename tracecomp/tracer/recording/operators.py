@@ -1,5 +1,6 @@
 """Runs each operator for real, and emits what it did."""
 
+import collections
 import functools
 from typing import Any
 
@@ -13,7 +14,8 @@ from tracecomp.ir.sizes import is_symbolic, map_symbolic, pin
 from tracecomp.ops import boundary, prims
 from tracecomp.ops.aten import ShapeRuleMismatch, aten, symbol_for
 from tracecomp.ops.dtypes import STORED, is_differentiable
-from tracecomp.ops.functional import Place, argument_at, decompose_write, on_copies
+from tracecomp.ops.functional import Place, argument_at, decompose_write, on_copies, really_written
+from tracecomp.ops.normalization import decompose_batch_norm
 from tracecomp.tracer.dynamic import like_observed
 from tracecomp.tracer.errors import Raised, Untraceable
 from tracecomp.tracer.recording import data_sizes
@@ -46,6 +48,17 @@ def written_places(op: Any, args: Any) -> tuple[Place, ...]:
     return torch_internals.written_arguments(op)
 
 
+def _dependent_rows(op: Any, args: Any) -> list[Any]:
+    """If `op` writes to a list and one entry's write could reach another: its arguments, entry by entry."""
+    if op.namespace != "aten" or 0 not in torch_internals.written_arguments(op) or type(args[0]) is not list:
+        return []
+    rows = [[arg[at : at + 1] if type(arg) is list else arg for arg in args] for at in range(len(args[0]))]
+    users = collections.Counter(
+        key for row in rows for key in set(map(torch_internals.storage_id, tensors_in(row)))
+    )
+    return rows if any(users[torch_internals.storage_id(target)] > 1 for target in args[0]) else []
+
+
 def run_operator(op: Any, args: Any, kwargs: Any) -> Any:
     try:
         return op(*args, **kwargs)
@@ -73,10 +86,15 @@ class OperatorRecorder:
             return self._change_layout(op, args, kwargs)
         if op.is_view or op is aten._unsafe_view.default or "unsafe_split" in op.__name__:
             return self._view(op, args, kwargs, grad_enabled)
+        if rows := _dependent_rows(op, args):
+            for row in rows:
+                self.record(op, row, kwargs, grad_enabled)
+            return None
         operands, options = map_leaves(Tensor, lambda t: self._operand(t, grad_enabled), (args, kwargs))
         operands, options = self._lift(op, operands, options)
         plain = not any(tensor.is_neg() or tensor.is_conj() for tensor in given)
         if places := written_places(op, args):
+            places = really_written(op, places, kwargs)
             return self._write(op, places, args, kwargs, operands, options, grad_enabled, plain)
         result = run_operator(op, args, kwargs)
         if op is aten._local_scalar_dense.default:
@@ -139,6 +157,10 @@ class OperatorRecorder:
         sym, results = symbol_for(op), tensors_in(result)
         for tensor in results:
             check_supported(tensor, f"the result of {sym}")
+        if plain and op is aten.cudnn_batch_norm.default and operands[5]:
+            output = decompose_batch_norm(operands, result, (None, None))[0]
+            if output is not None:
+                return output
         if plain and all(tensor.dtype in STORED for tensor in results):
             try:
                 output = sym.decompose(operands, options, result)
@@ -300,14 +322,10 @@ class OperatorRecorder:
         result = run_operator(op, args, kwargs)
         fresh = [t for t in tensors_in(result) if not any(t is target for target in targets)]
         output, values = None, None
-        if plain and op in _BATCH_NORMS and not any(reserve.numel() for reserve in result[3:]):
-            functional = symbol_for(aten._native_batch_norm_legit_functional.default)
-            parts = functional.decompose(operands, options, (*result[:3], *targets))
-            if parts is not NotImplemented:
-                reserves = [prims.full((0,), 0, tensor.dtype, tensor.device) for tensor in result[3:]]
-                output, values = (*parts[:3], *reserves), parts[3:]
+        if plain and op in _BATCH_NORMS:
+            output, values = decompose_batch_norm(operands, result, targets)
         elif plain and not fresh and shapes == _shapes(targets):
-            values = decompose_write(op, operands, options)
+            values = decompose_write(op, operands, options, places)
         if values is None:
             output = map_leaves(
                 Tensor, lambda t: Proxy.describing(t) if any(t is f for f in fresh) else None, result

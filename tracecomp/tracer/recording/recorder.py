@@ -115,7 +115,7 @@ class Recorder:
                 if self.tensors.find(target) is not None:
                     self.tensors.prepare_write(target)
             return run_operator(op, args, kwargs)
-        if expand := torch_internals.composite_kernel(op):
+        if expand := torch_internals.composite_kernel(op, any(t.is_cuda for t in tensors_in(args))):
             with self._dispatch_mode:
                 return run_operator(expand, args, kwargs)
         # A custom operator's autograd formula turns grad mode off on its way down.
