@@ -329,12 +329,12 @@ CHANGING = {
 }
 
 
-def check_changing_sizes(fn, executor, device, monkeypatch):
+def check_changing_sizes(fn, executor, device, monkeypatch, longest=300):
     """Once sizes are symbolic, the executor is given no more regions."""
     started, start = [], executor.start
     monkeypatch.setattr(executor, "start", lambda region: started.append(region) or start(region))
     jitted, counts = tracecomp.jit(fn, executors=[executor], fallback="error"), []
-    for shape in ((3, 5), (4, 7), (2, 3), (5, 16), (2, 300)):
+    for shape in ((3, 5), (4, 7), (2, 3), (5, 16), (2, longest)):
         args = [torch.randn(size, device=device, requires_grad=True) for size in ((*shape, 32), 32)]
         with device:
             results = [each(*args) for each in (jitted, fn)]

@@ -1,5 +1,6 @@
 """The values of generated Triton kernels, against eager mode and the torch executor."""
 
+import dataclasses
 import math
 
 import pytest
@@ -63,7 +64,7 @@ def test_case(case):
 def test_random_programs(tiny_tiles, monkeypatch):
     """With tiny tiles, small tensors take the loops and split reductions of large ones."""
     if tiny_tiles:
-        shrunk = {"_WARP": 1, "_MAX_WARPS": 4, "_MAX_ROW": 8, "MAX_COLUMN": 8, "_LINE": 4, "_FEW_STEPS": 1}
+        shrunk = {"_WARP": 1, "_MAX_WARPS": 4, "MAX_ROW": 8, "MAX_COLUMN": 8, "_LINE": 4, "_FEW_STEPS": 1}
         for name, value in (shrunk | {"_LEAST_PER_COPY": 2, "_ENOUGH_PROGRAMS": 16}).items():
             monkeypatch.setattr(tiling, name, value)
     for seed in range(12):
@@ -144,17 +145,24 @@ def test_constants_keep_every_bit(executor):
     )
 
 
-def test_long_rows_take_an_online_softmax(executor):
-    def inputs():
-        x = torch.randn(6, 17_001) * 5
-        x[1, :9000], x[2], x[3, 5], x[4, 9000] = -math.inf, -math.inf, math.nan, math.inf
-        return [x]
+def hard_rows(length):
+    x = torch.randn(6, length) * 5
+    x[1, : length // 2], x[2], x[3, 5], x[4, 9000] = -math.inf, -math.inf, math.nan, math.inf
+    return x
 
-    forward, _ = sources(executor, lambda x: x.softmax(1), inputs)
+
+@pytest.fixture
+def any_rows_suffice(executor):
+    """Interpreting as many long rows as it takes to fill a device would be slow."""
+    executor.limits = dataclasses.replace(executor.limits, min_rows=1)
+
+
+def test_long_rows_take_an_online_softmax(executor, any_rows_suffice):
+    forward, _ = sources(executor, lambda x: x.softmax(1), lambda: [hard_rows(17_001)])
     assert "fn.add_exp" in forward and forward.count("    for ") == 2 and launches(forward) == 1
 
 
-def test_a_long_row_is_overwritten_only_after_its_last_use(executor):
+def test_a_long_row_is_overwritten_only_after_its_last_use(executor, any_rows_suffice):
     def fn(x, y):
         kept = prims.tanh(x) * prims.exp(y)
         result = kept - lang.mean(kept, [1])
@@ -257,4 +265,27 @@ def test_autotuning_keeps_the_fastest_on_disk_and_writes_once(tmp_path, monkeypa
 
 @pytest.mark.parametrize("name", CHANGING)
 def test_a_new_size_builds_no_kernel(name, executor, monkeypatch):
-    check_changing_sizes(CHANGING[name], executor, DEVICE, monkeypatch)
+    check_changing_sizes(CHANGING[name], executor, DEVICE, monkeypatch, longest=120)  # No row is long.
+
+
+@pytest.mark.parametrize(
+    "fn", [torch.softmax, torch.log_softmax, torch.logsumexp], ids=lambda fn: fn.__name__
+)
+def test_a_few_long_rows_are_read_once_for_their_maximum_and_their_sum(fn, executor):
+    x = on_device(hard_rows(17_408))
+    jitted = tracecomp.jit(lambda x: fn(x, 1), executors=[executor], fallback="error")
+    torch.testing.assert_close(jitted(x), fn(x, 1), equal_nan=True)
+    assert launches(source_of(tracecomp.last_traces(jitted)[-1])) == 2 + (fn is not torch.logsumexp)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_variance_in_pieces_survives_a_large_mean(layout, executor):
+    def fn(x):
+        mean = lang.mean(x, [0, 2, 3])
+        return mean, lang.mean((centred := x - mean) * centred, [0, 2, 3])
+
+    x = on_device((torch.randn(6, 5, 50, 60) + 1000).contiguous(memory_format=layout))
+    claimed = claim(executor, build_trace(fn, x))
+    expected = torch.var_mean(x.double(), (0, 2, 3), correction=0, keepdim=True)[::-1]
+    torch.testing.assert_close([t.double() for t in run(claimed, [x])[:2]], list(expected), rtol=1e-4, atol=0)
+    assert launches(source_of(claimed)) == 2

@@ -189,7 +189,10 @@ class LoopExecutor(FusionExecutor):
                 log.anticipated[self, key] = self.start(region)
 
     def start(self, region: Region) -> Callable[[], Fused]:
-        return self.start_kernel(lower(region, self.limits), region)
+        return self.start_kernel(self.lower(region), region)
+
+    def lower(self, region: Region) -> Kernel:
+        return lower(region, self.limits)
 
     def start_kernel(self, kernel: Kernel, region: Region) -> Callable[[], Fused]:
         """Begins to build `kernel`. The function returned waits for the result, or raises FusionFailed.

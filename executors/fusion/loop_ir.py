@@ -101,6 +101,12 @@ class Buffer:
     dtype: torch.dtype
     size: int  # in elements, from the first one to the last
     name: str = ""
+    overlaps: Buffer | None = None  # the first input that this one may share memory with
+
+    @property
+    def memory(self) -> Buffer:
+        """Different for buffers that cannot overlap."""
+        return self.overlaps or self
 
 
 @dataclass(eq=False)
@@ -233,7 +239,9 @@ class Limits:
 
     min_rows: int = 16  # A phase has at least this many rows,
     max_serial: int = 1 << 16  # or else rows of at most this many points.
+    guards_long_rows: bool = False  # Whether symbolic sizes that break this rule get a kernel of their own.
     max_column: int = 1 << 16  # The most results of a column reduction, since each worker has a copy.
+    max_strided_row: int = 0  # Rows this short may lie side by side in memory, one in each lane of a vector.
     # Whether every sweep must have the same axes or none, and read a value of an earlier sweep only at the
     # point that wrote it. A LOCAL buffer is then one scalar, or one value for each point of those axes.
     uniform_sweeps: bool = False

@@ -100,7 +100,10 @@ class Nests:
         for proxy in region.outputs:
             self.buffers[self.place(proxy)[0]] = _buffer(proxy, Role.OUTPUT)
         self.outputs = list(self.buffers.values())[len(self.inputs) :]
-        self.storages = {self.buffers[proxy]: region.storages.get(proxy, proxy) for proxy in region.inputs}
+        first: dict[Proxy, Buffer] = {}
+        for proxy, buffer in zip(region.inputs, self.inputs):
+            buffer.overlaps = first.get(storage := region.storages.get(proxy, proxy))
+            first.setdefault(storage, buffer)
         self.errors = [bsym.args[1:] for bsym in steps if bsym.sym is prims.require]
         self._checks = [bsym for bsym in steps if bsym.sym is prims.require]
         self._choose_roots(steps, repeated)

@@ -13,10 +13,10 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tracecomp.executors.fusion.loop_ir import Axis, Buffer, Index, Limits, Role, Store, weight
+from tracecomp.executors.fusion.loop_ir import Axis, Buffer, Index, Limits, Role, Store, volume, weight
 from tracecomp.executors.fusion.nests import TINY, Nest, Nests
 from tracecomp.ir import layout
-from tracecomp.ir.sizes import typical
+from tracecomp.ir.sizes import is_symbolic, typical
 
 _MUCH = 4  # How many times larger a nest is than one that counts as small beside it.
 
@@ -188,7 +188,7 @@ def _aligned(first: Access, second: Access) -> list[Axis]:
 
 class _Scheduler:
     def __init__(self, nests: Nests, limits: Limits) -> None:
-        self.limits, self.storages = limits, nests.storages
+        self.limits = limits
         self.members = [Placed.of(number, nest) for number, nest in enumerate(nests.nests)]
         _factor(self.members)
         self.dependences = self._find_dependences()
@@ -200,7 +200,7 @@ class _Scheduler:
 
     def _find_dependences(self) -> list[list[_Dependence]]:
         writers: dict[Buffer | None, list[Placed]] = defaultdict(list)
-        readers: dict[Hashable, list[tuple[int, int]]] = defaultdict(list)  # of the inputs' storages
+        readers: dict[Buffer, list[tuple[int, int]]] = defaultdict(list)  # of the inputs' memory
         result = []
         for member in self.members:
             found = []
@@ -208,12 +208,13 @@ class _Scheduler:
                 candidates = writers[access.buffer]
                 exact = [writer for writer in candidates if writer.accesses[-1].footprint == access.footprint]
                 found += [_Dependence(place, writer.number, -1) for writer in exact or candidates]
-                if access.buffer in self.storages:
-                    readers[self.storages[access.buffer]].append((member.number, place))
-            if member.store and member.store.buffer in self.storages:
-                found += [_Dependence(-1, *reader) for reader in readers[self.storages[member.store.buffer]]]
-            elif member.store:
-                writers[member.store.buffer].append(member)
+                if access.buffer and access.buffer.role is Role.INPUT:
+                    readers[access.buffer.memory].append((member.number, place))
+            stored = member.store.buffer if member.store else None
+            if stored and stored.role is Role.INPUT:
+                found += [_Dependence(-1, *reader) for reader in readers[stored.memory]]
+            elif stored:
+                writers[stored].append(member)
             result.append(found)
         return result
 
@@ -319,14 +320,19 @@ class _Scheduler:
         if not any(levels.values()) and all(len(member.axes) == len(rows) for member in members):
             return Group(members, levels, None)
         group = Group(members, levels, rows)
-        for member in members:
-            if not _is_small(member, group):
-                rows.difference_update(member.lanes)
+        large = [member for member in members if not _is_small(member, group)]
+        length = volume(axis for axis in group.axes if axis not in rows)
+        are_short = not is_symbolic(length) and length <= self.limits.max_strided_row
+        if not (are_short and any(member.reduces and rows.isdisjoint(member.reduced) for member in large)):
+            rows.difference_update(axis for member in large for axis in member.lanes)
         return group
 
     def _is_good(self, group: Group, rows: Collection[Axis], parts: Sequence[Group]) -> bool:
         count, limits = weight(rows), self.limits
-        if count < limits.min_rows and group.volume > count * limits.max_serial:
+        largest = max(group.members, key=lambda member: member.volume)
+        measure = volume if limits.guards_long_rows else weight
+        length = measure(axis for axis in largest.axes if axis not in rows)
+        if length > limits.max_serial and measure(rows) < limits.min_rows:
             return False
         smaller, larger = sorted(parts, key=lambda part: part.volume)
         if larger.rows is not None and _is_small(smaller, larger) and count < weight(larger.rows):

@@ -15,7 +15,8 @@ from tracecomp.executors.fusion.specialize import define_launcher, sizes_of
 from tracecomp.executors.triton.autotune import autotuned
 from tracecomp.executors.triton.device import Device, Runner
 from tracecomp.executors.triton.generator import Launch, generate
-from tracecomp.executors.triton.tiling import MAX_COLUMN, Tuning
+from tracecomp.executors.triton.long_rows import cut_long_rows
+from tracecomp.executors.triton.tiling import MAX_COLUMN, MAX_ROW, MAX_STRIDED_ROW, MULTIPROCESSORS, Tuning
 
 
 class TritonExecutor(LoopExecutor):
@@ -24,7 +25,14 @@ class TritonExecutor(LoopExecutor):
     device_type = "cuda"
     takes_symbolic_sizes = True
     limits = Limits(
-        min_rows=64, max_column=MAX_COLUMN, uniform_sweeps=True, fewest_phases=True, reuses_temporaries=False
+        min_rows=MULTIPROCESSORS,
+        max_serial=MAX_ROW,
+        guards_long_rows=True,
+        max_column=MAX_COLUMN,
+        max_strided_row=MAX_STRIDED_ROW,
+        uniform_sweeps=True,
+        fewest_phases=True,
+        reuses_temporaries=False,
     )
 
     def __init__(self, name: str = "triton", autotune: bool | None = None) -> None:
@@ -33,6 +41,9 @@ class TritonExecutor(LoopExecutor):
 
     def device(self, device: torch.device) -> Device:
         return _gpu(torch.cuda.current_device() if device.index is None else device.index)
+
+    def lower(self, region: Region) -> Kernel:
+        return super().lower(cut_long_rows(region, self.limits))
 
     def start_kernel(self, kernel: Kernel, region: Region) -> Callable[[], Fused]:
         place = next(proxy.device for bsym in region.bound_symbols for proxy in (*bsym.inputs, *bsym.outputs))

@@ -8,21 +8,15 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tracecomp.executors.fusion.loop_ir import Buffer, Kernel, Phase, Role
+from tracecomp.executors.fusion.loop_ir import Buffer, Kernel, Role
 from tracecomp.executors.triton.expressions import pointer_type
 from tracecomp.executors.triton.phases import PhaseWriter
-from tracecomp.executors.triton.rewrites import (
-    finish_reductions,
-    forward_stores,
-    loads,
-    recompute_temporaries,
-    stores,
-)
+from tracecomp.executors.triton.rewrites import finish_reductions, forward_stores, recompute_temporaries
 from tracecomp.executors.triton.tiling import Tuning, choose_tiling, launch_warps
 from tracecomp.ir.sizes import Sizes, evaluator, naming, typical
 
 ALIGNMENT = 16  # bytes: what a 128-bit load needs
-_MAX_STAGES_PER_LAUNCH = 8
+_MAX_PHASES_PER_LAUNCH = 8
 _FEW_PROGRAMS = 128  # So small a phase runs as well with another's number of warps.
 _HEADER = """import triton
 import triton.language as tl
@@ -61,8 +55,7 @@ def generate(kernel: Kernel, name: str, sizes: Sizes | None, tuning: Tuning) -> 
 
 def _writers(kernel: Kernel, tuning: Tuning) -> list[PhaseWriter]:
     pending = [phase for phase in map(forward_stores, kernel.phases) if phase.sweeps]
-    if not kernel.written:
-        pending = recompute_temporaries(pending)
+    pending = recompute_temporaries(pending, {kernel.inputs[place].memory for place in kernel.written})
     errors = [f"{error.__name__}: {message}" for error, message in kernel.errors]
     writers: list[PhaseWriter] = []
     while pending:
@@ -72,15 +65,9 @@ def _writers(kernel: Kernel, tuning: Tuning) -> list[PhaseWriter]:
     return writers
 
 
-def _writes_inputs(phase: Phase) -> bool:
-    return any(store.buffer.role is Role.INPUT for store in stores(phase))
-
-
 def _must_follow(later: PhaseWriter, earlier: PhaseWriter) -> bool:
-    if _writes_inputs(later.phase) or _writes_inputs(earlier.phase):  # Inputs may share memory.
-        return True
-    written = {store.buffer for store in stores(earlier.phase)} | {each.buffer for each in earlier.partials}
-    return any(access.buffer in written for access in loads(later.phase))
+    overwritten = {memory for memory in later.writes if memory.role is Role.INPUT}
+    return bool(later.reads & earlier.writes or overwritten & (earlier.reads | earlier.writes))
 
 
 def _group(writers: Sequence[PhaseWriter]) -> list[list[PhaseWriter]]:
@@ -100,7 +87,7 @@ def _group(writers: Sequence[PhaseWriter]) -> list[list[PhaseWriter]]:
 def _fits(writer: PhaseWriter, group: Sequence[PhaseWriter]) -> bool:
     ours, largest = writer.tiling, group[0].tiling
     can_adapt = typical((ours if ours.warps < largest.warps else largest).programs) <= _FEW_PROGRAMS
-    return len(group) < _MAX_STAGES_PER_LAUNCH and (ours.warps == largest.warps or can_adapt)
+    return len(group) < _MAX_PHASES_PER_LAUNCH and (ours.warps == largest.warps or can_adapt)
 
 
 def _function(name: str, parameters: Sequence[str], body: Sequence[str]) -> str:

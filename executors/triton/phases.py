@@ -62,6 +62,8 @@ class PhaseWriter:
         self._results: dict[tuple[Buffer | None, Index], str] = {}
         self._accumulators: dict[Store, str] = {}
         self._write()
+        self.reads = {access.buffer.memory for access in self.loaded.values() if access.buffer}
+        self.writes = {access.buffer.memory for access in self.stored if access.buffer}
 
     def _add(self, line: str) -> None:
         self.lines.append("    " * self._depth + line)

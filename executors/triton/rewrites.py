@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -126,20 +126,22 @@ def forward_stores(phase: Phase) -> Phase:
     return _phase(phase.rows, sweeps)
 
 
-def recompute_temporaries(phases: Sequence[Phase]) -> list[Phase]:
-    """Computes a temporary where it is read, if that moves fewer bytes. No input may be overwritten."""
+def recompute_temporaries(phases: Sequence[Phase], overwritten: Collection[Buffer]) -> list[Phase]:
+    """Computes a temporary where it is read, if that moves fewer bytes and its sources stay as they are."""
     phases = list(phases)
     for place in range(len(phases)):
         for buffer in dict.fromkeys(store.buffer for store in stores(phases[place])):
             writers = [store for phase in phases for store in stores(phase) if store.buffer is buffer]
             readers = [n for n, phase in enumerate(phases) if any(a.buffer is buffer for a in loads(phase))]
-            if len(writers) == 1 and _is_worth_recomputing(writers[0], [phases[n] for n in readers]):
+            if len(writers) == 1 and _is_worth_recomputing(
+                writers[0], [phases[n] for n in readers], overwritten
+            ):
                 for number in (place, *readers):
                     phases[number] = _without_buffer(phases[number], writers[0])
     return [phase for phase in phases if phase.sweeps]
 
 
-def _is_worth_recomputing(store: Store, readers: Sequence[Phase]) -> bool:
+def _is_worth_recomputing(store: Store, readers: Sequence[Phase], overwritten: Collection[Buffer]) -> bool:
     buffer, written = store.buffer, Access(store.buffer, store.index)
     if buffer.role is not Role.TEMPORARY or store.reduction:
         return False
@@ -151,7 +153,8 @@ def _is_worth_recomputing(store: Store, readers: Sequence[Phase]) -> bool:
             return False
     values = _needed([store.value])
     sources = [(value.buffer, weight(value.axes)) for value in values if value.buffer is not None]
-    if len(values) > _MAX_RECOMPUTED or any(source.role is Role.LOCAL for source, _ in sources):
+    is_gone = any(source.role is Role.LOCAL or source.memory in overwritten for source, _ in sources)
+    if len(values) > _MAX_RECOMPUTED or is_gone:
         return False
     read_again = sum(count * source.dtype.itemsize for source, count in sources) * len(readers)
     return size == 1 or read_again <= size * buffer.dtype.itemsize * (len(readers) + 1)
@@ -206,17 +209,18 @@ class Partial(NamedTuple):
 def finish_reductions(partials: Sequence[Partial], later: Sequence[Phase]) -> list[Phase]:
     """The phases that follow one with split reductions.
 
-    Where all readers of a result are small and pointwise, they add up the copies, which saves a launch.
+    A reader that is small and pointwise adds up the copies itself, which saves a launch.
     """
     finishers: list[Phase] = []
     absorbed: dict[Phase, list[Partial]] = defaultdict(list)
     for partial in partials:
         store = partial.store
         readers = [phase for phase in later if any(access.buffer is store.buffer for access in loads(phase))]
-        is_whole = store.buffer.role is Role.TEMPORARY and store.buffer.size == partial.results
-        if is_whole and all(_can_absorb(phase, partial, absorbed[phase]) for phase in readers):
-            for phase in readers:
-                absorbed[phase].append(partial)
+        is_whole = store.buffer.size == partial.results
+        able = [phase for phase in readers if is_whole and _can_absorb(phase, partial, absorbed[phase])]
+        for phase in able:
+            absorbed[phase].append(partial)
+        if store.buffer.role is Role.TEMPORARY and able == readers:
             continue
         index = store.index
         if index.terms == Index.dense(index.axes).terms:  # One long axis takes wider loads.

@@ -17,7 +17,9 @@ from tracecomp.executors.triton.rewrites import all_axes, loads, stores
 from tracecomp.ir.sizes import is_symbolic, lesser, typical
 
 MAX_COLUMN = 8192  # The longest row that stays in registers beside the accumulators of column reductions,
-_MAX_ROW = 16384  # and without them.
+MAX_ROW = 16384  # and without them.
+MAX_STRIDED_ROW = 512  # A tile holds several such rows side by side.
+MULTIPROCESSORS = 132  # of an H100
 _WARP = 32
 _MAX_WARPS = 16
 _LOAD_BYTES = 16
@@ -171,10 +173,11 @@ class _Tiler:
         rows = [axis for axis in self.axes if axis in self.phase.rows]
         inner = [axis for axis in self.axes if axis not in rows]
         columns = [found for reduced in reductions if (found := [axis for axis in reduced if axis in rows])]
+        length = math.prod(_power_of_two(axis.size) for axis in inner)
         if rows and self.axes[-1] is rows[-1]:
-            self._grow(rows[-1:], _LOAD_BYTES)
-        length = self.tiling.tile * math.prod(_power_of_two(axis.size) for axis in inner)
-        if length <= (MAX_COLUMN if columns else _MAX_ROW) and not is_symbolic(volume(inner)):
+            self._grow(rows[-1:], min(max(MAX_COLUMN // length, _LOAD_BYTES), _LINE // 2))
+        length *= self.tiling.tile
+        if length <= (MAX_COLUMN if columns else MAX_ROW) and not is_symbolic(volume(inner)):
             for axis in inner:
                 self.splits[axis].block = _power_of_two(axis.size)
             self._grow(rows, self._elements(8 if columns else 4))
