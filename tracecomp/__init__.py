@@ -14,6 +14,7 @@ with collector_paused():
         last_traces,
         stats,
     )
+    from tracecomp.runtime.net import VerifyFailed
     from tracecomp.runtime.shortfalls import CompileError, FallbackWarning, RetraceWarning
     from tracecomp.runtime.switch import disabled
     from tracecomp.transforms.autocast import Autocast
@@ -29,6 +30,7 @@ __all__ = [
     "Int8Weights",
     "Offload",
     "RetraceWarning",
+    "VerifyFailed",
     "check",
     "dataflow",
     "diff",

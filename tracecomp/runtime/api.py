@@ -24,6 +24,7 @@ def jit(
     memory_budget: int | None = None,
     dynamic: bool | None = None,
     rng: str = "eager",
+    verify: int = 0,
 ) -> Any:
     """Compiles a function, a method or a module. Also works as `@jit` and `@jit(...)`.
 
@@ -34,8 +35,9 @@ def jit(
         memory_budget: the most bytes of activations to save for backward.
         dynamic: whether sizes may be symbolic.
         rng: "eager" draws what eager mode draws; "fused" lets kernels draw dropout masks themselves.
+        verify: how many of each trace's calls are also rehearsed. A difference raises VerifyFailed.
     """
-    options = Options(executors, transforms, fallback, memory_budget, dynamic, rng)
+    options = Options(executors, transforms, fallback, memory_budget, dynamic, rng, verify)
     return functools.partial(_wrap, options) if fn_or_module is None else _wrap(options, fn_or_module)
 
 

@@ -18,7 +18,7 @@ from tracecomp import torch_internals
 from tracecomp.collector import collector_paused
 from tracecomp.executors.base import ClaimLog, logger
 from tracecomp.executors.foreign import is_users_mistake
-from tracecomp.ir import InvalidTrace, SourceLine
+from tracecomp.ir import Effect, InvalidTrace, SourceLine
 from tracecomp.ops import collectives
 from tracecomp.ops.prims import GuardFailed
 from tracecomp.runtime import progress, switch
@@ -26,6 +26,7 @@ from tracecomp.runtime.budget import BudgetError
 from tracecomp.runtime.call_mode import CallMode, current_mode
 from tracecomp.runtime.descent import Descent
 from tracecomp.runtime.extensions import wanted_whole, warn_of_unmatched
+from tracecomp.runtime.net import Net, Spots
 from tracecomp.runtime.options import Options
 from tracecomp.runtime.pipeline import Entry, compile_recording
 from tracecomp.runtime.shortfalls import (
@@ -37,7 +38,7 @@ from tracecomp.runtime.shortfalls import (
     RetraceWarning,
     warn,
 )
-from tracecomp.tracer import Raised, Untraceable, is_recording, record
+from tracecomp.tracer import Raised, Recording, Untraceable, is_recording, record
 from tracecomp.tracer.dynamic import SizeHistory
 from tracecomp.tracer.modes import RandomState
 
@@ -141,7 +142,7 @@ class JittedFunction:
             if type(found) is str:
                 misses.append(_Miss(entry, found, False))
                 continue
-            result = self._run(entry, found, mode, misses)
+            result = self._run(entry, found, misses, args, kwargs)
             if type(result) is Fallback:
                 return self._run_eagerly(result, args, kwargs)
             if result is not _MISS:
@@ -173,8 +174,10 @@ class JittedFunction:
             return fn(*args, **kwargs)
         return self.descent.run(fn, args, kwargs)
 
-    def _run(self, entry: Entry, found: Any, mode: Any, misses: list[Any]) -> Any:
+    def _run(self, entry: Entry, found: Any, misses: list[Any], args: Any, kwargs: Any) -> Any:
         """Nothing that the caller can see has happened when a guard fails or data turns out to be bad."""
+        net = entry.net
+        witness = net and net.rehearse(functools.partial(self._record, SizeHistory(False), args, kwargs))
         random_state = None if entry.rewinds is None else RandomState(entry.rewinds)
         started = collectives.started() if entry.communicates else None
         try:
@@ -193,11 +196,27 @@ class JittedFunction:
                 f"its trace raised {type(error).__name__}: {error}", "Check the inputs", None, True
             )
         else:
-            self.last_entry = entry
-            return entry.epilogue(tensors, found[1])
+            outcome = net and net.check_outputs(entry, found[0], tensors, random_state)
+            if outcome is None or self._reject(entry, outcome):
+                self.last_entry = entry
+                result = entry.epilogue(tensors, found[1])
+                if net is not None:
+                    net.check_call(entry, witness, result)
+                return result
         if random_state is not None:
             random_state.restore()
         return outcome
+
+    def _reject(self, entry: Entry, why: Fallback) -> bool:
+        """Retires a trace that the net has caught. True if its writes make it too late for this call."""
+        for variants in self.variants.values():
+            if any(entry is other for other in variants.entries):
+                variants.entries = [other for other in variants.entries if other is not entry]
+                variants.dead_ends = [*variants.dead_ends, (entry.prologue, why)]
+        wrote = any(Effect.WRITES in bsym.effects for bsym in entry.history[-1].bound_symbols)
+        if wrote and self._count(why):
+            warn(f"this call of {self.name} may be wrong, and later ones run eagerly: {why}", FallbackWarning)
+        return wrote
 
     def _on_miss(
         self,
@@ -222,7 +241,7 @@ class JittedFunction:
                 return entry
             self.counts.cache_hits += fitting is not None
             found = entry.prologue(args, kwargs)
-            result = _MISS if type(found) is str else self._run(entry, found, mode, misses)
+            result = _MISS if type(found) is str else self._run(entry, found, misses, args, kwargs)
             self.descent.seconds.compiled += time.perf_counter() - ready
         if result is _MISS:
             changed = found if type(found) is str else misses[-1].subject
@@ -249,7 +268,6 @@ class JittedFunction:
         if self._failures >= MAX_FAILED_REHEARSALS:
             return next(reversed(self.fallbacks), Fallback("recording it keeps failing", "See explain()"))
         self.counts.cache_misses += 1
-        nested = _thread.nested = []
         try:
             with progress.showing(f"compiling {self.name}"):
                 entry = self._record_and_compile(mode, args, kwargs)
@@ -260,9 +278,6 @@ class JittedFunction:
             self._failures += not fallback.tentative
             _forget_frames(failure)
             return fallback
-        finally:
-            _thread.nested = []
-        self._warn_of_lost_options(nested)
         self._traces += 1
         if entry.recording.logged:
             self._may_log = False
@@ -299,12 +314,10 @@ class JittedFunction:
 
     @collector_paused()
     def _compile_with(self, history: SizeHistory, mode: CallMode, args: Any, kwargs: Any) -> Entry:
-        recording = None
+        recording, spots = None, Spots()
         try:
             start = time.perf_counter()
-            recording = record(
-                self.__wrapped__, args, kwargs, self._may_log, history, wanted_whole(self.options)
-            )
+            recording = self._record(history, args, kwargs, spots.note)
             seconds = time.perf_counter() - start
             entry = compile_recording(recording, mode, self.options, self.log)
         except (InvalidTrace, BudgetError):
@@ -319,7 +332,18 @@ class JittedFunction:
             )
             raise failure from error
         entry.program.passes.seconds["record"] = seconds
+        entry.net = Net(self.name, spots, self.options.verify)
         return entry
+
+    def _record(self, history: SizeHistory, args: Any, kwargs: Any, on_result: Any) -> Recording:
+        nested = _thread.nested = []
+        try:
+            whole = wanted_whole(self.options)
+            recording = record(self.__wrapped__, args, kwargs, self._may_log, history, whole, on_result)
+        finally:
+            _thread.nested = []
+        self._warn_of_lost_options(nested)
+        return recording
 
     def _run_eagerly(self, fallback: Fallback, args: Any, kwargs: Any) -> Any:
         if fallback.tentative:

@@ -23,6 +23,7 @@ class Options:
     memory_budget: int | None = None
     dynamic: bool | None = None
     rng: str = "eager"
+    verify: int = 0
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -32,6 +33,8 @@ class Options:
         budget = self.memory_budget
         if budget is not None and (type(budget) not in (int, float) or not budget >= 0):
             raise ValueError(f"memory_budget must be None or a number of bytes, not {budget!r}")
+        if not isinstance(self.verify, int) or self.verify < 0:
+            raise ValueError(f"verify must be a number of calls, not {self.verify!r}")
         if not isinstance(self.transforms, (list, tuple)) or not all(
             isinstance(t, Transform) for t in self.transforms
         ):

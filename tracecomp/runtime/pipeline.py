@@ -74,6 +74,7 @@ class Entry:
     program: Program
     linked: Trace  # what `run` runs
     communicates: bool  # it has collectives, after the first of which it cannot be restarted
+    net: Any = None  # while its calls are compared with rehearsals
 
 
 def compile_recording(recording: Recording, mode: CallMode, options: Options, log: ClaimLog) -> Entry:

@@ -31,6 +31,9 @@ from tracecomp.tracer.watching.prologue import finish_prologue
 from tracecomp.tracer.watching.snapshot import Snapshot
 from tracecomp.tracer.watching.watcher import Watcher
 
+# Sees the result, and the tensors that the trace will return, before anything is put back.
+OnResult = Callable[[Snapshot, TensorTable, Any, list[Tensor]], None]
+
 _thread = threading.local()
 _one_at_a_time = threading.RLock()  # Rehearsals wind back the generator that all threads share.
 
@@ -63,6 +66,7 @@ def record(
     may_log: bool,
     history: SizeHistory,
     wanted_whole: Collection[Any] = (),
+    on_result: OnResult | None = None,
 ) -> Recording:
     """Raises Untraceable if the call has to run eagerly."""
     full_autograd, caches_filled = False, False
@@ -71,7 +75,7 @@ def record(
         while True:  # Each thing that is learnt too late costs one more rehearsal.
             try:
                 rehearsal = _Rehearsal(may_log, history, full_autograd, spans, wanted_whole)
-                return contextvars.copy_context().run(rehearsal.run, fn, args, kwargs)
+                return contextvars.copy_context().run(rehearsal.run, fn, args, kwargs, on_result)
             except NeedsAutograd:
                 if full_autograd:
                     raise
@@ -108,7 +112,13 @@ class _Rehearsal:
         self.views: set[Proxy] = set()
         self.sizes = self.snapshot.variables.sizes
 
-    def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
+    def run(
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        on_result: OnResult | None,
+    ) -> Recording:
         with self._leaving_no_mark():
             args, kwargs = self.snapshot.add_arguments(args, kwargs)
             self.snapshot.add_root(fn, "self" if hasattr(fn, "__self__") else "function")
@@ -116,6 +126,8 @@ class _Rehearsal:
             result = self._call(fn, args, kwargs)
             self.snapshot.check_caches()
             epilogue_trace = epilogue.write(result, self.recorder.edits.finish())
+            if on_result is not None:
+                on_result(self.snapshot, self.tensors, result, epilogue.tensors)
             written = {node for node, _ in self.snapshot.changed_containers()}
             written |= {store.node for store, _ in self.snapshot.changed_fields()}
             with self.builder:

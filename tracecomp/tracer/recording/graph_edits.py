@@ -67,7 +67,7 @@ class GraphEdits:
         owns_memory = not torch_internals.is_view(tensor) and id(tensor) not in self.tensors.inputs
         if replay.fn is not Tensor.register_hook or not owns_memory or tensor.is_leaf:
             raise Untraceable("it writes to a tensor after putting a hook on it", "Write to a clone")
-        self.tensors.add(old := with_dummy_history(tensor), hooked.value)
+        self.tensors.add(old := with_dummy_history(tensor), hooked.value).buffer.is_overwritten = True
         return replay._replace(args=(old, *replay.args[1:]))
 
     def release(self) -> None:

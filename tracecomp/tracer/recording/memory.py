@@ -53,6 +53,7 @@ class Allocation:
     saved: set[Piece | None] = field(default_factory=set)  # by eager autograd; None is the whole of it
     packed: list[weakref.ref[torch.Tensor]] = field(default_factory=list)  # if autograd really keeps them
     frozen: str = ""  # why a write could not be reproduced
+    is_overwritten: bool = False  # The real memory no longer holds `value`.
 
 
 @dataclass(eq=False)

@@ -1,0 +1,95 @@
+"""All that a call leaves behind, as a flat table, so that a rehearsal and a compiled call can be compared."""
+
+import collections
+import functools
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from tracecomp.ir.sizes import hint, is_symbolic
+from tracecomp.tracer.watching import kinds, objects
+from tracecomp.tracer.watching.found import Found, Namespace
+from tracecomp.tracer.watching.objects import MISSING
+
+Parts = Iterable[tuple[str, Any]]
+
+
+class Observation:
+    """Holds the objects that a rehearsal could reach, and describes them as they are at that moment."""
+
+    def __init__(self, reached: Iterable[Found]) -> None:
+        self._old = {id(found.value): found for found in reached}
+        self._readers: list[tuple[str, Callable[[], Parts]]] = []
+        for found in self._old.values():
+            if found.items is not None:
+                self._readers.append((found.path, functools.partial(_items, found.value)))
+            self._readers += [(found.path, functools.partial(_fields, space)) for space in found.stores]
+
+    def describe(
+        self,
+        result: Any,
+        original: Callable[[Any], Any] = lambda tensor: tensor,
+        stand_in: Callable[[Any], Any] = lambda tensor: tensor,
+    ) -> dict[str, Any]:
+        """By path: an atom, a copy of a tensor, or a text that says which object is there."""
+        table: dict[str, Any] = {}
+        pending = collections.deque([("the result", result)])
+        pending += [(path + step, part) for path, read in self._readers for step, part in read()]
+        new: dict[int, tuple[str, Any]] = {}
+        while pending:
+            path, value = pending.popleft()
+            value = original(value) if isinstance(value, torch.Tensor) else value
+            value = hint(value) if is_symbolic(value) else value
+            if not isinstance(value, tuple) and (objects.is_atom(value) or value is MISSING):
+                table[path] = value
+            elif id(value) in self._old and not isinstance(value, tuple):
+                table[path] = f"<{self._old[id(value)].path}>"
+            elif id(value) in new and not isinstance(value, tuple):
+                table[path] = f"<{new[id(value)][0]}>"
+            else:
+                new[id(value)] = path, value
+                is_tensor = isinstance(value, torch.Tensor)
+                table[path] = _copy(value) if is_tensor else f"<a new {type(value).__name__}>"
+                pending += [(path + step, part) for step, part in _parts_of_new(value)]
+        for found in self._old.values():
+            if (
+                type(found.value) in (torch.Tensor, torch.nn.Parameter)
+                and found.value.layout is torch.strided
+            ):
+                table[f"the data of {found.path}"] = _copy(stand_in(found.value)).detach()
+        return table
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def _items(container: Any) -> Parts:
+    items = tuple(container) if isinstance(container, tuple) else objects.items_of(container)
+    if isinstance(container, set):  # Their order follows from their history.
+        return [("", sorted(map(repr, filter(objects.is_atom, items))))]
+    if isinstance(container, dict):
+        keys = [repr(key) if objects.is_atom(key) else f"key {at}" for at, key in enumerate(items[::2])]
+        return [("'s keys", ", ".join(keys)), *((f"[{key}]", item) for key, item in zip(keys, items[1::2]))]
+    return [("'s length", len(items)), *((f"[{at}]", item) for at, item in enumerate(items))]
+
+
+def _fields(space: Namespace) -> Parts:
+    values = {**space.before, **space.changes()}
+    return [(f".{getattr(key, '__name__', key)}", value) for key, value in values.items()]
+
+
+def _parts_of_new(value: Any) -> Parts:
+    if isinstance(value, (RemovableHandle, types.CellType)) or not kinds.has_structure(value):
+        return []  # A handle has a serial number.
+    parts = [*_items(value)] if isinstance(value, tuple) or objects.container_base(type(value)) else []
+    slots = {
+        name: objects.DescriptorFields(value).get(d) for name, d in objects.slots_of(type(value)).items()
+    }
+    return parts + [
+        (f".{name}", part) for name, part in (slots | (objects.instance_dict(value) or {})).items()
+    ]
