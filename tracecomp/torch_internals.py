@@ -155,6 +155,9 @@ def has_plain_memory(tensor: torch.Tensor) -> bool:
     return plain and _C._has_storage(tensor) and not tensor.is_neg() and not tensor._is_zerotensor()
 
 
+is_zero_tensor: Callable[[torch.Tensor], bool] = _C.TensorBase._is_zerotensor  # It has no memory.
+
+
 def has_backward_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks)
 

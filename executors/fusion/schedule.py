@@ -16,7 +16,7 @@ from typing import NamedTuple
 from tracecomp.executors.fusion.loop_ir import Axis, Buffer, Index, Limits, Role, Store, volume, weight
 from tracecomp.executors.fusion.nests import TINY, Nest, Nests
 from tracecomp.ir import layout
-from tracecomp.ir.sizes import is_symbolic, typical
+from tracecomp.ir.sizes import hint, is_symbolic, typical
 
 _MUCH = 4  # How many times larger a nest is than one that counts as small beside it.
 
@@ -149,7 +149,8 @@ def _factor(members: list[Placed]) -> None:
         for buffer, index in member.accesses:
             for axis, stride in index.terms:
                 for border in sorted(borders[buffer], key=typical) if axis.value is None else ():
-                    inner = border // stride
+                    if hint(inner := border // stride) < 1:  # A piece of a `cat` may turn out empty.
+                        continue
                     if border % stride == 0 and inner not in (1, axis.size) and axis.size % inner == 0:
                         return {axis: Index.dense([Axis(axis.size // inner), Axis(inner)])}
         return None

@@ -39,7 +39,16 @@ def _run_relayout(tensor: Tensor, changes: Any) -> None:
 
 # Repeats `t_()` and its like on an input.
 relayout = Symbol("relayout", _run_relayout, module="boundary", effects=Effect.WRITES)
-WRITE_STEPS = (detached, data_of, prims.copy_, after_write, relayout)
+
+
+def _run_last_save() -> None:
+    with torch.enable_grad():
+        torch.empty(0, device="cpu", requires_grad=True).exp()
+
+
+# Calls the pack hook once more. A checkpoint's second run stops there, as it would at eager mode's last save.
+last_save = Symbol("last_save", _run_last_save, module="boundary", effects=Effect.WRITES)
+WRITE_STEPS = (detached, data_of, prims.copy_, after_write, relayout, last_save)
 
 # A tensor starts to require grad: one made during the call, or an input.
 new_leaf = _alias("new_leaf", lambda tensor: tensor.detach().requires_grad_())

@@ -9,9 +9,12 @@ from torch import Tensor
 from tracecomp import torch_internals
 from tracecomp.executors.torch_executor import any_layout, restride
 from tracecomp.ir import Proxy, Shape, Trace, layout
+from tracecomp.ops import prims
 from tracecomp.runtime.node import Backward, Node, Pattern
 
 MAX_PATTERNS = 16  # Past this, cotangents are copied to a layout that is already compiled.
+
+_is_plain = torch_internals.has_plain_memory
 
 # Compiles a backward as a forward in its own right, given which of its arguments require grad.
 CompileAgain = Callable[[Trace, Sequence[Proxy]], Callable[..., Any]]
@@ -21,7 +24,7 @@ class Bridge:
     def __init__(self, node: Node, compile_again: CompileAgain) -> None:
         self.node, self.compile_again = node, compile_again
         self.forward = node.lowered_forward()
-        self.saved_types = [(proxy.shape, proxy.strides, proxy.dtype) for proxy in node.saved]
+        self.saved_types = [(proxy.shape, proxy.strides, proxy.dtype, True) for proxy in node.saved]
         self._derived: dict[Any, Callable[..., Any]] = {}
 
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -35,9 +38,9 @@ class Bridge:
     def run_backward(self, values: list[Any], cotangents: list[Any]) -> Sequence[Tensor | None]:
         """Empties both lists, so that each tensor is freed at its last use."""
         node = self.node
-        if [(t.shape, t.stride(), t.dtype) for t in values] != self.saved_types:
+        if [(t.shape, t.stride(), t.dtype, _is_plain(t)) for t in values] != self.saved_types:
             values[:] = [as_saved(t, p, p.shape, p.strides) for t, p in zip(values, node.saved)]
-        plain = all(torch_internals.has_plain_memory(t) for t in cotangents if t is not None)
+        plain = all(_is_plain(t) for t in cotangents if t is not None)
         if not plain or len(node.backwards) >= MAX_PATTERNS:
             layouts = [layout.dense_strides(proxy.shape, proxy.strides) for proxy in node.outputs]
             pattern = tuple(None if t is None else strides for t, strides in zip(cotangents, layouts))
@@ -62,16 +65,21 @@ class Bridge:
     def compile_unusual(self, backward: Backward, requires_grad: Sequence[bool], plain: bool) -> Any:
         trace = backward.differentiable
         wrt = [proxy for proxy, wanted in zip(trace.args, requires_grad) if wanted]
-        return self.compile_again(trace, wrt) if plain else any_layout(trace)
+        try:
+            return self.compile_again(trace, wrt) if plain else any_layout(trace)
+        except Exception as error:
+            self.node.passes.give_up_backward(error)
+            return any_layout(trace)
 
 
 def as_saved(tensor: Tensor, proxy: Proxy, shape: Shape, strides: Shape) -> Tensor:
-    """An unpack hook may hand back another layout, or another precision."""
+    """An unpack hook may hand back another layout, another precision, or no plain memory at all."""
     if tensor.shape != shape or tensor.device != proxy.device:
         raise RuntimeError(
             f"a tensor saved as {proxy.type_text()} came back as {list(tensor.shape)} on {tensor.device}"
         )
-    return restride(tensor if tensor.dtype is proxy.dtype else tensor.to(proxy.dtype), strides)
+    tensor = tensor if tensor.dtype is proxy.dtype else tensor.to(proxy.dtype)
+    return restride(tensor, strides) if _is_plain(tensor) else prims.run_copy(tensor.to_dense(), strides)
 
 
 class Compiled(torch.autograd.Function):

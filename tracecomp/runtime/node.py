@@ -1,5 +1,6 @@
 """Compiles one autograd node: a forward, its saved tensors, and a backward for each pattern of cotangents."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 from tracecomp.ir import BoundSymbol, Proxy, Shape, Trace, layout
 from tracecomp.ops import lang, prims
 from tracecomp.runtime.passes import Passes
+from tracecomp.transforms.cleanup import drop_gradient_marks
 from tracecomp.transforms.dce import live_part
 from tracecomp.transforms.grad import augmented_forward, backward
 from tracecomp.transforms.ownership import Bases, detach_aliases, give_own_memory
@@ -171,14 +173,23 @@ class Node:
 
     def lowered_forward(self) -> Callable[..., Any]:
         """The usual backward's kernels build at the same time."""
-        self.passes.anticipate(self._runnable(self.backwards[self.usual_pattern]))
+        with contextlib.suppress(Exception):  # `lowered` meets it again, if that backward is ever run.
+            self.passes.anticipate(self._runnable(self.backwards[self.usual_pattern]))
         return self.passes.lower(self.history)
 
     def lowered(self, backward: Backward) -> Callable[[list[Any]], Any]:
         with self._lock:
             if backward.run is None:
                 history = [*backward.history[:-1], self._runnable(backward)]
-                backward.run = self.passes.lower(history)
+                try:
+                    backward.run = self.passes.lower(history)
+                except Exception as error:
+                    self.passes.give_up_backward(error)
+                    unfused = [drop_gradient_marks(self._runnable(backward))]
+                    history[len(backward.history) :] = [
+                        self.passes.run(self.passes.pipeline.linking, unfused)
+                    ]
+                    backward.run = self.passes.callable(history[-1])
                 backward.history = history
             return backward.run
 

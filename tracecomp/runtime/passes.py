@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from tracecomp.collector import collector_paused
 from tracecomp.executors.base import ClaimLog, Executor, logger
-from tracecomp.executors.foreign import blaming, is_foreign
+from tracecomp.executors.foreign import blaming, is_foreign, is_users_mistake
 from tracecomp.ir import InvalidTrace, Trace, verify
 from tracecomp.ir.sizes import Sizes
-from tracecomp.runtime import progress
+from tracecomp.runtime import progress, shortfalls
 from tracecomp.runtime.observe import observable
 from tracecomp.runtime.options import Options
 from tracecomp.transforms.base import Transform
@@ -102,6 +102,16 @@ class Passes:
     def lower(self, history: list[Trace]) -> Callable[..., Any]:
         """From primitives to the function that runs."""
         return self.callable(self.run(self.pipeline.lowering, history))
+
+    def give_up_backward(self, error: Exception) -> None:
+        """The forward has run, so all that is left is to let torch run the backward's steps."""
+        if is_users_mistake(error):
+            raise error
+        logger.debug("compiling a backward failed", exc_info=True)
+        reason = f"compiling it raised {type(error).__name__}: {error}. Please report this."
+        if self.options.fallback == "error":
+            raise shortfalls.CompileError(f"a backward cannot be compiled: {reason}") from error
+        shortfalls.warn(f"a backward runs eagerly: {reason}", shortfalls.FallbackWarning)
 
     def callable(self, trace: Trace) -> Callable[..., Any]:
         with self.timed("print"):

@@ -227,7 +227,7 @@ class _Rehearsal:
             raise Untraceable("it returns a view of a tensor whose .data it has replaced", "Return a clone")
         if new_values and any(bsym.scope is not None for bsym in self.builder.bound_symbols):
             self._check_no_write_in_scope(new_values)
-        self.views |= commit(inputs)
+        self.views |= commit(inputs, self.tensors.packs)
 
         # Before `operand` renames one: the new name is a view, and it is the old one that owns the memory.
         bases = dict.fromkeys(ref.buffer.value for ref in refs if ref.buffer.input is None)

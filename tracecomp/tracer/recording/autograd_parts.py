@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -21,7 +21,7 @@ from tracecomp.ops.functional import argument_at
 from tracecomp.ops.prims import GuardFailed
 from tracecomp.tracer.dynamic import symbolic_sizes_in
 from tracecomp.tracer.errors import Untraceable
-from tracecomp.tracer.recording.memory import Ref
+from tracecomp.tracer.recording.memory import Input, Ref
 from tracecomp.tracer.recording.operators import written_places
 from tracecomp.tracer.recording.recorder import Recorder
 from tracecomp.tracer.recording.tensors import check_supported
@@ -51,7 +51,9 @@ def _unwrap(argument: Any) -> Any:
 
 
 def _summary(result: Any) -> Any:
-    return map_leaves(Tensor, lambda tensor: (tuple(tensor.shape), tensor.dtype), result)
+    return map_leaves(
+        Tensor, lambda t: (tuple(t.shape), t.dtype, torch_internals.has_plain_memory(t)), result
+    )
 
 
 def _autocast_contexts() -> list[Callable[[], Any]]:
@@ -59,19 +61,40 @@ def _autocast_contexts() -> list[Callable[[], Any]]:
     return [functools.partial(torch.autocast, device, torch.get_autocast_dtype(device)) for device in enabled]
 
 
-def _function_symbol(function: Any, dirty: list[int], result: Any, random: bool, aliases: bool) -> Symbol:
-    """Calls the user's Function for real, so its ctx and its backward work exactly as in eager mode."""
+@contextlib.contextmanager
+def _lending(tensor: Tensor, value: Tensor, is_new: bool) -> Iterator[Tensor]:
+    """Inside, the caller's `tensor` holds `value`. It really changes only when the call's writes are made."""
+    before = tensor.clone()
+    try:
+        (tensor if is_new else tensor.data).copy_(value)
+        yield tensor
+    finally:
+        tensor.data.copy_(before)
+
+
+def _function_symbol(
+    function: Any, dirty: list[int], lent: dict[int, bool], result: Any, random: bool, aliases: bool
+) -> Symbol:
+    """Calls the user's Function for real, so its ctx and its backward work exactly as in eager mode.
+
+    After its arguments come the caller's own tensors for the places in `lent`: its ctx may keep them.
+    `lent` tells whether other code has written to each since it was last lent.
+    """
     expected, contexts = _summary(result), _autocast_contexts()
 
-    def run(*args: Any, **kwargs: Any) -> Any:
-        args = tuple(arg.clone() if place in dirty else _unwrap(arg) for place, arg in enumerate(args))
+    def run(*given: Any, **kwargs: Any) -> Any:
+        count = len(given) - len(lent)
+        args, owners = list(map(_unwrap, given[:count])), dict(zip(lent, given[count:]))
         with contextlib.ExitStack() as stack:
+            for place, owner in owners.items():
+                args[place] = stack.enter_context(_lending(owner, args[place], lent[place]))
+            args = [a.clone() if at in dirty and at not in lent else a for at, a in enumerate(args)]
             for context in contexts:
                 stack.enter_context(context())
             result = torch_internals.torch_apply(function, *args, **kwargs)
-        if _summary(result) != expected:
-            raise GuardFailed(f"{function.__name__} returns other shapes or numbers than it did")
-        return result, [args[place] for place in dirty]
+            if _summary(result) != expected:
+                raise GuardFailed(f"{function.__name__} returns other shapes or numbers than it did")
+            return result, [args[place].clone() if place in lent else args[place] for place in dirty]
 
     effects = Effect.RAISES | Effect.RANDOM if random else Effect.RAISES
     return Symbol(function.__name__, run, module="autograd", effects=effects, aliases=aliases)
@@ -258,6 +281,27 @@ class _FunctionCall:
                 raise Untraceable(f"{self.function.__name__} raised or returned nothing")
             self._emit(result)
 
+    def _lend(self, dirty: list[int], result: Any) -> dict[int, Input]:
+        """The inputs, by their place, that the call changes and that the backward has to find as they are."""
+        lent = {}
+        returned = set(map(torch_internals.storage_id, tensors_in(result)))
+        for place, arg in enumerate(self.args):
+            ref = self.tensors.ref(arg) if isinstance(arg, Tensor) and not arg.requires_grad else None
+            if (
+                ref is None
+                or (found := ref.buffer.input) is None
+                or not (place in dirty or ref.buffer.version)
+            ):
+                continue
+            if torch_internals.storage_id(arg) in returned:
+                continue
+            if ref.parent is None and not ref.buffer.value.requires_grad:
+                lent[place] = found
+            elif place in dirty:
+                reason = f"{self.function.__name__} writes to a view of {found.node.path}"
+                raise Untraceable(reason, "Pass the whole tensor")
+        return lent
+
     def _emit(self, result: Any) -> None:
         storage_of = torch_internals.storage_id
         dirty = [
@@ -278,12 +322,16 @@ class _FunctionCall:
         output = map_leaves(Tensor, describe, result), [Proxy.describing(self.args[place]) for place in dirty]
         owners: dict[int, Ref] = {storage_of(tensor): self.tensors.ref(tensor) for tensor in self.given}
         aliases = any(storage_of(tensor) in owners for tensor, _ in fresh.values())
-        sym = _function_symbol(self.function, dirty, result, self.random, aliases)
-        sym.emit(self.operands, self.options, output)
         carries = any(proxy.requires_grad for proxy in proxies_in((self.operands, self.options)))
+        lent = self._lend(dirty, result) if carries else {}
+        is_new = {place: found.buffer.version != (found.lent_at or 0) for place, found in lent.items()}
+        sym = _function_symbol(self.function, dirty, is_new, result, self.random, aliases)
+        sym.emit((*self.operands, *(found.proxy for found in lent.values())), self.options, output)
         for place, value in zip(dirty, output[1]):
-            value.requires_grad = carries and is_differentiable(value.dtype)
+            value.requires_grad = carries and place not in lent and is_differentiable(value.dtype)
             self.tensors.ref(self.args[place]).write(value, self.grad_enabled)
+        for found in lent.values():
+            found.lent_at = found.buffer.version
         for tensor, proxy in fresh.values():
             proxy.requires_grad = carries and is_differentiable(proxy.dtype)
             ref = self.tensors.add(tensor, proxy)

@@ -38,6 +38,8 @@ class Input:
     layout_changes: list[tuple[Any, Any, Any]] = field(default_factory=list)  # such as t_()
     offset_matters: bool = False
     writes: list[tuple[Ref, Proxy]] = field(default_factory=list)  # each target, and the value stored in it
+    packs_at_writes: set[int] = field(default_factory=set)  # how many tensors had been saved by then
+    lent_at: int | None = None  # its buffer's version after the last autograd.Function that may keep it
     gets_new_data: bool = False  # by assignment to `.data`
     is_rebased: bool = False  # stands for a view of another input, which has the memory of several
 

@@ -88,6 +88,7 @@ class Recorder:
 
     def _pack(self, tensor: Tensor) -> Tensor | None:
         with self.emitting(), torch_internals.function_modes_disabled():
+            self.tensors.packs += 1
             packed = tensor.detach() if self.keeps_saved else None
             if ref := self.tensors.find(tensor):
                 ref.buffer.saved.add(ref.piece)

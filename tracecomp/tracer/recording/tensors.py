@@ -33,14 +33,15 @@ def with_dummy_history(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_dense_tensor(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+    hollow = tensor.is_meta or torch_internals.is_zero_tensor(tensor)
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized or hollow)
 
 
 def check_supported(tensor: torch.Tensor, what: str) -> None:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         raise Untraceable(f"{what} is a {type(tensor).__name__}, a tensor subclass", "Pass plain tensors")
     if not is_dense_tensor(tensor):
-        raise Untraceable(f"{what} is a sparse, nested, quantized or meta tensor", "Use dense tensors")
+        raise Untraceable(f"{what} is sparse, nested, quantized or without memory", "Use dense tensors")
 
 
 class TensorTable:
@@ -49,6 +50,7 @@ class TensorTable:
         self.tracks_grad = tracks_grad
         self.spans = spans  # of the inputs that are known to overlap, by id
         self._flat_inputs: dict[Span, Input] = {}
+        self.packs = 0  # how many tensors autograd has saved so far
         self.new_leaves: set[Proxy] = set()
         self.refs = WeakIdKeyDictionary()  # weak, so that intermediates die as they do in eager mode
         self.inputs: dict[int, Input] = {}  # by the id of the caller's tensor, and of its stand-in
@@ -175,6 +177,7 @@ class TensorTable:
             return
         if tensor is found.node.value:
             raise Untraceable(f"it writes to {found.node.path} from code that cannot be seen")
+        found.packs_at_writes.add(self.packs)
         if found.backup is None:
             with torch_internals.dispatch_modes_disabled():
                 found.backup = found.node.value.data.clone()

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tracecomp import torch_internals
 from tracecomp.ir import Trace, layout
 from tracecomp.ir.sizes import FUNCTIONS, Sizes, hint, map_symbolic
 from tracecomp.tracer.recording.memory import Input
@@ -94,6 +95,8 @@ def _guard_tensor(snapshot: Snapshot, found: Input) -> None:
         checks["is_leaf"] = f"{name}.is_leaf is not {tensor.is_leaf}"
     if type(tensor) is not torch.nn.Parameter and (tensor.is_floating_point() or tensor.is_complex()):
         checks["is_neg()"] = f"{name}.is_neg() is not {tensor.is_neg()}"
+    if type(tensor) is not torch.nn.Parameter:
+        checks["data_ptr()"] = f"{constant(torch_internals.is_zero_tensor)}({name})"
     if tensor.is_complex():
         checks["is_conj()"] = f"{name}.is_conj() is not {tensor.is_conj()}"
     if not tensor.ndim or 0 in tensor.stride():  # Sparse tensors report such strides.
