@@ -4,6 +4,7 @@ import pytest
 import torch
 from random_programs import build_trace, claim, compare, opaque, random_program, run
 
+import tracecomp
 from tracecomp.executors.base import ClaimLog
 from tracecomp.executors.fusion import FusionExecutor, FusionFailed, Region
 from tracecomp.executors.fusion.loop_ir import Limits, Role, Store, volume
@@ -314,3 +315,18 @@ def test_uniform_sweeps_have_one_shape():
 
 def _sizes(bsym):
     return [proxy.numel() for proxy in (*bsym.inputs, *bsym.outputs)]
+
+
+def test_a_build_that_fails_for_new_sizes_runs_through_torch():
+    class OnlyShort(FusionExecutor):
+        def compile(self, region):
+            if region.inputs[0].shape[0] > 4:
+                raise FusionFailed("too long")
+            return region.as_trace().python_callable()
+
+    jitted = tracecomp.jit(torch.sin, executors=[OnlyShort("short")], dynamic=True, fallback="error")
+    jitted(torch.randn(3, requires_grad=True)).backward(torch.ones(3))
+    x = torch.randn(6, requires_grad=True)
+    with pytest.warns(UserWarning, match="short executor could not build.*too long"):
+        jitted(x).backward(torch.ones(6))
+    torch.testing.assert_close(x.grad, x.cos())

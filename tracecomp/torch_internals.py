@@ -273,6 +273,12 @@ empty_strided_cpu: Callable[[Any, Any, torch.dtype], torch.Tensor] = getattr(
 )
 
 
+# These exist only in builds for CUDA. Allocation is on the current device.
+empty_strided_cuda: Any = getattr(_C._dynamo.guards, "_empty_strided_cuda", None)
+exchange_cuda_device: Any = getattr(_C, "_cuda_exchangeDevice", None)
+restore_cuda_device: Any = getattr(_C, "_cuda_maybeExchangeDevice", None)  # It makes no context there.
+
+
 @functools.cache
 def has_cpu_kernels_for(half: torch.dtype) -> bool:
     """Whether oneDNN has products in bfloat16 or float16 for this processor."""

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from tracecomp.executors.base import ClaimLog, Executor, logger
 from tracecomp.executors.foreign import is_foreign
+from tracecomp.executors.fusion.batching import share_launches
 from tracecomp.executors.fusion.loop_ir import Kernel, Limits
 from tracecomp.executors.fusion.lower import lower
 from tracecomp.executors.fusion.partition import partition
-from tracecomp.executors.fusion.region import Region
+from tracecomp.executors.fusion.region import HOST_NUMBERS, Region
 from tracecomp.executors.fusion.specialize import sizes_of, with_sizes_replaced
 from tracecomp.executors.torch_executor import restride, through_torch
 from tracecomp.ir import BoundSymbol, Kind, Proxy, Symbol, Trace, layout
@@ -50,6 +51,10 @@ class FusionExecutor(Executor):
     # If false, a region with symbolic sizes is compiled for each size that occurs. If true, it comes as it
     # is: what the executor finds out about a size is guarded, and `==` means equal for all values.
     takes_symbolic_sizes = False
+    # If true, regions also hold `prims.number` and `prims.from_host`, whose numbers a kernel takes by value.
+    takes_numbers = False
+    # If true, independent regions are joined. A batch of them has `parts`; see `batching.py`.
+    shares_launches = False
 
     def declines(self, bsym: BoundSymbol) -> str | None:
         """Why this executor cannot fuse the primitive `bsym`, or None if it can."""
@@ -65,7 +70,8 @@ class FusionExecutor(Executor):
 
     def _partition(self, trace: Trace, log: ClaimLog) -> tuple[list[Any], dict[Region, Hashable]]:
         def accepts(bsym: BoundSymbol) -> bool:
-            if bsym.sym.executor is not None or bsym.sym.kind is Kind.CALL:
+            is_number = self.takes_numbers and bsym.sym in HOST_NUMBERS
+            if bsym.sym.executor is not None or (bsym.sym.kind is Kind.CALL and not is_number):
                 return False
             reason = self.declines(bsym)
             if reason is not None:
@@ -73,13 +79,14 @@ class FusionExecutor(Executor):
             return reason is None
 
         steps = partition(trace, accepts, self.max_region_size)
+        steps = share_launches(steps, trace, self.max_region_size) if self.shares_launches else steps
         return steps, {step: step.key() for step in steps if isinstance(step, Region)}
 
     def claim(self, trace: Trace, log: ClaimLog) -> Trace:
         steps, keys = self._partition(trace, log)
         distinct = {key: region for region, key in keys.items()}
         started = {
-            key: log.anticipated.pop((self, key), None) or self._start(region, log)
+            key: log.anticipated.pop((self, key), None) or self._start(region, trace, log)
             for key, region in distinct.items()
         }
         symbols: dict[Hashable, Symbol] = {}
@@ -101,13 +108,16 @@ class FusionExecutor(Executor):
             log.kernels_built += fused.built
             symbols[key] = self._symbol(region, fused)
         if failures:
-            message = f"tracecomp: the {self.name} executor could not build its code, so torch runs that part"
-            warnings.warn(f"{message}, more slowly: {failures[0]}", stacklevel=1)
+            self._warn(failures[0])
         logger.debug("%s: %d regions, %d of them distinct", self.name, len(keys), len(distinct))
         bsyms = [_bind(symbols[keys[step]], step) if isinstance(step, Region) else step for step in steps]
         return trace.replace(name=f"{self.name} executor", bound_symbols=bsyms)
 
-    def _start(self, region: Region, log: ClaimLog) -> Callable[[], Any]:
+    def _warn(self, failure: str) -> None:
+        message = f"tracecomp: the {self.name} executor could not build its code, so torch runs that part"
+        warnings.warn(f"{message}, more slowly: {failure}", stacklevel=1)
+
+    def _start(self, region: Region, trace: Trace, log: ClaimLog) -> Callable[[], Any]:
         sizes = sizes_of(region)
         if sizes is None:
             return self.start(region)
@@ -128,7 +138,23 @@ class FusionExecutor(Executor):
 
             return finish
 
-        variants = Specializations(sizes, start)
+        def build() -> Callable[[], Fused]:
+            """Later variants are built in a running call, which may be past the point of starting again."""
+            if first is None:
+                return start()
+            try:
+                (finish := start())()
+                return finish
+            except Exception as error:
+                logger.debug("building for new sizes failed", exc_info=True)
+                self._warn(str(error))
+                fused = Fused(
+                    through_torch(region.inputs, region.bound_symbols, tuple(region.outputs), trace)
+                )
+                return lambda: fused
+
+        first: Any = None
+        variants = Specializations(sizes, build)
         first = variants.add()
         return lambda: Fused(lambda *inputs: variants.get()().fn(*inputs), first().source, exact_strides=True)
 
@@ -167,14 +193,15 @@ class LoopExecutor(FusionExecutor):
     limits = Limits()
 
     def declines(self, bsym: BoundSymbol) -> str | None:
-        for proxy in (*bsym.inputs, *bsym.outputs):
+        is_number = bsym.sym in HOST_NUMBERS
+        for proxy in bsym.outputs if is_number else (*bsym.inputs, *bsym.outputs):
             if proxy.device.type != self.device_type:
                 return f"a tensor is on {proxy.device.type}, not {self.device_type}"
             if proxy.dtype not in STORED:
                 return f"{proxy.dtype} is not supported"
             if 0 in proxy.shape:
                 return "a tensor is empty"
-        if prims.PRIMITIVES.get(bsym.sym.name) is not bsym.sym or bsym.kwargs:
+        if not (is_number or prims.PRIMITIVES.get(bsym.sym.name) is bsym.sym) or bsym.kwargs:
             return "it is not a primitive with positional arguments"
         if bsym.sym is prims.cat and len(bsym.inputs) > _MAX_CAT_INPUTS:
             return f"it joins more than {_MAX_CAT_INPUTS} tensors"

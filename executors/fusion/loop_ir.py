@@ -92,6 +92,7 @@ class Role(enum.Enum):
     INPUT = "in"  # also written, if it is the destination of a `copy_`
     OUTPUT = "out"
     TEMPORARY = "tmp"  # carries values from one phase to another
+    NUMBER = "num"  # one element, passed by value
     LOCAL = "row"  # carries values between the sweeps of one row; its indices hold no row axis
 
 
@@ -231,6 +232,8 @@ class Kernel:
     phases: Sequence[Phase]
     written: Sequence[int] = ()  # the positions of the inputs that are overwritten
     errors: Sequence[tuple[type[Exception], str]] = field(default=())  # the first that applies is raised
+    # For each NUMBER buffer: a symbolic number, or the input on the CPU that holds it.
+    numbers: Mapping[Buffer, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

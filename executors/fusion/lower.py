@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from tracecomp.executors.fusion.loop_ir import (
     Axis,
@@ -46,11 +46,18 @@ def lower(region: Region, limits: Limits) -> Kernel:
 
     stored = dict.fromkeys(store.buffer for phase in phases for each in phase.sweeps for store in each.stores)
     temporaries = [buffer for buffer in stored if buffer.role is Role.TEMPORARY]
-    for buffers in (nests.inputs, nests.outputs, temporaries, *[phase.locals for phase in phases]):
+    numbers = {
+        buffer: nests.buffers[b.args[0]] if b.inputs else b.args[0] for b, buffer in nests.numbers.items()
+    }
+    name_buffers(nests.inputs, nests.outputs, temporaries, numbers, *[phase.locals for phase in phases])
+    written = [place for place, buffer in enumerate(nests.inputs) if buffer in stored]
+    return Kernel(nests.inputs, nests.outputs, temporaries, phases, written, nests.errors, numbers)
+
+
+def name_buffers(*groups: Iterable[Buffer]) -> None:
+    for buffers in groups:
         for number, buffer in enumerate(buffers):
             buffer.name = f"{buffer.role.value}{number}"
-    written = [place for place, buffer in enumerate(nests.inputs) if buffer in stored]
-    return Kernel(nests.inputs, nests.outputs, temporaries, phases, written, nests.errors)
 
 
 def _users(groups: Sequence[Group]) -> dict[Buffer, list[int]]:

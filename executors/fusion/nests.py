@@ -27,7 +27,7 @@ from tracecomp.executors.fusion.loop_ir import (
     Value,
     Values,
 )
-from tracecomp.executors.fusion.region import Region
+from tracecomp.executors.fusion.region import HOST_NUMBERS, Region
 from tracecomp.ir import BoundSymbol, Kind, Proxy, layout
 from tracecomp.ir.sizes import typical
 from tracecomp.ops import prims
@@ -41,7 +41,7 @@ _SIMPLE = {
     *("add", "sub", "mul", "neg", "abs", "maximum", "minimum", "where", "convert", "copy", "copysign"),
     *("eq", "ne", "lt", "le", "gt", "ge", "floor", "ceil", "trunc", "round", "signbit"),
     *("bitwise_not", "bitwise_and", "bitwise_or", "bitwise_xor", "shift_left", "shift_right"),
-    *("constant", "index", "load", "full", "iota", "cat", "gather", *COMBINERS),
+    *("constant", "index", "load", "full", "iota", "cat", "gather", "number", "from_host", *COMBINERS),
 }
 _EXPENSIVE = 12
 _MAX_REPEATED = 8  # A value that costs more is computed once.
@@ -95,15 +95,16 @@ class Nests:
             else:
                 steps.append(bsym)
                 self.producers.update(dict.fromkeys(bsym.outputs, bsym))
-        self.buffers = {proxy: _buffer(proxy, Role.INPUT) for proxy in region.inputs}
+        self.buffers = {proxy: buffer_for(proxy, Role.INPUT) for proxy in region.inputs}
         self.inputs = list(self.buffers.values())
         for proxy in region.outputs:
-            self.buffers[self.place(proxy)[0]] = _buffer(proxy, Role.OUTPUT)
+            self.buffers[self.place(proxy)[0]] = buffer_for(proxy, Role.OUTPUT)
         self.outputs = list(self.buffers.values())[len(self.inputs) :]
         first: dict[Proxy, Buffer] = {}
         for proxy, buffer in zip(region.inputs, self.inputs):
             buffer.overlaps = first.get(storage := region.storages.get(proxy, proxy))
             first.setdefault(storage, buffer)
+        self.numbers = {b: buffer_for(b.output, Role.NUMBER) for b in steps if b.sym in HOST_NUMBERS}
         self.errors = [bsym.args[1:] for bsym in steps if bsym.sym is prims.require]
         self._checks = [bsym for bsym in steps if bsym.sym is prims.require]
         self._choose_roots(steps, repeated)
@@ -143,7 +144,7 @@ class Nests:
             is_shared = reads[result] > 1 and result not in repeated
             is_root |= cost > (_MAX_REPEATED if is_shared else _MAX_INLINED)
             if is_root and result not in self.buffers:
-                self.buffers[result] = _buffer(result, Role.TEMPORARY)
+                self.buffers[result] = buffer_for(result, Role.TEMPORARY)
                 if bsym.sym.kind is Kind.POINTWISE and cost <= _ROUND_TRIP and reads[result] <= TINY:
                     self.repeatable[self.buffers[result]] = result
             if result not in self.buffers:
@@ -157,7 +158,7 @@ class Nests:
             try:
                 return self._pieces(bsym, target)
             except _Materialize as needed:
-                self.buffers[needed.proxy] = _buffer(needed.proxy, Role.TEMPORARY)
+                self.buffers[needed.proxy] = buffer_for(needed.proxy, Role.TEMPORARY)
 
     def _phase_write(self, destination: Proxy) -> tuple[Buffer, Sequence[int]]:
         """A buffer for the new contents of `destination`, to be copied there once all else has read it."""
@@ -242,7 +243,7 @@ def _one_hot_sum(value: Value, axis: Axis, values: Values) -> Value | None:
     return values.apply("where", value.dtype, values.apply("bitwise_and", torch.bool, *bounds), term, zero)
 
 
-def _buffer(proxy: Proxy, role: Role) -> Buffer:
+def buffer_for(proxy: Proxy, role: Role) -> Buffer:
     return Buffer(role, proxy.dtype, layout.extent(proxy.shape, proxy.strides))
 
 
@@ -297,6 +298,8 @@ class _Evaluator:
         sym, args, dtype = bsym.sym, bsym.args, bsym.output.dtype
         if sym is prims.full:
             return self.constant(args[1], dtype)
+        if sym in HOST_NUMBERS:
+            return self.values.at(self.nests.numbers[bsym], Index())
         if sym is prims.iota:
             return self.values.at(None, coordinates[0])
         if sym is prims.copy:

@@ -7,12 +7,13 @@ region gets its own copy of those that it reads.
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from tracecomp.executors.fusion.region import Region
+from tracecomp.executors.fusion.region import HOST_NUMBERS, Region
 from tracecomp.ir import BoundSymbol, Effect, Kind, Proxy, Trace, Uses, layout
 from tracecomp.ir.sizes import hint
 from tracecomp.ops import boundary, prims
@@ -77,6 +78,7 @@ class _Partitioner:
         self.defined = self.uses.made_at
         self.groups: list[_Group] = []
         self.group_of: dict[Proxy, _Group] = {}
+        self.guards = [place for place, bsym in enumerate(self.bsyms) if Effect.GUARDS in bsym.effects]
         self.calls_before: list[int] = []  # how many unfused steps precede each position
 
     def _append(self, bsym: BoundSymbol, fusible: bool) -> None:
@@ -110,9 +112,11 @@ class _Partitioner:
                 continue
             kind, result, sources = bsym.sym.kind, bsym.output, self.sources(bsym.inputs)
             steps[result] = (kind is not Kind.VIEW) + sum(steps.get(proxy, 0) for proxy in bsym.inputs)
-            if kind is Kind.POINTWISE and result not in in_memory:
+            if bsym.sym in HOST_NUMBERS or (kind is Kind.POINTWISE and result not in in_memory):
                 widens = bsym.sym is prims.convert and result.dtype.itemsize > bsym.args[0].dtype.itemsize
-                is_free = widens if sources else steps[result] <= _MAX_FREE_STEPS
+                is_free = (
+                    widens or kind is not Kind.POINTWISE if sources else steps[result] <= _MAX_FREE_STEPS
+                )
                 is_free = is_free and not any(self.storage(proxy) in self.written for proxy in sources)
             else:
                 is_free = kind in (Kind.VIEW, Kind.FACTORY) and result not in self.written
@@ -143,9 +147,12 @@ class _Partitioner:
             reads = self.sources(bsym.inputs)
             touched = [storage for storage in map(self.storage, reads) if storage in self.written]
             if not self.fusible[place]:
-                calls += 1
+                # Writes to different memory may pass each other, as those to a step count on the CPU do.
+                is_store = bsym.sym is prims.copy_
+                calls += not is_store
+                ordered = [with_effect[Effect.RAISES]] if is_store else with_effect.values()
                 earlier_users = [users[storage] for storage in touched if Effect.WRITES in bsym.effects]
-                for groups in (self._producers(reads), *with_effect.values(), *earlier_users):
+                for groups in (self._producers(reads), *ordered, *earlier_users):
                     _close(groups)
                 continue
 
@@ -217,6 +224,8 @@ class _Partitioner:
     def _can_hoist(self, group: _Group, host: _Group, inputs: Sequence[Proxy], shared: Proxy) -> bool:
         if Effect.WRITES in group.effects | host.effects or group.size + host.size > self.max_size:
             return False
+        if bisect.bisect(self.guards, host.position) != bisect.bisect(self.guards, group.position):
+            return False  # A guard may decide or check a size, with no edge to show it.
         for proxy in inputs:
             ready = self.group_of[proxy].current().position if proxy in self.group_of else None
             if self.storage(proxy) in self.written or (ready or self.defined.get(proxy, 0)) > host.position:

@@ -1,10 +1,17 @@
 """Region: a group of primitives that becomes one call."""
 
+from __future__ import annotations
+
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from tracecomp.ir import BoundSymbol, Kind, Proxy, Trace
+from tracecomp.ops import prims
+
+HOST_NUMBERS = (prims.number, prims.from_host)  # They make a 0-dim tensor of a number that the host holds.
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,12 +25,26 @@ class Region:
     bound_symbols: Sequence[BoundSymbol]
     outputs: Sequence[Proxy]
     storages: Mapping[Proxy, Proxy] = field(default_factory=dict)  # inputs with one entry may share memory
+    parts: Sequence[Region] = ()  # of a batch: independent, and alike but for their length
+
+    @staticmethod
+    def joining(regions: Sequence[Region], as_batch: bool) -> Region:
+        """One region for several that are independent."""
+        inputs = {proxy: region.storages.get(proxy, proxy) for region in regions for proxy in region.inputs}
+        bsyms = dict.fromkeys(bsym for region in regions for bsym in region.bound_symbols)
+        outputs = [proxy for region in regions for proxy in region.outputs]
+        return Region(list(inputs), list(bsyms), outputs, inputs, regions if as_batch else ())
+
+    @property
+    def device(self) -> torch.device:
+        last = self.bound_symbols[-1]
+        return (last.outputs or last.inputs)[0].device
 
     @property
     def name(self) -> str:
         """A few of its operations, the more telling ones first."""
         steps = [bsym.sym for bsym in self.bound_symbols if bsym.sym.kind not in (Kind.VIEW, Kind.FACTORY)]
-        names = list(dict.fromkeys(sym.name.strip("_") for sym in steps))
+        names = list(dict.fromkeys(sym.name.strip("_") for sym in steps if sym not in HOST_NUMBERS))
         telling = sorted(names, key=lambda name: name in ("convert", "add", "sub", "mul", "neg", "copy"))[:3]
         return "_".join(name for name in names if name in telling) or "fill"
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import triton
 from triton.compiler import ASTSource, CompilationError
 
+from tracecomp.executors.fusion.loop_ir import Role
 from tracecomp.executors.triton.generator import ALIGNMENT, Launch
 
 _OPTIONS = {
@@ -41,17 +42,20 @@ def load(source: str) -> types.ModuleType:
     return module
 
 
+def options_of(launch: Launch) -> dict[str, Any]:
+    return _OPTIONS | {"num_warps": launch.warps, "debug": launch.has_checks}
+
+
 def compile_launch(launch: Launch, target: Any, misaligned: frozenset[int] = frozenset()) -> Binary:
     """`misaligned` lists the places of the pointers that are no multiple of ALIGNMENT."""
-    divisible = [place not in misaligned for place in range(len(launch.buffers))]
+    divisible = [b.role is not Role.NUMBER and n not in misaligned for n, b in enumerate(launch.buffers)]
     divisible += launch.divisible
     hints = {(place,): [["tt.divisibility", ALIGNMENT]] for place, holds in enumerate(divisible) if holds}
     source = ASTSource(getattr(load(launch.source), launch.name), launch.signature, {}, hints)
-    options = _OPTIONS | {"num_warps": launch.warps, "debug": launch.has_checks}
     start = time.time()
     for tries_left in (2, 1, 0):
         try:
-            kernel = triton.compile(source, target=target, options=options)
+            kernel = triton.compile(source, target=target, options=options_of(launch))
             break
         # In some releases of Python, `ast.parse` fails if another thread interrupts it. Triton may wrap that.
         except (SystemError, CompilationError):

@@ -7,7 +7,7 @@ from tracecomp.executors.triton.generator import Launch
 
 
 class Runner(NamedTuple):
-    run: Callable[..., None]  # takes a tensor for each of the launch's buffers
+    run: Callable[..., None]  # takes a tensor or a number for each of the launch's buffers
     built: bool = False
 
 

@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
+from tracecomp import torch_internals
 from tracecomp.executors.fusion import Fused, FusionFailed, LoopExecutor, Region
-from tracecomp.executors.fusion.loop_ir import Kernel, Limits, Role
+from tracecomp.executors.fusion.loop_ir import Buffer, Kernel, Limits, Role
 from tracecomp.executors.fusion.specialize import define_launcher, sizes_of
 from tracecomp.executors.triton.autotune import autotuned
 from tracecomp.executors.triton.device import Device, Runner
 from tracecomp.executors.triton.generator import Launch, generate
 from tracecomp.executors.triton.long_rows import cut_long_rows
+from tracecomp.executors.triton.multi_tensor import plan_batch
 from tracecomp.executors.triton.tiling import MAX_COLUMN, MAX_ROW, MAX_STRIDED_ROW, MULTIPROCESSORS, Tuning
 
 
@@ -23,7 +25,7 @@ class TritonExecutor(LoopExecutor):
     """With `autotune`, each region's first call times several launch shapes. None asks TRACECOMP_AUTOTUNE."""
 
     device_type = "cuda"
-    takes_symbolic_sizes = True
+    takes_symbolic_sizes = takes_numbers = shares_launches = True
     limits = Limits(
         min_rows=MULTIPROCESSORS,
         max_serial=MAX_ROW,
@@ -45,28 +47,37 @@ class TritonExecutor(LoopExecutor):
     def lower(self, region: Region) -> Kernel:
         return super().lower(cut_long_rows(region, self.limits))
 
-    def start_kernel(self, kernel: Kernel, region: Region) -> Callable[[], Fused]:
-        place = next(proxy.device for bsym in region.bound_symbols for proxy in (*bsym.inputs, *bsym.outputs))
+    def start(self, region: Region) -> Callable[[], Fused]:
+        if not region.parts:
+            return super().start(region)
+        kernel, launches = plan_batch(region, self.limits)
+        return self.start_launches(kernel, region, lambda _: launches)
 
+    def start_kernel(self, kernel: Kernel, region: Region) -> Callable[[], Fused]:
+        plan = functools.partial(generate, kernel, region.name, sizes_of(region))
+        return self.start_launches(kernel, region, plan)
+
+    def start_launches(
+        self, kernel: Kernel, region: Region, plan: Callable[[Tuning], Sequence[Launch]]
+    ) -> Callable[[], Fused]:
         def start(launches: Sequence[Launch]) -> Callable[[], Fused]:
             with _as_fusion_failure():
-                waits = [self.device(place).start(launch) for launch in launches]
+                waits = [self.device(region.device).start(launch) for launch in launches]
 
             def finish() -> Fused:
                 with _as_fusion_failure():
                     runners = [wait() for wait in waits]
-                fn = _launcher(kernel, region, place, launches, runners)
+                fn = _launcher(kernel, region, launches, runners)
                 source = "\n".join(launch.listing for launch in launches)
                 return Fused(fn, source, any(runner.built for runner in runners), exact_strides=True)
 
             return finish
 
-        plan = functools.partial(generate, kernel, region.name, sizes_of(region))
         wanted = os.environ.get("TRACECOMP_AUTOTUNE", "0") not in ("", "0")
         try:
             if wanted if self.autotune is None else self.autotune:
                 with _as_fusion_failure():
-                    device = self.device(place)
+                    device = self.device(region.device)
                 return autotuned(plan, start, device, kernel.written)
             return start(plan(Tuning()))
         except FusionFailed as failure:
@@ -94,28 +105,31 @@ def _as_fusion_failure() -> Iterator[None]:
 
 
 def _launcher(
-    kernel: Kernel,
-    region: Region,
-    device: torch.device,
-    launches: Sequence[Launch],
-    runners: Sequence[Runner],
+    kernel: Kernel, region: Region, launches: Sequence[Launch], runners: Sequence[Runner]
 ) -> Callable[..., Sequence[torch.Tensor]]:
+    inputs, device = [buffer.name for buffer in kernel.inputs], region.device
     layouts = {buffer: (proxy.shape, proxy.strides) for buffer, proxy in zip(kernel.outputs, region.outputs)}
     layouts |= {b: ((b.size,), (1,)) for each in launches for b in each.buffers if b.role is Role.TEMPORARY}
-    lines = [
-        f"{buffer.name} = empty_strided({shape}, {strides}, dtype={buffer.dtype}, device=device)"
-        for buffer, (shape, strides) in layouts.items()
-    ]
-    lines += [f"{each.name}({', '.join(buffer.name for buffer in each.buffers)})" for each in launches]
+    lines = []
+    for buffer, source in kernel.numbers.items():
+        number = f"{source.name}.item()" if isinstance(source, Buffer) else source
+        lines.append(f"{buffer.name} = {'float' if buffer.dtype.is_floating_point else 'int'}({number})")
+    lines += [f"{b.name} = empty({shape}, {strides}, {b.dtype})" for b, (shape, strides) in layouts.items()]
+    lines += [f"run{n}({', '.join(b.name for b in each.buffers)})" for n, each in enumerate(launches)]
     if kernel.written:
-        lines.append(f"increment_version([{', '.join(kernel.inputs[n].name for n in kernel.written)}])")
+        lines.append(f"increment_version([{', '.join(inputs[place] for place in kernel.written)}])")
     lines.append(f"return ({''.join(f'{buffer.name}, ' for buffer in kernel.outputs)})")
+    if device.type == "cuda":  # Both allocating and launching go to the current device.
+        lines = [f"before = exchange_device({device.index})", "try:", *(f"    {line}" for line in lines)]
+        lines += ["finally:", f"    if before != {device.index}:", "        restore_device(before)"]
     namespace = {
-        **{"torch": torch, "device": device, "empty_strided": torch.empty_strided},
+        **{"torch": torch, "exchange_device": torch_internals.exchange_cuda_device},
+        "restore_device": torch_internals.restore_cuda_device,
+        "empty": getattr(torch_internals, f"empty_strided_{device.type}"),
         "increment_version": torch.autograd.graph.increment_version,
-        **{launch.name: runner.run for launch, runner in zip(launches, runners)},
+        **{f"run{n}": runner.run for n, runner in enumerate(runners)},
     }
-    return define_launcher([buffer.name for buffer in kernel.inputs], lines, namespace, sizes_of(region))
+    return define_launcher(inputs, lines, namespace, sizes_of(region))
 
 
 triton_executor = TritonExecutor()

@@ -6,6 +6,7 @@ import math
 
 import torch
 
+from tracecomp.executors.fusion.loop_ir import Buffer, Role
 from tracecomp.ir.sizes import is_symbolic
 from tracecomp.ops.dtypes import HALVES
 
@@ -43,11 +44,18 @@ def type_name(dtype: torch.dtype) -> str:
     return f"tl.{_TYPES[dtype]}"
 
 
-def pointer_type(dtype: torch.dtype) -> str:
+def argument_type(buffer: Buffer) -> str:
     """As a kernel's signature spells it."""
-    return "*" + _TYPES[dtype].replace("bfloat", "bf").replace("float", "fp").replace("uint", "u").replace(
-        "int", "i"
-    )
+    if buffer.role is Role.NUMBER:
+        return "fp64" if buffer.dtype.is_floating_point else "i64"
+    floats = _TYPES[buffer.dtype].replace("bfloat", "bf").replace("float", "fp")
+    return "*" + floats.replace("uint", "u").replace("int", "i")
+
+
+def by_value(buffer: Buffer) -> str:
+    """The element of a NUMBER buffer."""
+    wide = torch.float64 if buffer.dtype.is_floating_point else torch.int64
+    return conversion(f"tl.full([], {buffer.name}, {type_name(wide)})", wide, buffer.dtype)
 
 
 def constant(number: float, dtype: torch.dtype, shape: str = "[]") -> str:

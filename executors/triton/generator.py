@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from collections import defaultdict
@@ -9,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tracecomp.executors.fusion.loop_ir import Buffer, Kernel, Role
-from tracecomp.executors.triton.expressions import pointer_type
+from tracecomp.executors.triton.expressions import argument_type
 from tracecomp.executors.triton.phases import PhaseWriter
 from tracecomp.executors.triton.rewrites import finish_reductions, forward_stores, recompute_temporaries
 from tracecomp.executors.triton.tiling import Tuning, choose_tiling, launch_warps
@@ -18,6 +19,7 @@ from tracecomp.ir.sizes import Sizes, evaluator, naming, typical
 ALIGNMENT = 16  # bytes: what a 128-bit load needs
 _MAX_PHASES_PER_LAUNCH = 8
 _FEW_PROGRAMS = 128  # So small a phase runs as well with another's number of warps.
+_ANNOTATIONS = {"fp64": ": tl.float64", "i64": ": tl.int64"}
 _HEADER = """import triton
 import triton.language as tl
 from triton.language.extra import libdevice
@@ -28,18 +30,33 @@ from tracecomp.executors.triton import functions as fn
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """`source` defines the kernel `name`, which takes a pointer for each of `buffers` and then sizes."""
+    """`source` defines the kernel `name`. It takes `buffers`, as pointers or by value, and then `sizes`."""
 
     name: str
-    source: str
+    helpers: str  # the functions that `body` calls
+    body: Sequence[str]  # reads the variable `program`
     buffers: Sequence[Buffer]
+    sizes: Mapping[str, int]
     signature: dict[str, str]
     divisible: Sequence[bool]  # whether each size is a multiple of ALIGNMENT
-    numbers: Callable[[], Sequence[int]]  # the number of programs and then the sizes, in the running call
     programs: int
     warps: int
     has_checks: bool
-    phases: Sequence[PhaseWriter]
+    phases: Sequence[PhaseWriter]  # none in a batch
+
+    @functools.cached_property
+    def numbers(self) -> Callable[[], Sequence[int]]:
+        """Gives the number of programs and then the sizes, in the running call."""
+        return evaluator((self.programs, *self.sizes.values()))
+
+    @functools.cached_property
+    def source(self) -> str:
+        parameters = [name + _ANNOTATIONS.get(kind, "") for name, kind in self.signature.items()]
+        return (
+            _HEADER
+            + self.helpers
+            + function(self.name, parameters, ["program = tl.program_id(0)", *self.body])
+        )
 
     @property
     def listing(self) -> str:
@@ -90,7 +107,7 @@ def _fits(writer: PhaseWriter, group: Sequence[PhaseWriter]) -> bool:
     return len(group) < _MAX_PHASES_PER_LAUNCH and (ours.warps == largest.warps or can_adapt)
 
 
-def _function(name: str, parameters: Sequence[str], body: Sequence[str]) -> str:
+def function(name: str, parameters: Sequence[str], body: Sequence[str]) -> str:
     return "\n    ".join([f"\n\n@triton.jit\ndef {name}({', '.join(parameters)}):", *body]) + "\n"
 
 
@@ -104,23 +121,19 @@ def _launch(name: str, writers: Sequence[PhaseWriter], names: Mapping[int, str])
     buffers = sorted({buffer for writer in writers for buffer in writer.buffers}, key=lambda each: each.name)
     sizes = {size: value for writer in writers for size, value in writer.sizes.items()}
     starts = list(itertools.accumulate((writer.tiling.programs for writer in writers), initial=0))
-    source, body = _HEADER, ["program = tl.program_id(0)"]
-    if len(writers) == 1:
-        body += writers[0].lines
+    helpers, body = "", list(writers[0].lines if len(writers) == 1 else ())
     for writer, start, end in zip(writers, starts, starts[1:]) if len(writers) > 1 else ():
         parameters = [*(buffer.name for buffer in writer.buffers), *writer.sizes]
         parameters += _sizes_in(writer.lines, names)
-        source += _function(f"phase{writer.number}", ["program", *parameters], writer.lines)
+        helpers += function(f"phase{writer.number}", ["program", *parameters], writer.lines)
         arguments = ", ".join([f"program - {start}" if start else "program", *parameters])
         body += [f"{'elif' if start else 'if'} program < {end}:", f"    phase{writer.number}({arguments})"]
     sizes |= _sizes_in(body, names)
-    source += _function(name, [*(buffer.name for buffer in buffers), *sizes], body)
     warps = launch_warps([writer.tiling for writer in writers])
     has_checks = any(writer.has_checks for writer in writers)
-    signature = {buffer.name: pointer_type(buffer.dtype) for buffer in buffers}
+    signature = {buffer.name: argument_type(buffer) for buffer in buffers}
     signature |= {name: "i32" if -(2**31) <= size < 2**31 else "i64" for name, size in sizes.items()}
     divisible = [size % ALIGNMENT == 0 for size in sizes.values()]
-    numbers = evaluator((starts[-1], *sizes.values()))
     return Launch(
-        name, source, buffers, signature, divisible, numbers, starts[-1], warps, has_checks, writers
+        name, helpers, body, buffers, sizes, signature, divisible, starts[-1], warps, has_checks, writers
     )

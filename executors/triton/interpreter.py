@@ -64,14 +64,14 @@ class InterpretingExecutor(TritonExecutor):
         return self.interpreter
 
 
-def interpret(launch: Launch, *tensors: torch.Tensor) -> None:
+def interpret(launch: Launch, *arguments: Any) -> None:
     module = build.load(launch.source)
     vars(module)["core"] = tl.core  # The interpreter patches the language modules that a kernel can see.
     kernel = interpreter.InterpretedFunction(getattr(module, launch.name).fn)
     failures: list[str] = []
     programs, *sizes = launch.numbers()
     with _PATCHING, _gaps_filled(failures), np.errstate(all="ignore"):
-        kernel[(programs,)](*[_Pointer(tensor) for tensor in tensors], *sizes)
+        kernel[(programs,)](*[_Pointer(x) if isinstance(x, torch.Tensor) else x for x in arguments], *sizes)
     if failures:
         raise DeviceAssertionFailed(failures[0])
 

@@ -22,7 +22,7 @@ from tracecomp.executors.torch_executor import through_torch
 from tracecomp.executors.triton import build
 from tracecomp.executors.triton.device import Device, Runner
 from tracecomp.executors.triton.executor import TritonExecutor
-from tracecomp.executors.triton.generator import Launch, generate
+from tracecomp.executors.triton.generator import Launch
 from tracecomp.executors.triton.phases import PhaseWriter
 from tracecomp.executors.triton.tiling import Tuning
 from tracecomp.ir import Trace
@@ -36,7 +36,7 @@ class PlanningExecutor(TritonExecutor):
     """Lists the launches that CPU tensors of any size would get, and lets torch compute the results."""
 
     device_type = "cpu"
-    takes_symbolic_sizes = False
+    takes_symbolic_sizes = takes_numbers = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -49,8 +49,10 @@ class PlanningExecutor(TritonExecutor):
         self._trace = trace
         return super().claim(trace, log)
 
-    def start_kernel(self, kernel: Kernel, region: Region) -> Callable[[], Fused]:
-        launches = generate(kernel, region.name, None, Tuning())
+    def start_launches(
+        self, kernel: Kernel, region: Region, plan: Callable[[Tuning], Sequence[Launch]]
+    ) -> Callable[[], Fused]:
+        launches = plan(Tuning())
         compute = through_torch(region.inputs, region.bound_symbols, tuple(region.outputs), self._trace)
 
         def run(*inputs: Tensor) -> Sequence[Tensor]:
@@ -82,6 +84,8 @@ class Recorded(Device):
 
 def bytes_moved(launch: Launch) -> int:
     """Each phase is taken to fetch an element once, and to find it in a cache if it needs it again."""
+    if not launch.phases:  # A batch streams through its buffers. One that it also writes counts once.
+        return sum(buffer.size * buffer.dtype.itemsize for buffer in set(launch.buffers))
     total = 0
     for phase in launch.phases:
         for accesses in (phase.loaded.values(), phase.stored):

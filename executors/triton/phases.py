@@ -25,7 +25,7 @@ from tracecomp.executors.fusion.loop_ir import (
 )
 from tracecomp.executors.fusion.nests import COMBINERS
 from tracecomp.executors.fusion.schedule import Access
-from tracecomp.executors.triton.expressions import constant, conversion, identity, operation
+from tracecomp.executors.triton.expressions import by_value, constant, conversion, identity, operation
 from tracecomp.executors.triton.rewrites import SUM_EXP, Partial, online_softmax
 from tracecomp.executors.triton.tiling import Tiling
 from tracecomp.ir.sizes import is_symbolic
@@ -164,6 +164,8 @@ class PhaseWriter:
 
     def _load(self, buffer: Buffer, value: Value) -> str:
         pointer, mask = self._pointer(buffer, self._offset(value.index)), self._mask(value.index.axes)
+        if buffer.role is Role.NUMBER:
+            return by_value(buffer)
         lanes = self._dims[-1] if self._dims else None
         is_row = len(self.phase.sweeps) > 1 and lanes in self.phase.rows
         if lanes and not is_row and value.index.stride(lanes) == 1 and not value.axes >= {*self._dims}:
