@@ -1,11 +1,8 @@
 """The state that torch itself keeps: its modes and its generators."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import torch
-
-from tracecomp import torch_internals
 
 _DEVICES = ("cpu", "cuda")
 
@@ -14,26 +11,11 @@ def autocast_state() -> tuple[torch.dtype | None, ...]:
     return tuple(torch.get_autocast_dtype(d) if torch.is_autocast_enabled(d) else None for d in _DEVICES)
 
 
-class TorchModes(NamedTuple):
-    """What a function can switch with a plain call, and forget to switch back."""
-
-    grad: bool
-    autocast: tuple[torch.dtype | None, ...]
-    attention: tuple[bool, ...]
-
-    @staticmethod
-    def current() -> "TorchModes":
-        return TorchModes(torch.is_grad_enabled(), autocast_state(), torch_internals.attention_backends())
-
-    def restore(self) -> None:
-        if self == TorchModes.current():
-            return
-        torch.set_grad_enabled(self.grad)
-        torch_internals.set_attention_backends(self.attention)
-        for device, dtype in zip(_DEVICES, self.autocast):
-            torch.set_autocast_enabled(device, dtype is not None)
-            if dtype is not None:
-                torch.set_autocast_dtype(device, dtype)
+def set_autocast_state(state: tuple[torch.dtype | None, ...]) -> None:
+    for device, dtype in zip(_DEVICES, state):
+        torch.set_autocast_enabled(device, dtype is not None)
+        if dtype is not None:
+            torch.set_autocast_dtype(device, dtype)
 
 
 class RandomState:

@@ -17,7 +17,7 @@ from tracecomp.ir.printer import as_written
 from tracecomp.ir.sizes import Sizes
 from tracecomp.tracer.dynamic import SizeHistory, Variables
 from tracecomp.tracer.errors import FilledCache, NeedsAutograd, Raised, Unsupported, Untraceable
-from tracecomp.tracer.modes import RandomState, TorchModes
+from tracecomp.tracer.modes import RandomState
 from tracecomp.tracer.recording.autograd_parts import AutogradParts
 from tracecomp.tracer.recording.commit import commit
 from tracecomp.tracer.recording.memory import Input
@@ -26,8 +26,9 @@ from tracecomp.tracer.recording.operators import BORROWED
 from tracecomp.tracer.recording.overlap import InputsOverlap, Span
 from tracecomp.tracer.recording.recorder import Recorder, group_calls
 from tracecomp.tracer.recording.tensors import TensorTable
+from tracecomp.tracer.watching import reflection  # noqa: F401  It adds rows to the table.
 from tracecomp.tracer.watching.epilogue import Epilogue
-from tracecomp.tracer.watching.prologue import finish_prologue
+from tracecomp.tracer.watching.prologue import add_size_guards, finish_prologue
 from tracecomp.tracer.watching.snapshot import Snapshot
 from tracecomp.tracer.watching.watcher import Watcher
 
@@ -50,9 +51,8 @@ class Recording:
     generators: list[torch.Generator]
     logged: bool  # the rehearsal wrote to a log, so this call may use the trace but no later one may
     sizes: Sizes
-    not_whole: list[
-        tuple[BoundSymbol, str]
-    ]  # calls that were wanted as one bound symbol, and why they are not
+    not_whole: list[tuple[BoundSymbol, str]]  # calls that were wanted as one bound symbol, and why not
+    seen: dict[str, Any]  # the atoms that guards expect, by the paths that the prologue returns
 
 
 def is_recording() -> bool:
@@ -121,10 +121,9 @@ class _Rehearsal:
     ) -> Recording:
         with self._leaving_no_mark():
             args, kwargs = self.snapshot.add_arguments(args, kwargs)
-            self.snapshot.add_root(fn, "self" if hasattr(fn, "__self__") else "function")
+            fn = self.snapshot.add_root(fn, "self" if hasattr(fn, "__self__") else "function")
             epilogue = Epilogue(self.snapshot, self.tensors.original)
             result = self._call(fn, args, kwargs)
-            self.snapshot.check_caches()
             epilogue_trace = epilogue.write(result, self.recorder.edits.finish())
             if on_result is not None:
                 on_result(self.snapshot, self.tensors, result, epilogue.tensors)
@@ -151,11 +150,12 @@ class _Rehearsal:
                 self.watcher.logged,
                 self.sizes,
                 self.modules.refused,
+                self.snapshot.seen,
             )
 
     @contextlib.contextmanager
     def _leaving_no_mark(self) -> Iterator[None]:
-        modes, random_state = TorchModes.current(), RandomState()
+        random_state = RandomState()
         torch.clear_autocast_cache()  # A cached cast would hide the weight that it came from.
         try:
             yield
@@ -165,7 +165,9 @@ class _Rehearsal:
             if isinstance(failure, Unsupported) or not (
                 by_data or isinstance(failure, (Raised, NeedsAutograd))
             ):
-                failure.prologue = finish_prologue(self.snapshot, [], (), set(), ())
+                inputs, settings = self.tensors.all_inputs(), self.watcher.settings_read
+                prologue = finish_prologue(self.snapshot, inputs, (), None, settings)
+                failure.prologue = add_size_guards(prologue, self.sizes)
             raise
         finally:
             self.tensors.restore()
@@ -174,7 +176,7 @@ class _Rehearsal:
                 random_state.restore()
             for generator, state in self.recorder.operators.generators.items():
                 generator.set_state(state)
-            modes.restore()
+            self.watcher.switch_back()
             torch.clear_autocast_cache()
             self.watcher.interceptors, self.watcher.failure = {}, None
             self.recorder.edits.release()
@@ -182,7 +184,7 @@ class _Rehearsal:
             self.tensors.release()
 
     def _call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        modes, result = TorchModes.current(), None
+        result = None
         _thread.recording = self.sizes.recording = True
         self.sizes.where = lambda: str(self.watcher.user_line() or self.builder.source)
         try:
@@ -208,10 +210,14 @@ class _Rehearsal:
             self.sizes.where = _line_being_compiled
         if self.watcher.failure is not None:
             raise self.watcher.failure
+        if self.watcher.filled_cache:
+            raise FilledCache(
+                f"it puts a new tensor into the cache of {self.watcher.filled_cache} on every call"
+            )
         self.recorder.collectives.finish()
         if self.snapshot.variables.exact_types_matter and self.sizes.variables:
             raise Untraceable("it tests whether a type is exactly int or float")
-        if TorchModes.current() != modes or self.builder.scope is not None:
+        if self.watcher.left_switched() or self.builder.scope is not None:
             raise Untraceable("it leaves one of torch's modes changed", "Use a `with` block")
         return result
 

@@ -9,11 +9,9 @@ from types import CodeType
 
 _GLOBAL_ACCESS = {dis.opmap[name] for name in ("STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")}
 _LOAD_GLOBAL, _IMPORT_NAME = dis.opmap["LOAD_GLOBAL"], dis.opmap["IMPORT_NAME"]
-_BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
-_SIMPLE_LOADS = ("LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
 _LOADS_BY_NAME = ("LOAD_ATTR", "LOAD_DEREF", "LOAD_GLOBAL")
 _NAMED_ACCESS = {*dis.hasname, *dis.hasfree} - {dis.opmap.get(name) for name in ("LOAD_CLOSURE", "MAKE_CELL")}
-_MATCH_CLASS = dis.opmap["MATCH_CLASS"]
+_MATCH_CLASS, _IS, _LOAD_CONST = (dis.opmap[name] for name in ("MATCH_CLASS", "IS_OP", "LOAD_CONST"))
 _FORMAT_FIELD = re.compile(r"\{\w*\.([\w.]+)")
 
 
@@ -26,23 +24,29 @@ class CodeFacts:
     reflects: bool = False  # takes an object's attributes as a whole
     follows_paths: bool = False  # may do so to any depth
     tests_exact_type: bool = False  # as in `type(x) is int`, which a symbolic number cannot pass
+    looks_up_modules: bool = False  # may read `sys.modules`
+    texts: Sequence[str] = ()  # its string constants
+    compares_identity: bool = False  # has an `is` whose right side is no constant
 
 
 def facts_about(code: CodeType) -> CodeFacts:
     used_globals: dict[str, None] = {}
-    imports, raw, extension = [], code.co_code, 0
-    follows_paths = "attrgetter" in code.co_names
+    imports, raw, extension, previous, compares = [], code.co_code, 0, 0, False
+    follows_paths = not {"attrgetter", "methodcaller"}.isdisjoint(code.co_names)
     for opcode, low in zip(raw[::2], raw[1::2]):  # Many times faster than `dis`.
         argument = extension | low
         extension = argument << 8 if opcode == dis.EXTENDED_ARG else 0
         if opcode == _LOAD_GLOBAL:
-            used_globals[name := code.co_names[argument >> 1]] = None
-            follows_paths |= name == "getattr" and not argument & 1  # It is passed on, not called.
+            used_globals[code.co_names[argument >> 1]] = None
         elif opcode in _GLOBAL_ACCESS:
             used_globals[code.co_names[argument]] = None
         elif opcode == _IMPORT_NAME:
             imports.append(code.co_names[argument])
-    strings = _names_in_strings(code)
+        compares |= opcode == _IS and previous != _LOAD_CONST
+        previous = opcode
+    constants = [part for c in code.co_consts for part in (c if type(c) in (tuple, frozenset) else (c,))]
+    texts = [text for text in constants if type(text) is str]
+    strings = _names_in_strings(texts)
     reflects = (
         follows_paths
         or _MATCH_CLASS in raw[::2]
@@ -50,9 +54,30 @@ def facts_about(code: CodeType) -> CodeFacts:
     )
     consumed = [*_consumed_names(code), *strings]
     exact = "type" in used_globals and not {"int", "float"}.isdisjoint(used_globals) and _compares_types(code)
+    attributes, looks_up = [*code.co_names, *strings, *_writers_taken(code)], "modules" in code.co_names
     return CodeFacts(
-        list(used_globals), imports, [*code.co_names, *strings], consumed, reflects, follows_paths, exact
+        list(used_globals),
+        imports,
+        attributes,
+        consumed,
+        reflects,
+        follows_paths,
+        exact,
+        looks_up,
+        texts,
+        compares,
     )
+
+
+def as_value(name: str) -> str:
+    """Counts among the attributes of code that takes this method without calling it at once."""
+    return f"{name} as a value"
+
+
+def _writers_taken(code: CodeType) -> list[str]:
+    if {"write", "writelines"}.isdisjoint(code.co_names):
+        return []
+    return [as_value(s.argval) for s in _steps(code) if s.opname == "LOAD_ATTR" and not _loads_method(s)]
 
 
 def _compares_types(code: CodeType) -> bool:
@@ -65,9 +90,7 @@ def _compares_types(code: CodeType) -> bool:
     return False
 
 
-def _names_in_strings(code: CodeType) -> list[str]:
-    constants = [part for c in code.co_consts for part in (c if type(c) in (tuple, frozenset) else (c,))]
-    texts = [text for text in constants if type(text) is str]
+def _names_in_strings(texts: list[str]) -> list[str]:
     paths = [text for text in texts if " " not in text]
     paths += [field for text in texts for field in _FORMAT_FIELD.findall(text)]
     return [name for path in paths for name in path.split(".")]
@@ -89,26 +112,9 @@ def _consumed_names(code: CodeType) -> Sequence[str]:
 
 
 def _loads_append(step: dis.Instruction) -> bool:
-    """As a method that is called at once. From Python 3.12, LOAD_ATTR has a flag for that."""
-    is_method = step.opname == "LOAD_METHOD" or (step.opname == "LOAD_ATTR" and "self" in step.argrepr)
-    return is_method and step.argval == "append"
+    return _loads_method(step) and step.argval == "append"
 
 
-def computes_attribute_names(code: CodeType) -> bool:
-    """False if each getattr in `code` takes its name straight from a constant or a variable."""
-    steps = _steps(code)
-    calls = [at for at, step in enumerate(steps) if step.opname == "LOAD_GLOBAL" and step.argval in _BY_NAME]
-    return not calls or not all(_has_plain_name(steps[at + 1 :]) for at in calls)
-
-
-def _has_plain_name(steps: list[dis.Instruction]) -> bool:
-    """`steps` start with the arguments of a getattr."""
-    name, *rest = itertools.dropwhile(lambda step: step.opname == "LOAD_ATTR", steps[1:])
-    if name.opname not in _SIMPLE_LOADS:
-        return False
-    above = 0  # values on the stack, above the name
-    for step in rest:
-        above += dis.stack_effect(step.opcode, step.arg, jump=False)
-        if above <= 0:  # Either the getattr itself, or something that makes another name out of this one.
-            return above < 0 and step.opname in ("PRECALL", "CALL")
-    return False
+def _loads_method(step: dis.Instruction) -> bool:
+    """One that is called at once. From Python 3.12, LOAD_ATTR has a flag for that."""
+    return step.opname == "LOAD_METHOD" or (step.opname == "LOAD_ATTR" and "|self" in step.argrepr)

@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Size, Tensor
 
 from tracecomp.ir import Trace
@@ -16,6 +17,7 @@ from tracecomp.tracer.watching import kinds, objects
 from tracecomp.tracer.watching.objects import MISSING, DictFields
 from tracecomp.tracer.watching.snapshot import Snapshot
 from tracecomp.tracer.watching.source import Source
+from tracecomp.tracer.watching.substitutes import Substitute, original_of
 
 
 class Replay(NamedTuple):
@@ -123,6 +125,8 @@ class Epilogue:
             self.source.statements.append(f"{self.source.constant(fields)}({owner}).set({key}, {item})")
 
     def _value(self, value: Any) -> str:
+        if type(value) is Substitute:
+            return self.source.constant(original_of(value))
         if isinstance(value, Tensor):
             value = self.original(value)
         if is_symbolic(value):
@@ -162,7 +166,7 @@ class Epilogue:
             made = self._function(value)
         elif kind is tuple:
             return self.source.assign(self._items(value))
-        elif kind is Size or kind.__module__ == "torch.return_types":
+        elif kind is Size or kind in torch.return_types.all_return_types:
             return self.source.assign(f"{constant(kind)}({self._items(value)})")
         elif kind is types.MethodType:
             return self.source.assign(f"{constant(kind)}{self._items((value.__func__, value.__self__))}")
@@ -191,11 +195,6 @@ class Epilogue:
             return f"{constant(kind)}()"
         if base in (tuple, frozenset):
             return f"{base.__name__}.__new__({constant(kind)}, {self._items(base.__iter__(value))})"
-        if kind is types.CellType:
-            return f"{constant(kind)}()"
-        if kind is types.FunctionType:  # Such as a hook that a model installs on its first call.
-            code, cells = constant(value.__code__), self._items(value.__closure__ or ())
-            return f"{constant(kind)}({code}, {constant(value.__globals__)}, closure={cells})"
         if kind is collections.deque:
             return f"{constant(kind)}(maxlen={value.maxlen})"
         if kind is collections.defaultdict:

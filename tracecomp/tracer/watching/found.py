@@ -19,6 +19,7 @@ class Found:
     is_argument: bool
     key: Any = None  # the name under which it was found
     items: tuple[Any, ...] | None = None  # a mutable container's, as they were
+    shown: tuple[Any, ...] | None = None  # `items`, if some of them have substitutes in the rehearsal
     stores: list["Namespace"] = field(default_factory=list)
     later_guards: list[str] = field(default_factory=list)
     is_unread: bool = False  # a list or deque that code has only appended to, so its items are not guarded
@@ -43,14 +44,21 @@ class Namespace:
     before: dict[Any, Any]
     complete: bool = False  # `before` has every key, and not only those that code mentioned
     read: set[Any] = field(default_factory=set)
+    substitutes: dict[Any, Any] = field(default_factory=dict)  # what the rehearsal sees in place of `before`
 
     def changes(self) -> dict[Any, Any]:
-        keys: Iterable[Any] = self.before
+        """What the call has stored. Any store is a change to a substitute, and else a guard makes it none."""
+        shown = self.before | self.substitutes if self.substitutes else self.before
+        keys: Iterable[Any] = shown
         if self.complete:
             owner = self.fields.owner
             now = owner if isinstance(owner, dict) else vars(owner)
-            if same(tuple(now.values()), tuple(self.before.values())) and list(now) == list(self.before):
+            if same(tuple(now.values()), tuple(shown.values())) and list(now) == list(shown):
                 return {}
-            keys = {**self.before, **now}
+            keys = {**shown, **now}
         after = {key: self.fields.get(key) for key in keys}
-        return {key: value for key, value in after.items() if not same(value, self.before.get(key, MISSING))}
+        return {key: value for key, value in after.items() if not same(value, shown.get(key, MISSING))}
+
+    def restore(self) -> None:
+        for key in self.changes() | self.substitutes:
+            self.fields.set(key, self.before.get(key, MISSING))

@@ -2,8 +2,7 @@
 
 import enum
 import functools
-import gc
-import logging
+import io
 import sys
 import types
 import weakref
@@ -11,6 +10,8 @@ from typing import Any
 
 import torch
 
+from tracecomp.tracer.knowledge import Call, Code, Instances, Origin, known, origins
+from tracecomp.tracer.knowledge.of_python import LRU_CACHE
 from tracecomp.tracer.watching import objects
 from tracecomp.tracer.watching.objects import MISSING
 
@@ -22,15 +23,32 @@ PARTS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     slice: ("start", "stop", "step"),
 }
-FIXED_PACKAGES = ("tracecomp.", "torch._ops", "torch._library", "torch.backends", "typing", "re.", "abc")
-LRU_CACHE = type(functools.cache(len))
+VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
 MODULE_TABLES = {name for name, value in vars(torch.nn.Module()).items() if isinstance(value, (dict, set))}
 _BOOKKEEPING = {name for name in vars(torch.nn.Module()) if "hook" in name or "persistent" in name}
+_METHODS = (types.MethodDescriptorType, types.ClassMethodDescriptorType)
+_SLOTS = (types.WrapperDescriptorType, types.MethodWrapperType)
 
 
-def is_library(module: Any) -> bool:
-    package = str(module).partition(".")[0]
-    return package in ("torch", "tracecomp", "numpy") or package in sys.stdlib_module_names
+def is_library(namespace: dict[str, Any]) -> bool:
+    """Whether these are the globals of a module that the table knows."""
+    return origins.origin_of_namespace(namespace) is not Origin.USER
+
+
+def is_plumbing(cls: type) -> bool:
+    return cls is torch.Tensor or origins.trust_in(origins.home_of(cls)) >= Code.PLUMBING
+
+
+def has_fixed_members(cls: type) -> bool:
+    """Torch's other classes do keep switches, such as whether distributions check their arguments."""
+    watched = origins.origin_of_class(cls) in (Origin.USER, Origin.TORCH)
+    return not watched or origins.is_written_in_c(cls) or is_plumbing(cls)
+
+
+def is_patch(member: Any) -> bool:
+    """Whether the program, or a library that the table does not hold, has put it into another's class."""
+    function = member.__wrapped__ if type(member) is LRU_CACHE else member
+    return type(function) is types.FunctionType and not is_library(function.__globals__)
 
 
 def is_read_only_by_name(owner: Any, key: Any, value: Any) -> bool:
@@ -45,9 +63,8 @@ def is_read_only_by_name(owner: Any, key: Any, value: Any) -> bool:
 
 def is_wrapper(value: Any) -> bool:
     """One of our jitted functions: inside a rehearsal it only calls what it wraps."""
-    return type(value).__module__.startswith("tracecomp.") and "__wrapped__" in (
-        objects.instance_dict(value) or ()
-    )
+    wraps = "__wrapped__" in (objects.instance_dict(value) or ())
+    return wraps and origins.origin_of_class(type(value)) is Origin.OURS
 
 
 def has_structure(value: Any) -> bool:
@@ -59,38 +76,64 @@ def has_structure(value: Any) -> bool:
         objects.is_numpy(value, "ndarray") and not value.dtype.hasobject
     ):
         return True
-    fixed = (
-        kind is object
-        or value is MISSING
-        or value is sys.modules
-        or issubclass(kind, (enum.Enum, logging.Logger))
-    )
-    return (
-        not fixed
-        and objects.is_plain(kind)
-        and not kind.__module__.startswith(FIXED_PACKAGES)
-        and (not objects.is_immutable_type(kind) or objects.native_base(kind) is not object)
-    )
+    fixed = kind is object or value is MISSING or value is sys.modules or issubclass(kind, enum.Enum)
+    if fixed or not objects.is_plain(kind):
+        return False
+    if objects.is_immutable_type(kind):
+        return objects.native_base(kind) is not object
+    return origins.about_instances(kind) is not Instances.FIXED
+
+
+def is_foreign(cls: type) -> bool:
+    """Whether it is, or extends, a class of a compiled extension that the table does not hold."""
+    written_in_c = filter(origins.is_written_in_c, cls.__mro__[:-1])
+    return any(origins.origin_of_class(base) is Origin.USER for base in written_in_c)
 
 
 def hides_changes(value: Any) -> bool:
-    """Iterators, buffers and numpy's generators change with no call that the watcher could see."""
-    if value is sys.modules:
+    """Iterators, buffers and the objects of extensions change with no call that the watcher could see."""
+    kind = type(value)
+    if about := origins.about_instances(kind):
+        return about is Instances.HIDDEN
+    return is_foreign(kind) or hasattr(kind, "__next__") or hasattr(kind, "__setitem__")
+
+
+def is_output(value: Any) -> bool:
+    """A file that is there to be printed to."""
+    if value is sys.stdout or value is sys.stderr or type(value) is io.StringIO:
+        return True
+    return type(value) is io.TextIOWrapper and (value.closed or not value.readable())
+
+
+def is_unknown_callable(value: Any) -> bool:
+    """Whether it is written in C, and the table does not hold it. Most such give no event when called."""
+    kind = type(value)
+    if kind is types.MethodType:
+        return is_unknown_callable(value.__func__)
+    if kind is types.FunctionType or issubclass(kind, type) or not callable(value):
         return False
-    owner = getattr(value, "__self__", value) if callable(value) else value
-    random = type(owner).__module__.startswith("numpy.random")
-    return random or hasattr(type(owner), "__next__") or hasattr(type(value), "__setitem__")
+    if kind in _SLOTS:
+        return is_foreign(value.__objclass__) or value.__name__ == "__next__"
+    if kind is types.BuiltinFunctionType or kind in _METHODS:
+        return known(Call, value) is None and _origin_of_builtin(value) is not Origin.TORCH
+    call = next(vars(base)["__call__"] for base in kind.__mro__ if "__call__" in vars(base))
+    return type(call) is types.WrapperDescriptorType and origins.about_instances(kind) in (
+        None,
+        Instances.HIDDEN,
+    )
 
 
-def cached_tensors(cache: Any) -> list[torch.Tensor]:
-    """The tensors among an `lru_cache`'s entries, which only the collector's view of it shows."""
-    found, pending = [], [part for part in gc.get_referents(cache) if part is not vars(cache)]
-    seen = set(map(id, pending))
-    for part in pending:
-        if isinstance(part, torch.Tensor):
-            found.append(part)
-        elif isinstance(part, (tuple, list, dict)):
-            inner = [item for item in gc.get_referents(part) if id(item) not in seen]
-            seen.update(map(id, inner))
-            pending += inner
-    return found
+def _origin_of_builtin(fn: Any) -> Origin:
+    if type(fn) in _METHODS:
+        return origins.origin_of_class(fn.__objclass__)
+    return origins.origin_of_namespace(getattr(sys.modules.get(fn.__module__), "__dict__", {}))
+
+
+def name_of(fn: Any) -> str:
+    """For messages."""
+    owner, name = getattr(fn, "__self__", None), getattr(fn, "__name__", None) or getattr(fn, "name", None)
+    if isinstance(owner, types.ModuleType) and owner.__name__ != "builtins":
+        return f"{owner.__name__.lstrip('_')}.{name}"
+    if type(fn) not in (types.BuiltinFunctionType, types.MethodType, *_METHODS, *_SLOTS):
+        return f"{name or 'a function'} (a {type(fn).__name__})"
+    return f"{fn.__module__}.{name}" if "pybind11" in fn.__qualname__ else fn.__qualname__

@@ -3,6 +3,7 @@
 import collections
 import contextvars
 import functools
+import itertools
 import operator
 import sys
 import threading
@@ -11,12 +12,15 @@ from typing import Any
 
 import torch
 
+from tracecomp.tracer.knowledge import origins
+
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "<missing>"})()
 
 _ATOMS = {
     *(type(None), type(Ellipsis), type(NotImplemented), bool, int, float, complex, str, bytes, range),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size),
 }
+_CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
 _PLAIN_BASES = {object, types.SimpleNamespace, threading.local, dict, list, tuple, set, frozenset}
 _PLAIN_BASES |= {collections.deque, collections.defaultdict, functools.partial}
 
@@ -51,16 +55,21 @@ def same(left: Any, right: Any) -> bool:
     return is_atom(right) and repr(left) == repr(right)
 
 
+def is_bare_tuple(value: Any) -> bool:
+    """A tuple, a named tuple or a shape: it has nothing but its items, so one can be made from others."""
+    kind = type(value)
+    if kind is tuple or kind is torch.Size:
+        return True
+    return issubclass(kind, tuple) and native_base(kind) is tuple and instance_dict(value) is None
+
+
 def is_immutable_type(cls: type) -> bool:
     return bool(cls.__flags__ & 1 << 8)  # Py_TPFLAGS_IMMUTABLETYPE
 
 
 def is_importable(value: Any) -> bool:
     """Whether its name leads to this class or function, which then was not made by the call."""
-    holder: Any = sys.modules.get(value.__module__)
-    for name in value.__qualname__.split("."):
-        holder = getattr(holder, "__dict__", {}).get(name)
-    return holder is value or (isinstance(value, type) and is_immutable_type(value))
+    return origins.is_importable(value) or (isinstance(value, type) and is_immutable_type(value))
 
 
 def native_base(cls: type) -> type:
@@ -86,6 +95,17 @@ def slots_of(cls: type) -> dict[str, Any]:
         return {"cell_contents": vars(cls)["cell_contents"]}
     owners = (k for k in reversed(cls.__mro__) if "__slots__" in vars(k))
     return {n: d for k in owners for n, d in vars(k).items() if type(d) is types.MemberDescriptorType}
+
+
+def getters_of(cls: type) -> dict[str, Any]:
+    """The public attributes that C code computes for its instances."""
+    kinds = (types.GetSetDescriptorType, types.MemberDescriptorType)
+    members = (
+        (name, member)
+        for base in filter(origins.is_written_in_c, cls.__mro__)
+        for name, member in vars(base).items()
+    )
+    return {name: member for name, member in members if type(member) in kinds and not name.startswith("_")}
 
 
 class Fields:
@@ -154,25 +174,39 @@ class ContextFields(Fields):
 
 def container_base(cls: type) -> Any:
     """The built-in mutable container that `cls` is or extends, or None."""
-    return next(
-        (k for k in (collections.OrderedDict, dict, list, set, collections.deque) if issubclass(cls, k)), None
-    )
+    return cls if cls in _CONTAINERS else next((base for base in _CONTAINERS if issubclass(cls, base)), None)
 
 
 def items_of(container: Any) -> tuple[Any, ...]:
     """A mutable container's items. For a dict, keys and values take turns."""
     base = container_base(type(container))
     if issubclass(base, dict):
-        return tuple(part for item in base.items(container) for part in item)
+        return tuple(itertools.chain.from_iterable(base.items(container)))
     return tuple(base.__iter__(container))
 
 
 def refill(container: Any, items: tuple[Any, ...]) -> None:
-    """The inverse of `items_of`."""
+    """The inverse of `items_of`. It edits no more than it must, since the caller may be iterating."""
     base = container_base(type(container))
-    base.clear(container)
     if issubclass(base, dict):
-        for key, value in zip(items[::2], items[1::2]):
+        keys, kept = items[::2], 0
+        for key in list(base.keys(container)):
+            if kept < len(keys) and same(key, keys[kept]):
+                kept += 1
+            else:
+                base.__delitem__(container, key)
+        for key, value in zip(keys, items[1::2]):
             base.__setitem__(container, key, value)
+    elif base is set:
+        wanted = {id(item) for item in items}
+        for item in [item for item in base.__iter__(container) if id(item) not in wanted]:
+            base.discard(container, item)
+        base.update(container, items)
+    elif base is list:
+        base.__setitem__(container, slice(None), items)
+    elif base.__len__(container) == len(items):
+        for place, item in enumerate(items):
+            base.__setitem__(container, place, item)
     else:
-        (base.update if base is set else base.extend)(container, items)
+        base.clear(container)
+        base.extend(container, items)

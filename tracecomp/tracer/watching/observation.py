@@ -13,6 +13,7 @@ from tracecomp.ir.sizes import hint, is_symbolic
 from tracecomp.tracer.watching import kinds, objects
 from tracecomp.tracer.watching.found import Found, Namespace
 from tracecomp.tracer.watching.objects import MISSING
+from tracecomp.tracer.watching.substitutes import original_of
 
 Parts = Iterable[tuple[str, Any]]
 
@@ -42,7 +43,7 @@ class Observation:
         while pending:
             path, value = pending.popleft()
             value = original(value) if isinstance(value, torch.Tensor) else value
-            value = hint(value) if is_symbolic(value) else value
+            value = hint(value) if is_symbolic(value) else original_of(value)
             if not isinstance(value, tuple) and (objects.is_atom(value) or value is MISSING):
                 table[path] = value
             elif id(value) in self._old and not isinstance(value, tuple):

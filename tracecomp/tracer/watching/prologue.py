@@ -20,10 +20,13 @@ def finish_prologue(
     snapshot: Snapshot,
     inputs: list[Input],
     fetched: Iterable[str],
-    written: set[Found],
+    written: set[Found] | None,
     settings: Iterable[Any],
 ) -> Trace:
-    """`prologue(args, kwargs)` gives (tensors, objects), or the name of the first thing that has changed."""
+    """`prologue(args, kwargs)` gives (tensors, objects), or the name of the first thing that has changed.
+
+    `written` is None if the rehearsal gave up: the prologue then only tells which calls would too.
+    """
     source = snapshot.source
     variables, last = snapshot.variables, ""
     if variables.expressions:
@@ -35,16 +38,17 @@ def finish_prologue(
         last = "sizes, "
     for found in inputs:
         _guard_tensor(snapshot, found)
-    _guard_distinct(snapshot, written)
+    _guard_distinct(snapshot, written or set())
     for getter in settings:
         try:
             value = getter()
         except (TypeError, RuntimeError):
             continue  # It takes arguments.
-        if objects.is_atom(value):
-            snapshot.guard(f"{source.constant(getter)}() != {source.constant(value)}", f"{getter.__name__}()")
+        if objects.is_atom(value) or type(value) is list:
+            failure = f"{source.constant(getter)}() != {source.constant(value)}"
+            snapshot.guard(failure, f"{getter.__name__}()", value)
     tensors = source.assign(f"({''.join(f'{found.node.expression}, ' for found in inputs)}{last})")
-    if any(found.write_modes for found in inputs) and len(inputs) > 1:
+    if written is not None and any(found.write_modes for found in inputs) and len(inputs) > 1:
         spans = [(_span(found), bool(found.write_modes)) for found in inputs]
         values = [found.node.value for found in inputs]
         if writes_overlap(values, map_symbolic(hint, spans)):
@@ -105,6 +109,10 @@ def _guard_tensor(snapshot: Snapshot, found: Input) -> None:
         checks["is_inference()"] = f"{name}.is_inference() is not {tensor.is_inference()}"
     if found.offset_matters:
         checks["storage_offset()"] = f"{name}.storage_offset() != {tensor.storage_offset()}"
+    snapshot.seen |= {f"{node.path}.shape": tuple(tensor.shape), f"{node.path}.stride()": tensor.stride()}
+    snapshot.seen |= {
+        f"{node.path}.{name}": getattr(tensor, name) for name in ("dtype", "device", "requires_grad")
+    }
     node.later_guards[:0] = [guard_line(failure, f"{node.path}.{what}") for what, failure in checks.items()]
 
 
@@ -129,7 +137,9 @@ def _guard_distinct(snapshot: Snapshot, written: set[Found]) -> None:
         if has_identity and not (by_identity or common or node.expression == "kwargs"):
             groups[kind].append(node)
     for kind, nodes in groups.items():
-        if len(nodes) > 1 and any(node.is_argument or node in written for node in nodes):
+        if not any(node.is_argument or node in written for node in nodes):
+            nodes = [node for node in nodes if node in snapshot.compared or node.key in snapshot.compared]
+        if len(nodes) > 1:
             ids = ", ".join(f"id({node.expression})" for node in nodes)
             snapshot.guard(
                 f"len({{{ids}}}) != {len(nodes)}", f"which of the {kind.__name__} objects are the same"

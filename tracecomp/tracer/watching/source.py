@@ -37,3 +37,7 @@ class Source:
         lines = [line for entry in self.statements for line in ([entry] if isinstance(entry, str) else entry)]
         bsyms = [BoundSymbol(_STATEMENT, (line,), {}, None) for line in (*lines, f"return {result}")]
         return Trace((), bsyms, None, function, function, parameters=parameters, constants=self.constants)
+
+
+def guard_line(failure: str, path: str) -> str:
+    return f"if {failure}: return {path!r}"

@@ -1,12 +1,13 @@
 """A profile hook that follows the rehearsal's Python: what it can read, and what it must not do."""
 
 import dataclasses
+import functools
 import inspect
 import logging
 import sys
 from collections.abc import Callable
-from types import CodeType, FrameType
-from typing import Any, NoReturn, Protocol
+from types import CodeType, FrameType, ModuleType
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 from torch.autograd.function import FunctionCtx
@@ -14,32 +15,11 @@ from torch.autograd.function import FunctionCtx
 from tracecomp import torch_internals
 from tracecomp.ir import SourceLine
 from tracecomp.tracer.errors import Raised, Untraceable
-from tracecomp.tracer.watching import kinds, purity
-from tracecomp.tracer.watching.bytecode import CodeFacts, computes_attribute_names, facts_about
+from tracecomp.tracer.knowledge import Call, Code, Origin, Reads, Switches, known, origins, table
+from tracecomp.tracer.watching.bytecode import CodeFacts, facts_about
 from tracecomp.tracer.watching.snapshot import Snapshot
+from tracecomp.tracer.watching.substitutes import cannot_repeat, this_thread
 
-# Their globals and attributes are taken as fixed, and what they do to tensors is seen by the recorder.
-_PLUMBING = (
-    *("tracecomp.", "torch.overrides", "torch.nn.functional", "torch.functional", "torch._", "torch.amp."),
-    *(
-        "torch.autograd",
-        "torch.utils._contextlib",
-        "torch.utils.checkpoint",
-        "torch.compiler",
-        "torch.jit",
-        "torch.fx",
-    ),
-)
-_TRUSTED = (
-    "tracecomp.",
-    "torch._dynamo",
-    "torch._compile",
-    "torch._ops",
-    "torch._library",
-    "torch.autograd.",
-)
-_MUTED = ("importlib", "_frozen_importlib", "logging", "tracecomp.ir.sizes")
-_BY_NAME = (getattr, hasattr, setattr, delattr)
 _NEW_MODULE = torch.nn.Module.__init__.__code__  # It names every table of a module, but reads none.
 _LOG = logging.Logger.handle.__code__
 _CUDNN_FLAGS = inspect.unwrap(torch.backends.cudnn.flags).__code__
@@ -56,8 +36,27 @@ class Interceptor(Protocol):
         """Runs before the frame's first line, and may ask to be given its result."""
 
 
-def _module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", ""))
+class _Module(NamedTuple):
+    namespace: dict[str, Any]
+    origin: Origin
+    trust: Code
+    defines_layers: bool  # It is one of `torch.nn`'s.
+
+
+class _Pause:
+    """No generator: the watcher would follow `contextlib` as it follows the program."""
+
+    def __init__(self, watcher: "Watcher") -> None:
+        self.watcher = watcher
+
+    def __enter__(self) -> None:
+        self.hook = sys.getprofile()
+        sys.setprofile(None)
+
+    def __exit__(self, _kind: Any, error: Any, _traceback: Any) -> None:
+        if isinstance(error, Untraceable):
+            self.watcher.remember(error)
+        sys.setprofile(self.hook)
 
 
 class Watcher:
@@ -66,13 +65,18 @@ class Watcher:
         self.may_log, self.logged = may_log, False
         self.interceptors: dict[CodeType, Interceptor] = {}
         self.settings_read: dict[Any, None] = {}
+        self.switched: dict[Switches, Any] = {}  # with their values from before the call
+        self.locks: dict[Any, None] = {}  # that the call has held
+        self.open_caches = 0  # the calls of `lru_cache`s that are running
+        self.filled_cache = ""  # the name of one that now holds a tensor of the rehearsal
+        self.follows_the_program = True  # and is not in the middle of an event
         self.names_seen: set[str] | None = None  # collects while an autograd.Function is followed
         self.failure: Untraceable | None = None
         self.muted: FrameType | None = None  # nothing below this frame belongs to the program
         self.cudnn_blocks: set[int] = set()  # the open `with cudnn.flags(...)` blocks, by their frames' ids
         self._hidden_modes: list[Any] = []
         self._facts: dict[CodeType, CodeFacts] = {}
-        self._computes_names: dict[CodeType, bool] = {}
+        self._modules: dict[int, _Module] = {}
         self._nested_code: set[CodeType] = set()
         self._returns: list[tuple[FrameType, OnReturn]] = []
         self._base: FrameType | None = None
@@ -81,7 +85,8 @@ class Watcher:
         profiler, tracer = sys.getprofile(), sys.gettrace()
         if profiler is not None and not callable(profiler):
             raise Raised("another profiler is running", "Make the first call outside it")
-        self._base = sys._getframe()
+        table.enter_loaded_modules()
+        self._base, this_thread.watcher = sys._getframe(), self
         sys.setprofile(self.on_event)
         try:
             return fn(*args, **kwargs)
@@ -89,29 +94,74 @@ class Watcher:
             if self.failure is not None:
                 sys.settrace(tracer)
             sys.setprofile(profiler)
-            self._base = self.muted = None
+            self._base = self.muted = this_thread.watcher = None
             self._returns.clear()
 
     def user_line(self, frame: FrameType | None = None) -> SourceLine | None:
         """The innermost line of the program outside torch, or else its innermost line in a torch module."""
         frame, fallback = frame or sys._getframe(), None
         while frame is not None and frame is not self._base:
-            module = _module_of(frame)
-            package = module.partition(".")[0]
-            if package not in ("torch", "tracecomp") and package not in sys.stdlib_module_names:
+            module = self._module_of(frame)
+            if module.origin in (Origin.USER, Origin.NUMPY):
                 return SourceLine(frame.f_code.co_filename, frame.f_lineno)
-            if fallback is None and module.startswith("torch.nn.modules"):
+            if fallback is None and module.defines_layers:
                 fallback = SourceLine(frame.f_code.co_filename, frame.f_lineno)
             frame = frame.f_back
         return fallback
 
     def give_up(self, failure: Untraceable, frame: FrameType | None = None) -> NoReturn:
-        """The failure is remembered, in case user code swallows it."""
-        failure.source = failure.source or self.user_line(frame)
-        self.failure = self.failure or failure
+        self.remember(failure, frame)
         raise failure
 
+    def remember(self, failure: Untraceable, frame: FrameType | None = None) -> None:
+        """In case user code swallows it."""
+        failure.source = failure.source or self.user_line(frame)
+        self.failure = self.failure or failure
+
+    def paused(self) -> _Pause:
+        """For a substitute's own work, in the middle of the program."""
+        return _Pause(self)
+
+    def trusts_caller(self) -> bool:
+        """Whether the code that has called a substitute may call any C function."""
+        frame = sys._getframe(3)
+        trusted = frame is not self._base and self._module_of(frame).trust >= Code.TRUSTED
+        return trusted or self.muted is not None
+
+    def note_attribute(self, owner: Any, name: str) -> None:
+        """The program is about to use an attribute whose name it has computed."""
+        if self.names_seen is not None:
+            self.names_seen.add(name)
+        is_module = issubclass(type(owner), ModuleType)
+        if is_module or not self.snapshot.has_read(name):
+            with self.paused():
+                self.snapshot.add_names([name])
+                if is_module and not torch_internals.is_operator_namespace(owner):
+                    caller = self._facts.get(sys._getframe(3).f_code, CodeFacts())
+                    self.snapshot.add_globals(vars(owner), [name], caller.attributes)
+
+    def left_switched(self) -> bool:
+        return any(switch.get() != before for switch, before in self.switched.items())
+
+    def switch_back(self) -> None:
+        for switch, before in reversed(self.switched.items()):
+            if switch.get() != before:
+                switch.put(before)
+
+    def _module_of(self, frame: FrameType) -> _Module:
+        namespace = frame.f_globals
+        module = self._modules.get(id(namespace))
+        if module is None:
+            with self.paused():
+                layers = any(package is torch.nn.modules for package in origins.enclosing(namespace))
+                module = _Module(
+                    namespace, origins.origin_of_namespace(namespace), origins.trust_in(namespace), layers
+                )
+                self._modules[id(namespace)] = module
+        return module
+
     def on_event(self, frame: FrameType, event: str, arg: Any) -> None:
+        self.follows_the_program = False
         try:
             if event == "call":
                 self._on_call(frame)
@@ -124,11 +174,21 @@ class Watcher:
             elif event == "return":
                 if frame is self.muted:
                     self.muted = None
+                    self._on_muted_result(frame, arg)
                 if self._returns and self._returns[-1][0] is frame:
                     self._returns.pop()[1](arg)
         except Untraceable as failure:
             self._stay_armed(frame)
             self.give_up(failure, frame)
+        finally:
+            self.follows_the_program = True
+
+    def _on_muted_result(self, frame: FrameType, result: Any) -> None:
+        """As from `importlib.import_module`, or from an `import` of what was not yet loaded."""
+        if type(result) is ModuleType:
+            table.enter_loaded_modules()
+            if frame.f_back is not None and self._module_of(frame.f_back).trust is Code.WATCHED:
+                self.snapshot.add_root(result, result.__name__)
 
     def _stay_armed(self, frame: FrameType | None) -> None:
         """Python removes a hook that raises. A trace hook puts it back, for the `finally` blocks."""
@@ -155,7 +215,7 @@ class Watcher:
             return
         facts = self._facts.get(code)
         if facts is None:
-            if _module_of(frame) in _MUTED or _module_of(frame).partition(".")[0] in _MUTED:
+            if self._module_of(frame).trust is Code.MUTED:
                 self.muted = frame
                 return
             facts = self._facts[code] = self._first_entry(frame)
@@ -164,6 +224,10 @@ class Watcher:
             self.snapshot.open_whole(
                 _values_in(frame) if facts.follows_paths else frame.f_locals.values(), through
             )
+        if facts.compares_identity and self._module_of(frame).origin is Origin.USER:
+            self.snapshot.note_comparison(facts.attributes, frame.f_locals.values())
+        if facts.looks_up_modules and self.snapshot.node_of(sys.modules):
+            self._add_modules_named_in(frame, facts)
         if self.names_seen is not None:
             self.names_seen.update(facts.attributes, code.co_freevars)
         elif _is_in_a_function(frame):
@@ -176,66 +240,68 @@ class Watcher:
             self._returns.append((frame, on_return))
 
     def _first_entry(self, frame: FrameType) -> CodeFacts:
-        code, module = frame.f_code, _module_of(frame)
+        code, module, snapshot = frame.f_code, self._module_of(frame), self.snapshot
         self._nested_code.update(constant for constant in code.co_consts if type(constant) is CodeType)
-        if module.startswith(_PLUMBING) or code is _NEW_MODULE:
+        if module.trust >= Code.PLUMBING or code is _NEW_MODULE:
             # A jitted module's `forward` calls the module's.
-            self.snapshot.add_names([code.co_name], consumed=code.co_freevars)
-            self.snapshot.add_code(code)
+            snapshot.add_names([code.co_name], consumed=code.co_freevars)
+            snapshot.add_code(code)
             return CodeFacts()
         facts = facts_about(code)
-        self.snapshot.variables.exact_types_matter |= facts.tests_exact_type
-        self.snapshot.add_names(facts.attributes, facts.consumed)
-        self.snapshot.add_code(code)
-        package = module.partition(".")[0]
-        if package == "os" or package not in sys.stdlib_module_names:
-            self.snapshot.add_globals(frame.f_globals, facts.globals, facts.attributes)
+        snapshot.variables.exact_types_matter |= facts.tests_exact_type
+        snapshot.add_names(facts.attributes, facts.consumed)
+        snapshot.add_code(code)
+        if module.trust is Code.WATCHED:
+            snapshot.add_globals(frame.f_globals, facts.globals, facts.attributes)
             for name in facts.imports:
                 for imported in _imported_modules(name, frame.f_globals):
-                    self.snapshot.add_globals(vars(imported), facts.attributes, facts.attributes)
-            hidden = code not in self._nested_code and code not in self.snapshot.function_codes
-            if hidden and package != "torch" and set(code.co_freevars) - {"__class__"}:
+                    snapshot.add_globals(vars(imported), facts.attributes, facts.attributes)
+            hidden = code not in self._nested_code and code not in snapshot.function_codes
+            if hidden and module.origin is not Origin.TORCH and set(code.co_freevars) - {"__class__"}:
                 raise Untraceable(f"it calls {code.co_qualname}, whose closure cannot be reached to guard it")
-        if module == "torch.nn.modules.module":  # It looks into `__dict__` only for names that it spells out.
+        snapshot.substitute_builtins(frame.f_globals, facts.globals)
+        if frame.f_globals is vars(torch.nn.modules.module):  # It spells out the names that it looks up.
             return dataclasses.replace(facts, reflects=False)
         return facts
 
-    def _on_c_call(self, frame: FrameType, builtin: Any) -> None:
-        name = builtin.__qualname__
-        if builtin.__name__ == "apply" and self.names_seen is None and _is_function(builtin.__self__):
-            raise Untraceable(*_UNSEEN_APPLY)
-        if builtin is id and not kinds.is_library(_module_of(frame)):  # The number may be kept, or looked up.
-            for node in filter(None, map(self.snapshot.node_of, frame.f_locals.values())):
-                if isinstance(node.value, torch.Tensor):
-                    self.snapshot.pin(node)
-        if name in ("list.append", "deque.append"):
-            self.snapshot.note_append(builtin.__self__)
-        if name in ("getattr", "hasattr", "setattr", "delattr", "vars", "dir") or "__reduce_ex__" in name:
-            self._on_reflection(frame, builtin)
-        if builtin is torch.overrides.has_torch_function and _module_of(frame).startswith("torch.nn.modules"):
-            # Our mode would turn off their fast paths, which give other values and strides.
-            while torch_internals.foreign_function_modes():
-                self._hidden_modes.append(torch_internals.pop_function_mode())
-        elif purity.is_pure(builtin):
-            if purity.is_torch_getter(builtin) and not _module_of(frame).startswith(_PLUMBING):
-                self.settings_read[builtin] = None
-        elif not _module_of(frame).startswith(_TRUSTED):
-            raise Untraceable(f"it calls {purity.qualified_name(builtin)}(), which a trace cannot repeat")
-
-    def _on_reflection(self, frame: FrameType, builtin: Any) -> None:
-        code = frame.f_code
-        if _module_of(frame).startswith(_PLUMBING):
-            return
-        if code not in self._computes_names:
-            self._computes_names[code] = computes_attribute_names(code)
+    def _add_modules_named_in(self, frame: FrameType, facts: CodeFacts) -> None:
+        """`sys.modules` holds too much to be read whole, so it counts as read at the names within reach."""
         values = _values_in(frame)
-        names = [value for value in values if type(value) is str]
-        self.snapshot.add_names(names)
-        for module in values:
-            if type(module) is type(sys):
-                self.snapshot.add_globals(vars(module), [*names, *self._facts[code].attributes], [])
-        if self._computes_names[code] or builtin not in _BY_NAME:
-            self.snapshot.open_whole(values, code.co_names)
+        homes = [(value if issubclass(type(value), type) else type(value)).__module__ for value in values]
+        for name in dict.fromkeys(name for name in (*facts.texts, *values, *homes) if type(name) is str):
+            self.snapshot.add_module(name)
+
+    def _on_c_call(self, frame: FrameType, builtin: Any) -> None:
+        call = known(Call, builtin)
+        if call is Call.SEEN or call is Call.DROPPED:
+            return
+        module = self._module_of(frame)
+        if call is Call.APPENDS:
+            self.snapshot.note_append(builtin.__self__)
+        elif call is Call.REFLECTS:
+            if module.trust < Code.PLUMBING:
+                self.snapshot.open_whole(_values_in(frame), frame.f_code.co_names)
+        elif call is Call.UNLOCKS:
+            ours = module.origin is Origin.TORCH or frame.f_globals is vars(
+                functools
+            )  # They only set things up.
+            if self.snapshot.node_of(builtin.__self__) and not ours:
+                self.locks[builtin.__self__] = None
+        elif call is Call.LOOKS_FOR_MODES:
+            # Our mode would turn off the layers' fast paths, which give other values and strides.
+            while module.defines_layers and torch_internals.foreign_function_modes():
+                self._hidden_modes.append(torch_internals.pop_function_mode())
+        elif reads := known(Reads, builtin):
+            if module.trust < Code.PLUMBING:
+                self.settings_read[reads.get] = None
+        elif switch := known(Switches, builtin):
+            if switch not in self.switched:
+                self.switched[switch] = switch.get()
+        elif builtin.__name__ == "apply" and _is_function(builtin.__self__):
+            if self.names_seen is None:
+                raise Untraceable(*_UNSEEN_APPLY)
+        elif module.trust < Code.TRUSTED:
+            raise cannot_repeat(builtin)
 
 
 def _is_function(owner: Any) -> bool:

@@ -1,0 +1,105 @@
+"""Rows for the standard library and numpy."""
+
+import _abc
+import _bisect
+import _codecs
+import _collections
+import _functools
+import _heapq
+import _operator
+import _sre  # type: ignore[import-not-found]
+import _string  # type: ignore[import-not-found]
+import _struct
+import _thread
+import _typing  # type: ignore[import-not-found]
+import _weakref
+import abc
+import builtins
+import cmath
+import collections
+import contextvars
+import functools
+import importlib
+import itertools
+import logging
+import math
+import operator
+import os
+import re
+import sys
+import threading
+import types
+import typing
+import unicodedata
+import weakref
+from typing import Any
+
+from tracecomp.tracer.knowledge.facts import Call, Code, Instances
+from tracecomp.tracer.knowledge.origins import Origin
+from tracecomp.tracer.knowledge.table import c_functions, know, once_loaded, present
+
+LOCKS = (type(threading.Lock()), type(threading.RLock()))
+LRU_CACHE = type(functools.cache(len))
+
+
+def _all_but(functions: list[Any], *others: Any) -> list[Any]:
+    return [fn for fn in functions if all(fn is not other for other in others)]
+
+
+# Functions
+
+know(Call.SEEN, *_all_but(c_functions(builtins), print, input, open, breakpoint, globals))
+know(Call.SEEN, *c_functions(math, cmath, itertools, unicodedata, _operator, _functools, _collections))
+know(Call.SEEN, *c_functions(_abc, _weakref, _heapq, _bisect, _struct, _sre, _typing, _string, _codecs))
+know(Call.SEEN, *present(sys, "_getframe", "_getframemodulename", "intern", "exc_info", "getrecursionlimit"))
+know(Call.SEEN, _thread.get_ident, _thread.allocate_lock, os.fspath, contextvars.copy_context)
+
+# Methods
+
+know(
+    Call.SEEN,
+    *c_functions(object, type, str, bytes, int, bool, float, complex, tuple, range, slice, property),
+)
+know(
+    Call.SEEN, *c_functions(list, dict, set, frozenset, type({}.keys()), type({}.items()), type({}.values()))
+)
+know(Call.SEEN, *c_functions(collections.deque, collections.OrderedDict, collections.defaultdict))
+know(Call.SEEN, *c_functions(types.GeneratorType, types.MappingProxyType, types.CodeType, types.FunctionType))
+know(Call.SEEN, *c_functions(types.SimpleNamespace, types.ModuleType, types.MethodType, types.GenericAlias))
+know(Call.SEEN, *c_functions(BaseException, re.Pattern, re.Match, contextvars.ContextVar, weakref.ref))
+know(Call.SEEN, *c_functions(types.GetSetDescriptorType, types.MemberDescriptorType, functools.partial))
+know(Call.SEEN, *(fn for lock in LOCKS for fn in present(lock, "__enter__", "_is_owned")))
+know(Call.UNLOCKS, *(lock.__exit__ for lock in LOCKS))
+know(Call.APPENDS, list.append, collections.deque.append)
+know(Call.REFLECTS, getattr, hasattr, setattr, delattr, vars, dir, object.__reduce_ex__, object.__reduce__)
+
+# Objects
+
+know(Instances.FIXED, typing, re, abc, logging.Logger)
+know(Instances.FORWARD_CALLS, functools.partial, LRU_CACHE, weakref.ref, staticmethod, types.GenericAlias)
+know(Instances.FORWARD_CALLS, operator.attrgetter, operator.itemgetter, operator.methodcaller)
+
+# Modules
+
+know(Code.WATCHED, os)  # for `os.environ`
+know(Code.MUTED, importlib, logging)
+
+
+@once_loaded("_json")
+def _json(module: Any) -> None:
+    know(Call.SEEN, *c_functions(module))
+
+
+@once_loaded("numpy")
+def _numpy(numpy: Any) -> None:
+    know(Origin.NUMPY, numpy)
+    compiled = [module for name, module in sys.modules.items() if name.endswith("core._multiarray_umath")]
+    functions = c_functions(*compiled, numpy.ndarray, numpy.ufunc, numpy.dtype)
+    functions += c_functions(*{base for kind in numpy.sctypeDict.values() for base in kind.__mro__[:-1]})
+    know(Call.SEEN, *_all_but(functions, numpy.fromfile, numpy.ndarray.tofile, numpy.ndarray.dump))
+    know(Instances.FORWARD_CALLS, numpy.ufunc, type(numpy.sum))
+
+
+@once_loaded("numpy.random")
+def _numpy_random(module: Any) -> None:
+    know(Origin.USER, module)  # It is written in Cython, and keeps state.

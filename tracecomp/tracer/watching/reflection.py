@@ -1,0 +1,132 @@
+"""Built-in functions that read Python state by their arguments, where the watcher sees only names in code."""
+
+import functools
+import gc
+import sys
+import types
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from tracecomp.ir.proxy import tensors_in
+from tracecomp.ir.sizes import is_symbolic, map_symbolic, pin
+from tracecomp.tracer.errors import Raised, Untraceable
+from tracecomp.tracer.knowledge import InstancesReplaced, Origin, Replaced, know, origins
+from tracecomp.tracer.knowledge.of_python import LRU_CACHE
+from tracecomp.tracer.watching import objects
+from tracecomp.tracer.watching.snapshot import Snapshot
+from tracecomp.tracer.watching.substitutes import original_of
+from tracecomp.tracer.watching.watcher import OnReturn, Watcher
+
+
+def _by_name(watcher: Watcher, access: Any, owner: Any, name: Any, /, *more: Any) -> Any:
+    if watcher.muted is None and type(name) is str:
+        watcher.note_attribute(owner, name)
+    return access(owner, name, *more)
+
+
+def _identity(watcher: Watcher, _id: Any, value: Any) -> int:
+    """The number may be kept, or looked up. `copy`, and torch for its tensors, use it only in the call."""
+    node = watcher.snapshot.node_of(value)
+    if node is not None and watcher.muted is None:
+        with watcher.paused():
+            origin = origins.origin_of_namespace(sys._getframe(2).f_globals)
+            if origin is Origin.USER or (origin is Origin.TORCH and not isinstance(value, torch.Tensor)):
+                watcher.snapshot.pin(node)
+    return id(original_of(value))
+
+
+def _through_cache(watcher: Watcher, cached: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """What an `lru_cache` gives is older than the call, or outlives it."""
+    if watcher.muted is not None:
+        return cached(*args, **kwargs)
+    cache, snapshot = getattr(cached, "__func__", cached), watcher.snapshot
+    with watcher.paused():
+        args, values = map_symbolic(pin, (args, tuple(kwargs.values())))
+        kwargs, misses = dict(zip(kwargs, values)), cache.cache_info().misses
+        if code := getattr(cache.__wrapped__, "__code__", None):
+            snapshot.add_closure(cache.__wrapped__)
+            watcher.interceptors[code] = functools.partial(_on_miss, watcher, cache)
+    watcher.open_caches += 1
+    try:
+        result = cached(*args, **kwargs)
+    finally:
+        watcher.open_caches -= 1
+    with watcher.paused():
+        if objects.is_atom(result):
+            _ask_again(snapshot, functools.partial(cached, *args, **kwargs), result)
+        elif _holds(cache, result):
+            is_new = watcher.filled_cache or cache.cache_info().misses != misses
+            if is_new and any(isinstance(part, torch.Tensor) for part in _new_parts(snapshot, result)):
+                watcher.filled_cache = cache.__qualname__
+            else:
+                _adopt(snapshot, cache, result)
+    return result
+
+
+def _on_miss(watcher: Watcher, cache: Any, frame: types.FrameType) -> OnReturn | None:
+    """What is raised as the function returns leaves the cache as it was."""
+    if frame.f_back is None or frame.f_back.f_code is not _through_cache.__code__:
+        return None
+    snapshot, before = watcher.snapshot, watcher.snapshot.changes_so_far()
+
+    def check(result: Any) -> None:
+        if any(map(is_symbolic, _new_parts(snapshot, result))):
+            raise Untraceable(f"it puts a changing number into the cache of {cache.__qualname__}")
+        if not objects.same(before, snapshot.changes_so_far()):  # Later calls would not repeat the change.
+            raise Raised(
+                f"{cache.__qualname__} changes Python state as it fills its cache", "Call it beforehand"
+            )
+
+    return check
+
+
+def _new_parts(snapshot: Snapshot, result: Any) -> Iterator[Any]:
+    pending, seen = [result], set()
+    for part in pending:
+        if id(part) not in seen and not snapshot.node_of(part):
+            seen.add(id(part))
+            yield part
+            pending += (
+                gc.get_referents(part) if objects.is_plain(type(part)) and not is_symbolic(part) else ()
+            )
+
+
+def _ask_again(snapshot: Snapshot, ask: functools.partial[Any], result: Any) -> None:
+    """The cache may lose the entry, and the function then give another."""
+    given = (*ask.args, *ask.keywords.values())
+    key = ask.func, *(value if objects.is_atom(value) else id(value) for value in given)
+    lasting = (objects.is_atom(value) or snapshot.node_of(value) for value in given)
+    if all(lasting) and not tensors_in(given) and key not in snapshot.asked:
+        snapshot.asked.add(key)
+        snapshot.guard_equal(f"{snapshot.source.constant(ask)}()", result, f"{ask.func.__qualname__}()")
+
+
+def _adopt(snapshot: Snapshot, cache: Any, result: Any) -> None:
+    constant, path = snapshot.source.constant, f"{cache.__qualname__}()"
+    fetch = f"{constant(weakref.ref(result))}()" if isinstance(result, torch.Tensor) else constant(result)
+    failure = f"not {constant(_holds)}({constant(cache)}, {fetch})"
+    if snapshot.node_of(result) is None:
+        snapshot.guard(failure, f"the cache of {cache.__qualname__}")
+        snapshot.add_root(result, path, fetch)
+
+
+def _entries(cache: Any) -> list[Any]:
+    """Its results, among other things. Only the collector's view of a cache shows them."""
+    parts = gc.get_referents(cache)
+    if cache.cache_parameters()["maxsize"] is not None:
+        return parts
+    return [
+        entry for part in parts if type(part) is dict and part is not vars(cache) for entry in part.values()
+    ]
+
+
+def _holds(cache: Any, result: Any) -> bool:
+    return id(result) in map(id, _entries(cache))
+
+
+know(Replaced(_by_name), getattr, hasattr, setattr, delattr)
+know(Replaced(_identity), id)
+know(InstancesReplaced(_through_cache), LRU_CACHE)
