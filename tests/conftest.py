@@ -7,7 +7,7 @@ import tempfile
 import pytest
 import torch
 
-pytest.register_assert_rewrite("oracle")
+pytest.register_assert_rewrite("oracle", "opinfo_support")
 collect_ignore = ["cuda"]  # They need a CUDA build of torch: `make test-cuda`.
 
 

@@ -36,6 +36,8 @@ _UNTOUCHED = {
     *("empty", "empty_strided", "set_", "resize_", "is_set_to", "_local_scalar_dense", "record_stream"),
     *("is_pinned", "_fused_sdp_choice", "_efficientzerotensor"),
 }
+# They have one kernel for all devices, which would go on to CUDA's libraries.
+_SHARED_BY_DEVICES = "copy_", "convolution", "convolution_backward"
 _library = torch.library.Library("simulator", "DEF")
 
 
@@ -54,13 +56,13 @@ def _simulate(op):
         _library.impl(name, function, "CompositeExplicitAutograd")
         computed_by = f"simulator::{name}", ""
     names = (schema.name, schema.overload_name, *computed_by)
-    kernels.sim_override(*map(str.encode, names), op not in values.NEEDS_CUDNN)
+    kernels.sim_override(*map(str.encode, names), values.has_dry_run(op))
 
 
 def _install():
     names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
     ops = {_overload(name) for name in names if torch._C._dispatch_has_kernel_for_dispatch_key(name, "CUDA")}
-    for op in ops | {torch.ops.aten.copy_.default} | values.NEEDS_CUDNN:
+    for op in ops | set(map(_overload, _SHARED_BY_DEVICES)):
         if not (op.is_view or op._opname in _UNTOUCHED):
             _simulate(op)
     values.seed = kernels.sim_seed
