@@ -3,7 +3,7 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
-# `make test-cuda` needs a CUDA build of torch, and so has an environment of its own.
+# What takes CUDA tensors has an environment of its own, since an index may serve TORCH as a CPU build.
 CUDA_TORCH ?= 2.14.1
 CUDA_VENV ?= .venv-cuda
 # Extra options for the target's program: make test ARGS="-k softmax"
@@ -14,9 +14,12 @@ INSTALL := $(BIN)/python -m pip install "torch==$(TORCH)" --editable
 # A stamp file records each finished install, so that only a new pyproject.toml or TORCH repeats it.
 STAMP := $(VENV)/installed-torch-$(TORCH)
 # Workers fill the cores, so each takes one thread.
-pytest_in = OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(1)/bin/python -m pytest --numprocesses auto --dist worksteal
-PYTEST := $(call pytest_in,$(VENV))
+pytest_with = OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(1) -m pytest --numprocesses auto --dist worksteal
+PYTEST := $(call pytest_with,$(BIN)/python)
 CUDA_STAMP := $(CUDA_VENV)/installed-torch-$(CUDA_TORCH)
+# That environment takes tracecomp from the checkout, and its packages come without bytecode.
+CUDA_PYTHON := PYTHONPATH=. PYTHONDONTWRITEBYTECODE= $(CUDA_VENV)/bin/python
+HAS_GPU := $(shell nvidia-smi --list-gpus 2> /dev/null | grep -m 1 -o '^GPU')
 BENCH_GROUPS ?= kernels models latency
 BENCH_DIR ?= build/bench
 # Python version : torch version
@@ -27,16 +30,15 @@ MATRIX ?= 3.11:2.13.0 3.11:2.14.1 3.12:2.10.0 3.13:2.13.0
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
 
-demo: $(STAMP)-base ## Train a small GPT, compiled and eagerly, side by side
-	$(BIN)/python -W "ignore:Failed to initialize NumPy" examples/demo.py $(ARGS)
+demo: $(if $(HAS_GPU),$(CUDA_STAMP),$(STAMP)-base) ## Train a small GPT, compiled and eagerly, on the GPU if there is one
+	$(if $(HAS_GPU),$(CUDA_PYTHON),$(BIN)/python) -W "ignore:Failed to initialize NumPy" examples/demo.py $(ARGS)
 
 test: $(STAMP)-dev ## Run the tests
 	$(PYTEST) $(ARGS)
 
-# Python has to write the packages' bytecode, since they were installed without it.
 test-cuda: $(CUDA_STAMP) ## Test on CUDA tensors: on the GPU if there is one, and otherwise on a simulator
-	$(CUDA_VENV)/bin/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' || plugin="-p simulator"; \
-	PYTHONDONTWRITEBYTECODE= $(call pytest_in,$(CUDA_VENV)) $$plugin tests/cuda $(ARGS)
+	$(CUDA_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' || plugin="-p simulator"; \
+	$(call pytest_with,$(CUDA_PYTHON)) $$plugin tests/cuda $(ARGS)
 
 lint: $(STAMP)-dev ## Check style, format and types
 	$(BIN)/ruff check .
@@ -49,8 +51,8 @@ notebook: $(STAMP)-notebook ## Open the notebooks in JupyterLab
 opinfo: $(STAMP)-dev ## Test every operator in torch's OpInfo table
 	TRACECOMP_OPINFO=all $(PYTEST) tests/test_opinfo.py $(ARGS)
 
-gpu-check: $(STAMP)-dev ## Check the GPU executors on this machine's GPU
-	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
+gpu-check: $(CUDA_STAMP) ## Check the GPU executors on this machine's GPU
+	$(CUDA_PYTHON) benchmarks/gpu_check.py $(ARGS)
 
 test-nvfuser: ## Test the nvFuser executor, in an environment of its own
 	scripts/test_nvfuser.sh $(ARGS)

@@ -51,8 +51,8 @@ class GPT(nn.Module):
 class Training:
     """An ordinary training loop's state. It does not know whether its model is compiled."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    def __init__(self, model: nn.Module, bfloat16: bool) -> None:
+        self.model, self.bfloat16 = model, bfloat16
         self.optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)
         self.losses: list[float] = []
         self.seconds: list[float] = []
@@ -60,7 +60,8 @@ class Training:
     def step(self, ids: Tensor, targets: Tensor) -> None:
         start = time.perf_counter()
         self.optimizer.zero_grad()
-        loss = self.model(ids, targets)
+        with torch.autocast(ids.device.type, torch.bfloat16, enabled=self.bfloat16):
+            loss = self.model(ids, targets)
         loss.backward()
         self.optimizer.step()
         self.losses.append(loss.item())  # Also waits for the GPU.
@@ -121,10 +122,12 @@ def main() -> None:
     torch.manual_seed(0)
     text = read_text()
     model = GPT(args.layers, args.width, args.context).to(args.device)
-    eager, compiled = Training(copy.deepcopy(model)), Training(tracecomp.jit(model))
+    bfloat16 = args.device.startswith("cuda") and torch.cuda.get_device_capability(args.device) >= (8, 0)
+    eager, compiled = Training(copy.deepcopy(model), bfloat16), Training(tracecomp.jit(model), bfloat16)
 
     weights = sum(parameter.numel() for parameter in model.parameters())
-    print(f"Training a GPT of {weights:,} weights on {len(text):,} characters of Python, on {args.device}.")
+    where = f"{args.device} under bfloat16 autocast" if bfloat16 else args.device
+    print(f"Training a GPT of {weights:,} weights on {len(text):,} characters of Python, on {where}.")
     print("The first step records the model and builds its kernels...", flush=True)
     report_every = max(1, args.steps // 10)
     for step in range(1, args.steps + 1):

@@ -1,6 +1,6 @@
 """PyTorch's operator database on CUDA tensors, forward and backward, through the default executors.
 
-By default a slice of it runs. With TRACECOMP_OPINFO=all every entry does, and pytest's `--lf` or `-k` resumes.
+By default a slice of it runs. With TRACECOMP_OPINFO=all every entry does; `--stepwise` resumes a run.
 """
 
 import pytest
@@ -25,8 +25,8 @@ NOT_SIMULATED = {
     "jiterator_": "it launches a kernel that NVRTC built, and only Triton's are interpreted",
     "sparse.": "sparse tensors are not simulated",
     "to_sparse": "sparse tensors are not simulated",
-    "torch.ops.aten._efficient_attention_forward": "only the operator that attention dispatches to has values",
-    "torch.ops.aten._flash_attention_forward": "only the operator that attention dispatches to has values",
+    "torch.ops.aten._efficient_attention_forward": "only the operators above it have values",
+    "torch.ops.aten._flash_attention_forward": "only the operators above it have values",
 }
 CPU_ONLY = {"torch.ops.aten._scaled_dot_product_flash_attention_for_cpu"}
 # They run eagerly on the CPU too.
