@@ -10,7 +10,7 @@ from torch import nn
 
 import tracecomp
 from tracecomp import torch_internals
-from tracecomp.executors.cpu import attention, masks, winograd
+from tracecomp.executors.cpu import attention, masks, methods
 
 
 def steps(traces):
@@ -43,8 +43,14 @@ def matches_eager(fn, *calls, second_order=False, **options):
     return jitted
 
 
+@pytest.fixture
+def torch_multiplies(monkeypatch):
+    """Which products our own kernel takes depends on the processor."""
+    monkeypatch.setattr(methods, "_LEAST_WORK", math.inf)
+
+
 def convolution_inputs(jitted):
-    bsyms = tracecomp.last_traces(jitted)[-1].bound_symbols
+    bsyms = [step for bsym in tracecomp.last_traces(jitted)[-1].bound_symbols for step in bsym.leaves()]
     return [bsym.args[0] for bsym in bsyms if bsym.sym.name == "convolution"]
 
 
@@ -89,7 +95,7 @@ def test_gradient_of_a_large_convolution_weight_is_a_product(stride, padding):
 
 
 @pytest.mark.parametrize("padding", [None, 3])
-def test_tied_embedding_gradient_is_added_in_place(padding):
+def test_tied_embedding_gradient_is_added_in_place(padding, torch_multiplies):
     def fn(index, table):
         return F.embedding(index, table, padding).tanh() @ table.T
 
@@ -114,7 +120,7 @@ def test_index_add_leaves_alone_what_is_still_visible():
     assert "in_place.index_add" not in steps(tracecomp.last_traces(jitted))
 
 
-def test_bias_is_added_by_the_kernel_that_reads_the_product():
+def test_bias_is_added_by_the_kernel_that_reads_the_product(torch_multiplies):
     def fn(x, w, bias):
         return F.linear(F.linear(x, w, bias) + x, w, bias)
 
@@ -144,16 +150,15 @@ def test_mask_continues_the_stream_from_any_position(words_used, probability):
 
 @pytest.fixture
 def outcomes(monkeypatch):
-    """Whether each run of a hand-written kernel succeeded. They take work of any size."""
+    """Whether each run of the attention kernel succeeded. It takes work of any size."""
     found = []
-    for module in (attention, winograd):
-        monkeypatch.setattr(module, "_LEAST_PRODUCTS", 0)
 
-        def spy(*args, succeeds=module.kernel.succeeds):
-            found.append(succeeds(*args))
-            return found[-1]
+    def spy(*args, succeeds=attention.kernel.succeeds):
+        found.append(succeeds(*args))
+        return found[-1]
 
-        monkeypatch.setattr(module.kernel, "succeeds", spy)
+    monkeypatch.setattr(attention, "_LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(attention.kernel, "succeeds", spy)
     return found
 
 
@@ -170,32 +175,30 @@ def test_causal_attention(heads, features, outcomes):
     assert outcomes == [True] * 6
 
 
-@pytest.mark.parametrize("padding", [(0, 0), (1, 1), (2, 1)])
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_winograd_convolution(padding, layout, outcomes):
-    def fn(x, weight, bias):
-        return F.conv2d(x, weight, bias, padding=padding).sin()
+@pytest.mark.parametrize("mask_shape", [None, (2, 1, 1, 50), (1, 3, 41, 50), (41, 50)])
+def test_attention_with_a_mask_or_none(mask_shape, outcomes):
+    def call():
+        mask = mask_shape and torch.randn(mask_shape).masked_fill(torch.rand(mask_shape) < 0.3, -math.inf)
+        return leaf(2, 3, 41, 20), leaf(2, 3, 50, 20), leaf(2, 3, 50, 20), *([mask] if mask_shape else [])
 
-    shapes = [(2, 35, 7, 10), (3, 35, 31, 29)]  # with few tiles, and with enough for each thread
-    calls = [
-        (leaf(*shape).contiguous(memory_format=layout), leaf(50, 35, 3, 3) / 9, leaf(50)) for shape in shapes
-    ]
-    matches_eager(fn, *calls)
-    assert outcomes == [True] * 4, "both gradients, but not the forward before them"
-    matches_eager(fn, *[[tensor.detach() for tensor in call] for call in calls])
-    assert outcomes == [True] * 6
+    matches_eager(lambda *args: F.scaled_dot_product_attention(*args), call(), call())
+    assert outcomes == [True] * 4
+
+
+def test_torch_takes_over_where_a_query_sees_no_key(outcomes):
+    mask = torch.ones(20, 20, dtype=torch.bool).tril(-1)
+    matches_eager(lambda x: F.scaled_dot_product_attention(x, x, x, mask), (leaf(2, 3, 20, 8),))
+    assert outcomes[0] is False
 
 
 @pytest.mark.parametrize("special", [math.inf, math.nan])
 @pytest.mark.parametrize("place", range(2))
 def test_torch_takes_over_where_a_number_is_not_finite(special, place, outcomes):
-    cases = [(causal, [(1, 40, 2, 8)] * 3), (F.conv2d, [(1, 32, 12, 12), (32, 32, 3, 3)])]
-    for fn, shapes in cases:
-        args = [torch.randn(shape) for shape in shapes]
-        args[-place][0, 30, 1, 1] = special
-        got = tracecomp.jit(fn, fallback="error")(*args)
-        torch.testing.assert_close(got, fn(*args), equal_nan=True, rtol=1e-4, atol=1e-4)
-    assert outcomes == [False, False]
+    args = [torch.randn(1, 40, 2, 8) for _ in "qkv"]
+    args[-place][0, 30, 1, 1] = special
+    got = tracecomp.jit(causal, fallback="error")(*args)
+    torch.testing.assert_close(got, causal(*args), equal_nan=True, rtol=1e-4, atol=1e-4)
+    assert outcomes == [False]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -23,6 +23,11 @@ def _last_strides(shape: Shape) -> Shape:
     return layout.strides_in_order(shape, (0, 2, 3, 1))
 
 
+def channels_last(image: Proxy) -> Proxy:
+    """A new proxy like `image`, in that layout."""
+    return image.like(strides=_last_strides(image.shape))
+
+
 def _gains(bsym: BoundSymbol) -> bool:
     if bsym.sym is not convolution or not isinstance(image := bsym.output, Proxy):
         return False
@@ -72,7 +77,7 @@ class _Relayout:
         elif bsym.sym is prims.copy:
             self.moved[old] = prims.copy(args[0], _last_strides(old.shape))
         elif bsym.sym.kind in _ANY_LAYOUT:
-            self.moved[old] = bsym.sym.emit(args, {}, old.like(strides=_last_strides(old.shape)))
+            self.moved[old] = bsym.sym.emit(args, {}, channels_last(old))
         else:
             return False
         return True

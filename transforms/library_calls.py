@@ -28,7 +28,7 @@ def _is_worthwhile(result: Proxy) -> bool:
     return result.dtype in _WIDE and result.device.type == "cpu" and result.nbytes >= _LEAST_BYTES
 
 
-def _rewritten(trace: Trace, replace: Callable[[BoundSymbol], Any]) -> Trace:
+def rewritten(trace: Trace, replace: Callable[[BoundSymbol], Any]) -> Trace:
     result = trace.rewrite(replace)
     if result is trace:
         return trace
@@ -64,7 +64,7 @@ def scatter_embedding_gradients(trace: Trace) -> Trace:
                     return added_to(total, lookups[term])
         return None
 
-    return _rewritten(trace, replace)
+    return rewritten(trace, replace)
 
 
 def defer_biases(trace: Trace) -> Trace:
@@ -80,7 +80,7 @@ def defer_biases(trace: Trace) -> Trace:
         bias, a, b = bsym.args
         return linalg.mm(a, b) + bias if _is_worthwhile(bsym.output) else None
 
-    return _rewritten(trace, replace)
+    return rewritten(trace, replace)
 
 
 def _run_patches(a: torch.Tensor, kernel: Shape, stride: Shape, padding: Shape) -> torch.Tensor:
@@ -112,7 +112,7 @@ def multiply_out_weight_gradients(trace: Trace) -> Trace:
         for_weight = lang.reshape(linalg.mm(rows, lang.transpose(patches)), weight.shape)
         return convolution_backward(*bsym.args[:-1], [True, False, False])[0], for_weight, None
 
-    return _rewritten(trace, replace)
+    return rewritten(trace, replace)
 
 
 def widen_emulated_halves(trace: Trace) -> Trace:
@@ -133,7 +133,7 @@ def widen_emulated_halves(trace: Trace) -> Trace:
         wide = bsym.sym(*args, **kwargs)
         return map_proxies(lambda proxy: lang.convert(proxy, result.dtype), wide)
 
-    return _rewritten(trace, replace)
+    return rewritten(trace, replace)
 
 
 def rewrite_library_calls(trace: Trace) -> Trace:

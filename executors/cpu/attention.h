@@ -1,7 +1,7 @@
-/* Causal attention and its gradient in float32. attention.py builds this file as a source.
+/* Attention and its gradient in float32. attention.py builds this file as a source.
  *
  * Scores are kept transposed, with a query in each lane, so a softmax never crosses lanes. A block of queries
- * meets only the keys that the mask leaves. Tensors are [batch, head, position, feature]. Each function
+ * meets only the keys that a causal mask leaves. Tensors are [batch, head, position, feature]. Each function
  * returns nonzero if it ran out of memory or met a number that is not finite. */
 #include "products.h"
 #include "vector.h"
@@ -9,8 +9,8 @@
 enum { QUERIES = 32 };
 
 struct attention {
-  struct tensor query, key, value, out, logsumexp, cotangent, for_query, for_key, for_value;
-  i64 failed;
+  struct tensor query, key, value, out, logsumexp, cotangent, for_query, for_key, for_value, mask;
+  i64 failed, is_causal;
   f64 scale;
 };
 
@@ -18,15 +18,11 @@ INLINE f32 *row_of(const struct tensor *t, i64 batch, i64 head, i64 position) {
   return t->data + batch * t->stride[0] + head * t->stride[1] + position * t->stride[2];
 }
 
-/* Copies rows to `width` floats each, padded with zeros. Returns their sum. */
+/* Copies rows to `width` floats each. Returns their sum. */
 OUTLINE vf32 pack(const struct tensor *t, const f32 *from, i64 rows, f32 *to, i64 width) {
   vf32 total = {0};
-  for (i64 row = 0; row < rows; row++)
-    for (i64 at = 0; at < width; at += LANES) {
-      vf32 x = load_some(from + row * t->stride[2] + at * t->stride[3], t->stride[3], t->size[3] - at);
-      store_f32(to + row * width + at, x);
-      total += x;
-    }
+  copy_matrix(to, width, from, t->stride[2], t->stride[3], rows, t->size[3]);
+  for (i64 at = 0; at < rows * width; at += LANES) total += load_f32(to + at);
   return total;
 }
 
@@ -36,38 +32,27 @@ OUTLINE vf32 unpack(const struct tensor *t, f32 *to, i64 rows, const f32 *from, 
   for (i64 row = 0; row < rows; row++)
     for (i64 at = 0; at < t->size[3]; at += LANES) {
       vf32 x = load_f32(from + row * width + at) * factor;
-      store_some(to + row * t->stride[2] + at, 1, x, t->size[3] - at);
+      store_some(to + row * t->stride[2] + at, x, t->size[3] - at);
       total += x;
     }
   return total;
 }
 
-/* Both sizes are multiples of LANES. */
-OUTLINE void transpose(const f32 *from, i64 rows, i64 columns, f32 *to) {
-  for (i64 row = 0; row < rows; row += LANES)
-    for (i64 column = 0; column < columns; column += LANES) {
-      vf32 square[LANES];
-      _Pragma("GCC unroll 16") FOR_LANES(LANES) square[i] = load_f32(from + (row + i) * columns + column);
-      transpose_f32(square);
-      _Pragma("GCC unroll 16") FOR_LANES(LANES) store_f32(to + (column + i) * rows + row, square[i]);
-    }
-}
-
-/* One task's memory, and the queries that it is at. `width` is the padded number of features. */
+/* One task's memory, and the queries that it is at. `width` is the number of features, and `lanes` that of
+ * queries, padded with zeros to whole vectors. */
 struct block {
-  i64 width, batch, head, first, queries, keys;
-  f32 *key, *value, *scores, *rows, *columns;
+  i64 width, batch, head, first, queries, lanes, keys;
+  f32 *key, *value, *scores, *mask, *rows, *columns;
   vf32 total; /* of all that was read and written: it is finite only if they are */
 };
-
-INLINE f32 *take(f32 **memory, i64 floats) { return (*memory += floats) - floats; }
 
 static struct block new_block(const struct attention *job, i64 width, f32 **memory) {
   struct block b = {width};
   i64 keys = job->key.size[2];
   b.key = take(memory, keys * width), b.value = take(memory, keys * width);
-  b.scores = take(memory, keys * QUERIES);
+  b.scores = take(memory, keys * QUERIES), b.mask = take(memory, keys * QUERIES);
   b.rows = take(memory, QUERIES * width), b.columns = take(memory, QUERIES * width);
+  clear(b.key, 2 * keys * width), clear(b.mask, (job->mask.data ? keys : 0) * QUERIES), clear(b.rows, 2 * QUERIES * width);
   return b;
 }
 
@@ -79,42 +64,49 @@ static void pack_head(const struct attention *job, struct block *b, i64 batch, i
 /* The block's part of `t`, as `rows` and transposed as `columns`. */
 static void pack_block(const struct tensor *t, struct block *b, f32 *rows, f32 *columns) {
   b->total += pack(t, row_of(t, b->batch, b->head, b->first), b->queries, rows, b->width);
-  __builtin_memset(rows + b->queries * b->width, 0, (QUERIES - b->queries) * b->width * sizeof(f32));
-  transpose(rows, QUERIES, b->width, columns);
+  clear(rows + b->queries * b->width, (b->lanes - b->queries) * b->width);
+  copy_matrix(columns, QUERIES, rows, 1, b->width, b->width, b->lanes);
 }
 
 /* Moves to a block of queries, and leaves its scaled and masked scores in `b->scores`. */
 static void score(const struct attention *job, struct block *b, i64 batch, i64 head, i64 first) {
   b->batch = batch, b->head = head, b->first = first;
-  b->queries = LESSER(QUERIES, job->query.size[2] - first);
-  b->keys = LESSER(first + b->queries, job->key.size[2]);
+  b->queries = LESSER(QUERIES, job->query.size[2] - first), b->lanes = round_up(b->queries, LANES);
+  b->keys = job->is_causal ? LESSER(first + b->queries, job->key.size[2]) : job->key.size[2];
   pack_block(&job->query, b, b->rows, b->columns);
-  multiply(b->keys, QUERIES, job->query.size[3], b->key, b->width, 1, b->columns, QUERIES, b->scores, QUERIES, 0);
+  multiply(b->keys, b->lanes, job->query.size[3], b->key, b->width, 1, b->columns, QUERIES, b->scores, QUERIES, 0);
+  const struct tensor *mask = &job->mask;
+  if (mask->data) copy_matrix(b->mask, QUERIES, row_of(mask, batch, head, first), mask->stride[3], mask->stride[2], b->keys, b->queries);
   vf32 scale = splat_f32(job->scale);
-  for (i64 lane = 0; lane < QUERIES; lane += LANES)
-    for (i64 key = 0, keys = b->keys, query = first + lane; key < keys; key++) {
-      f32 *at = b->scores + key * QUERIES + lane;
-      vf32 x = load_f32(at) * scale;
-      store_f32(at, key <= query ? x : select_f32(first_lanes(key - query), splat_f32(-INFINITY), x));
+  for (i64 lane = 0; lane < b->lanes; lane += LANES) {
+    f32 *scores = b->scores + lane, *added = mask->data ? b->mask + lane : 0;
+    vbool used = first_lanes(b->queries - lane);
+    for (i64 key = 0, keys = b->keys, query = job->is_causal ? first + lane : keys; key < keys; key++) {
+      vf32 x = load_f32(scores + key * QUERIES) * scale;
+      if (added) x += select_f32(used, load_f32(added + key * QUERIES), (vf32){0});
+      store_f32(scores + key * QUERIES, key <= query ? x : select_f32(first_lanes(key - query), splat_f32(-INFINITY), x));
     }
+  }
 }
 
 /* Writes `features` transposed `weights`, times each query's factor, to the block's part of `t`. */
 static void write_product(const struct tensor *t, struct block *b, const f32 *features, const f32 *weights,
                           const vf32 *factors) {
-  multiply(t->size[3], QUERIES, b->keys, features, 1, b->width, weights, QUERIES, b->columns, QUERIES, 0);
-  for (i64 at = 0; at < t->size[3] * QUERIES; at += LANES)
-    store_f32(b->columns + at, load_f32(b->columns + at) * factors[(u64)at % QUERIES / LANES]);
-  transpose(b->columns, b->width, QUERIES, b->rows);
+  multiply(t->size[3], b->lanes, b->keys, features, 1, b->width, weights, QUERIES, b->columns, QUERIES, 0);
+  for (i64 lane = 0; lane < b->lanes; lane += LANES)
+    for (f32 *at = b->columns + lane, *end = at + t->size[3] * QUERIES; at < end; at += QUERIES)
+      store_f32(at, load_f32(at) * factors[lane / LANES]);
+  copy_matrix(b->rows, b->width, b->columns, 1, QUERIES, b->lanes, b->width);
   b->total += unpack(t, row_of(t, b->batch, b->head, b->first), b->queries, b->rows, b->width, 1);
 }
 
 static void attend(const struct attention *job, struct block *b) {
   vf32 factors[QUERIES / LANES];
-  for (i64 lane = 0; lane < QUERIES; lane += LANES) {
+  for (i64 lane = 0; lane < b->lanes; lane += LANES) {
     f32 *start = b->scores + lane, *end = start + b->keys * QUERIES;
     vf32 peak = splat_f32(-INFINITY), sum = {0};
-    for (f32 *at = start; at < end; at += QUERIES) peak = at_least_f32(load_f32(at), peak);
+    for (f32 *at = start; at < end; at += 2 * QUERIES)
+      peak = at_least_f32(at_least_f32(load_f32(at), load_f32(LESSER(at + QUERIES, end - QUERIES))), peak);
     for (f32 *at = start; at < end; at += QUERIES) {
       vf32 weight = exp_f32(load_f32(at) - peak);
       store_f32(at, weight);
@@ -122,15 +114,15 @@ static void attend(const struct attention *job, struct block *b) {
     }
     factors[lane / LANES] = 1 / sum;
     f32 *kept = row_of(&job->logsumexp, b->batch, b->head, b->first + lane);
-    store_some(kept, job->logsumexp.stride[2], peak + log_f32(sum), b->queries - lane);
+    store_f32_strided_n(kept, job->logsumexp.stride[2], peak + log_f32(sum), LESSER(b->queries - lane, LANES));
   }
   write_product(&job->out, b, b->value, b->scores, factors);
 }
 
 static void forward_share(void *shared, int task, int tasks) {
   struct attention *job = shared;
-  i64 heads = job->query.size[1], group = heads / job->key.size[1], width = round_up(job->query.size[3], TILE_COLUMNS);
-  void *memory = scratch_for(job->key.size[2] * (2 * width + QUERIES) + 2 * QUERIES * width);
+  i64 heads = job->query.size[1], group = heads / job->key.size[1], width = round_up(job->query.size[3], LANES);
+  void *memory = scratch_for(job->key.size[2] * (2 * width + 2 * QUERIES) + 2 * QUERIES * width);
   if (!memory) { job->failed = 1; return; }
   f32 *next = aligned(memory);
   struct block b = new_block(job, width, &next);
@@ -154,10 +146,10 @@ static void pull_back(const struct attention *job, struct block *b, const struct
   vf32 factors[QUERIES / LANES];
   pack_block(&job->out, b, g->rows, g->out);
   pack_block(&job->cotangent, b, g->rows, g->columns);
-  multiply(b->keys, QUERIES, features, b->value, width, 1, g->columns, QUERIES, g->for_scores, QUERIES, 0);
-  for (i64 lane = 0; lane < QUERIES; lane += LANES) {
+  multiply(b->keys, b->lanes, features, b->value, width, 1, g->columns, QUERIES, g->for_scores, QUERIES, 0);
+  for (i64 lane = 0; lane < b->lanes; lane += LANES) {
     const f32 *kept = row_of(&job->logsumexp, b->batch, b->head, b->first + lane);
-    vf32 logsumexp = load_some(kept, job->logsumexp.stride[2], b->queries - lane), mean = {0};
+    vf32 logsumexp = load_f32_strided_n(kept, job->logsumexp.stride[2], LESSER(b->queries - lane, LANES)), mean = {0};
     for (i64 at = lane; at < features * QUERIES; at += QUERIES)
       mean = fma_f32(load_f32(g->out + at), load_f32(g->columns + at), mean);
     f32 *scores = b->scores, *for_scores = g->for_scores;
@@ -176,8 +168,8 @@ static void pull_back(const struct attention *job, struct block *b, const struct
 static void backward_share(void *shared, int task, int tasks) {
   struct attention *job = shared;
   i64 heads = job->key.size[1], group = job->query.size[1] / heads, keys = job->key.size[2];
-  i64 width = round_up(job->query.size[3], TILE_COLUMNS), count = job->key.size[0] * heads;
-  void *memory = scratch_for(keys * (4 * width + 2 * QUERIES) + 5 * QUERIES * width);
+  i64 width = round_up(job->query.size[3], LANES), count = job->key.size[0] * heads;
+  void *memory = scratch_for(keys * (4 * width + 3 * QUERIES) + 5 * QUERIES * width);
   if (!memory) { job->failed = 1; return; }
   f32 *next = aligned(memory);
   struct block b = new_block(job, width, &next);
@@ -185,10 +177,11 @@ static void backward_share(void *shared, int task, int tasks) {
   g.for_key = take(&next, keys * width), g.for_value = take(&next, keys * width);
   g.for_scores = take(&next, keys * QUERIES), g.out = take(&next, QUERIES * width);
   g.rows = take(&next, QUERIES * width), g.columns = take(&next, QUERIES * width);
+  clear(g.rows, QUERIES * width);
   for (i64 item = count * task / tasks; item < count * (task + 1) / tasks; item++) {
     i64 batch = item / heads, head = item % heads;
     pack_head(job, &b, batch, head);
-    __builtin_memset(g.for_key, 0, 2 * keys * width * sizeof(f32));
+    clear(g.for_key, 2 * keys * width);
     for (i64 member = head * group; member < (head + 1) * group; member++)
       for (i64 first = 0; first < job->query.size[2]; first += QUERIES) {
         score(job, &b, batch, member, first);

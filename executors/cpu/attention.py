@@ -1,4 +1,4 @@
-"""Stand-ins for torch's causal attention on the CPU, which skips hidden keys only 512 at a time."""
+"""Stand-ins for torch's attention on the CPU, which suits long sequences better than short ones."""
 
 import math
 from collections.abc import Sequence
@@ -14,29 +14,37 @@ from tracecomp.ops.attention import cpu_attention, cpu_attention_backward
 
 kernel = Handwritten("attention.h")
 
-_LEAST_PRODUCTS = 1 << 23  # Less work than this does not repay the build.
-_LEAST_QUERIES = 24  # The kernel takes them 32 at a time.
-_MOST_KEYS = 1024  # With more, torch skips nearly as much.
+_LEAST_PRODUCTS = 1 << 17  # Less work than this does not repay the build.
+_LEAST_QUERIES = 16  # They lie side by side in the kernel's vectors.
+_MOST_KEYS = 1024  # With more, a block of scores leaves the cache.
 
 
 def suits(
     query: Any, key: Any, value: Any, dropout: float = 0.0, causal: bool = False, **options: Any
 ) -> bool:
-    """Takes tensors or proxies."""
-    if dropout or not causal or options.get("attn_mask") is not None:
+    mask = options.get("attn_mask")
+    if dropout or query.dtype is not torch.float32 or (mask is not None and mask.dtype is not torch.float32):
         return False
     shape, keys = hints(query.shape), hints(key.shape)[2]
-    is_large = math.prod(shape) * keys >= _LEAST_PRODUCTS and shape[2] >= _LEAST_QUERIES
-    return is_large and keys <= _MOST_KEYS and query.dtype is torch.float32
+    return math.prod(shape) * keys >= _LEAST_PRODUCTS and shape[2] >= _LEAST_QUERIES and keys <= _MOST_KEYS
 
 
-def _succeeds(operands: Sequence[Tensor], results: Sequence[Tensor | None], scale: float | None) -> bool:
+def _succeeds(
+    operands: Sequence[Tensor],
+    results: Sequence[Tensor | None],
+    _dropout: float = 0.0,
+    causal: bool = False,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> bool:
     query, key, value = operands
-    fits = key.shape == value.shape and key.shape[::3] == query.shape[::3]
-    scale = query.shape[3] ** -0.5 if scale is None else float(scale)
-    if not (fits and suits(query, key, value, causal=True)) or query.shape[1] % key.shape[1] or not scale > 0:
+    (batch, heads, queries, features), shape = query.shape, key.shape
+    fits = shape == value.shape and shape[::3] == (batch, features) and 0 < shape[2] <= _MOST_KEYS
+    scale = features**-0.5 if scale is None else float(scale)
+    if not fits or heads % shape[1] or not scale > 0:
         return False
-    return kernel.succeeds([*operands, *results], 0, scale)
+    mask = attn_mask if attn_mask is None else attn_mask.expand(batch, heads, queries, shape[2])
+    return kernel.succeeds([*operands, *results, mask], 0, int(causal), scale)
 
 
 def _heads_inside(shape: Sequence[int]) -> Tensor:
@@ -47,13 +55,13 @@ def forward(*args: Any, **options: Any) -> Any:
     query = args[0]
     outer = sorted(range(3), key=lambda dim: -query.stride(dim))
     results = buffers.empty(query.shape, query.dtype, order=(*outer, 3)), _heads_inside(query.shape[:3])
-    if _succeeds(args[:3], (*results, None, None, None, None), options.get("scale")):
+    if _succeeds(args[:3], (*results, None, None, None, None), *args[3:], **options):
         return results
     return cpu_attention.fn(*args, **options)
 
 
 def backward(cotangent: Tensor, *args: Any, **options: Any) -> Any:
     gradients = tuple(_heads_inside(operand.shape) for operand in args[:3])
-    if _succeeds(args[:3], (*args[3:5], cotangent, *gradients), options.get("scale")):
+    if _succeeds(args[:3], (*args[3:5], cotangent, *gradients), *args[5:], **options):
         return gradients
     return cpu_attention_backward.fn(cotangent, *args, **options)

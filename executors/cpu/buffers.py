@@ -16,6 +16,7 @@ import torch
 from tracecomp import torch_internals
 from tracecomp.executors.cpu import build
 from tracecomp.ir import Shape, layout
+from tracecomp.ir.sizes import is_symbolic
 
 POOLED_BYTES = 2**20  # Below this, the pool's few microseconds would show beside the kernel's own time.
 _RELEASE_ATTEMPTS = 1000
@@ -51,6 +52,17 @@ def allocator(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) 
         _start_pool_build.cache_clear()  # The compiler may work by now.
         _pool.cache_clear()
     return functools.partial(allocate, dtype, shape, strides, size_bytes)
+
+
+Call = tuple[Callable[..., torch.Tensor], str]  # with its arguments, as Python
+
+
+def allocator_call(shape: Shape, strides: Shape, dtype: torch.dtype) -> Call:
+    """For a launcher's source, in which symbolic sizes have their values."""
+    if not any(map(is_symbolic, (*shape, *strides))):
+        return allocator(shape, strides, dtype), ""
+    size_bytes = layout.extent(shape, strides) * dtype.itemsize
+    return functools.partial(allocate, dtype), f"{shape}, {strides}, {size_bytes}"
 
 
 def release_buffers() -> None:

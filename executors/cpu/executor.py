@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import ctypes
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
 from tracecomp.executors.base import ClaimLog
 from tracecomp.executors.cpu import buffers, build
+from tracecomp.executors.cpu.anchors import AnchoredRegion, start_anchored, with_anchored_regions
 from tracecomp.executors.cpu.generator import Generated, generate
-from tracecomp.executors.cpu.library import tune_for_inference, tune_library_calls, use_handwritten_kernels
+from tracecomp.executors.cpu.library import tune_library_calls, use_handwritten_kernels
+from tracecomp.executors.cpu.methods import choose_methods, tune_for_inference
 from tracecomp.executors.cpu.vector_products import fuse_vector_products
 from tracecomp.executors.fusion import Fused, FusionFailed, LoopExecutor, Region
 from tracecomp.executors.fusion.loop_ir import Kernel
 from tracecomp.executors.fusion.specialize import define_launcher, sizes_of
-from tracecomp.ir import Shape, Trace, layout
-from tracecomp.ir.sizes import Sizes, is_symbolic, naming
+from tracecomp.ir import Trace
+from tracecomp.ir.sizes import Sizes, naming
 from tracecomp.transforms.library_calls import rewrite_library_calls, widen_emulated_halves
+
+_REWRITES = (
+    fuse_vector_products,
+    widen_emulated_halves,
+    choose_methods,
+    use_handwritten_kernels,
+    rewrite_library_calls,
+)
 
 
 class CpuExecutor(LoopExecutor):
@@ -37,13 +46,23 @@ class CpuExecutor(LoopExecutor):
     def tune(self, trace: Trace) -> Trace:
         return tune_library_calls(trace, lambda sym: sym.is_fusion and sym.executor is self)
 
+    def _partition(self, trace: Trace, log: ClaimLog) -> tuple[list[Any], dict[Region, Hashable]]:
+        trace, anchored = with_anchored_regions(trace)
+        steps, keys = super()._partition(trace, log)
+        steps = [step if step in keys else anchored.get(step.sym, step) for step in steps]
+        # The hand-written kernels take longest to build, so they start first.
+        return steps, {region: region.key() for region in anchored.values()} | keys
+
+    def start(self, region: Region) -> Callable[[], Fused]:
+        return start_anchored(region) if isinstance(region, AnchoredRegion) else super().start(region)
+
     def start_kernel(self, kernel: Kernel, region: Region) -> Callable[[], Fused]:
         sizes = sizes_of(region)
         with naming(sizes) as names:
             generated = generate(kernel, names)
         layouts = [(proxy.shape, proxy.strides, proxy.dtype) for proxy in region.outputs]
         layouts += [((buffer.size,), (1,), buffer.dtype) for buffer in generated.allocated]
-        allocators = [_allocator(*each) for each in layouts]
+        allocators = [buffers.allocator_call(*each) for each in layouts]
         future = build.submit(generated.source)
 
         def finish() -> Fused:
@@ -57,21 +76,17 @@ class CpuExecutor(LoopExecutor):
 
 
 def _rewritten(trace: Trace) -> Trace:
-    return rewrite_library_calls(use_handwritten_kernels(widen_emulated_halves(fuse_vector_products(trace))))
-
-
-_Allocator = tuple[Callable[..., torch.Tensor], str]  # with its arguments, as Python
-
-
-def _allocator(shape: Shape, strides: Shape, dtype: torch.dtype) -> _Allocator:
-    if not any(map(is_symbolic, (*shape, *strides))):
-        return buffers.allocator(shape, strides, dtype), ""
-    size_bytes = layout.extent(shape, strides) * dtype.itemsize
-    return functools.partial(buffers.allocate, dtype), f"{shape}, {strides}, {size_bytes}"
+    for rewrite in _REWRITES:
+        trace = rewrite(trace)
+    return trace
 
 
 def _launcher(
-    function: Any, kernel: Kernel, generated: Generated, allocators: Sequence[_Allocator], sizes: Sizes | None
+    function: Any,
+    kernel: Kernel,
+    generated: Generated,
+    allocators: Sequence[buffers.Call],
+    sizes: Sizes | None,
 ) -> Callable[..., Sequence[torch.Tensor]]:
     inputs, outputs = ([buffer.name for buffer in each] for each in (kernel.inputs, kernel.outputs))
     fresh = outputs + [buffer.name for buffer in generated.allocated]

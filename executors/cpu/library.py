@@ -7,14 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracecomp.executors.cpu import attention, buffers, masks, winograd
+from tracecomp.executors.cpu import attention, buffers, masks
 from tracecomp.executors.torch_executor import RESTRIDE
 from tracecomp.ir import BoundSymbol, Proxy, Shape, Symbol, Trace, Uses, layout
 from tracecomp.ops import indexing, linalg, prims
 from tracecomp.ops.attention import cpu_attention, cpu_attention_backward
-from tracecomp.ops.convolution import convolution, convolution_backward
 from tracecomp.ops.random import bernoulli_mask
-from tracecomp.transforms.channels_last import use_channels_last
 from tracecomp.transforms.ownership import Bases
 
 
@@ -39,8 +37,6 @@ _DRAW_MASK = _variant(bernoulli_mask, masks.draw_mask, "vectorized")
 _INDEX_ADD = _variant(indexing.index_add, lambda a, *rest: a.index_add_(*rest).data, "in_place")
 _ATTENTION = _variant(cpu_attention, attention.forward, "blocked")
 _ATTENTION_BACKWARD = _variant(cpu_attention_backward, attention.backward, "blocked")
-_WINOGRAD = _variant(convolution, winograd.forward, "winograd")
-_WINOGRAD_BACKWARD = _variant(convolution_backward, winograd.backward, "winograd")
 _MAKE_NEW_MEMORY = (*_POOLED, indexing.index_add)
 
 
@@ -72,16 +68,6 @@ def _with_symbols(trace: Trace, choose: Callable[[BoundSymbol], Symbol | None]) 
     return trace.replace(bound_symbols=[chosen.get(b, b) for b in trace.bound_symbols]) if chosen else trace
 
 
-def _suits_winograd(bsym: BoundSymbol) -> bool:
-    return bsym.sym is convolution and winograd.suits(*bsym.args[:2], *bsym.args[3:])
-
-
-def tune_for_inference(trace: Trace) -> Trace:
-    """Winograd's method rounds neighbours differently. Before a backward that would break ties."""
-    trace = use_channels_last(trace, _suits_winograd)
-    return _with_symbols(trace, lambda bsym: _WINOGRAD if _suits_winograd(bsym) else None)
-
-
 def use_handwritten_kernels(trace: Trace) -> Trace:
     def choose(bsym: BoundSymbol) -> Symbol | None:
         sym, args = bsym.sym, bsym.args
@@ -89,9 +75,7 @@ def use_handwritten_kernels(trace: Trace) -> Trace:
             return attention.kernel.serving(_ATTENTION)
         if sym is cpu_attention_backward and attention.suits(*args[1:4], *args[6:], **bsym.kwargs):
             return attention.kernel.serving(_ATTENTION_BACKWARD)
-        if sym is convolution_backward and winograd.suits(*args[1:3], *args[4:-1]):
-            return winograd.kernel.serving(_WINOGRAD_BACKWARD)
-        return winograd.kernel.serving(sym) if sym is _WINOGRAD else None
+        return None
 
     return _with_symbols(trace, choose)
 

@@ -1,54 +1,154 @@
-/* What the hand-written kernels share: tensors with their layouts, and a product of matrices in the cache. */
+/* What the hand-written kernels share: their arguments, and products and copies of matrices in the cache. */
+#ifndef TC_PRODUCTS_H
+#define TC_PRODUCTS_H
 #include "vector.h"
 
 struct tensor { f32 *data; i64 size[4], stride[4]; }; /* `data` is null for None */
 
-enum { TILE_ROWS = 6, TILE_COLUMNS = 2 * LANES };
+/* Finishes a block of a result in place. `row` and `column` say where it starts. epilogues.py writes these. */
+typedef void (*epilogue_function)(const i64 *operands, f32 *block, i64 block_row, i64 row, i64 rows, i64 column,
+                                  i64 columns);
 
-INLINE i64 round_up(i64 count, i64 unit) { return (count + unit - 1) / unit * unit; }
+enum { FLOAT32, BFLOAT16, FLOAT16, INT8 };
+
+/* The argument of an anchor's kernel, as anchors.py packs it. A kernel returns nonzero to leave it to torch. */
+struct anchor {
+  struct tensor out, a, b;
+  i64 types[2];                                     /* of the elements of `a` and `b` */
+  i64 stride[2], padding[2], dilation[2], spread[2]; /* `spread` puts zeros between the pixels of `a` */
+  epilogue_function epilogue;
+  i64 operands[];
+};
+
+/* A tile of a product stays in registers. It is one to three vectors wide, and PANEL is best. */
+#if defined(TC_AVX512) || defined(__aarch64__)
+#define TILE_ROWS(vectors) 8
+enum { PANEL = 3 };
+#else
+#define TILE_ROWS(vectors) (10 - 2 * (vectors))
+enum { PANEL = 2 };
+#endif
+enum { WHOLE_TILES = 24, LINE = 16 }; /* rows that every tile divides; floats in a cache line */
+
+#define UNROLLED(name, count) _Pragma("GCC unroll 16") for (int name = 0; name < count; name++)
+
+INLINE i64 pieces(i64 count, i64 unit) { return (count + unit - 1) / unit; }
+INLINE i64 round_up(i64 count, i64 unit) { return pieces(count, unit) * unit; }
+struct range { i64 first, end; };
+INLINE struct range share_of(i64 count, i64 unit, i64 share, i64 shares) {
+  i64 units = pieces(count, unit);
+  return (struct range){units * share / shares * unit, LESSER(units * (share + 1) / shares * unit, count)};
+}
 INLINE f32 *aligned(void *memory) { return (f32 *)(((u64)memory + 63) & -64); }
 INLINE void *scratch_for(i64 floats) { return __builtin_malloc(floats * sizeof(f32) + 63); }
+INLINE f32 *take(f32 **memory, i64 floats) { return (*memory += floats) - floats; }
+INLINE void clear(f32 *to, i64 floats) { __builtin_memset(to, 0, floats * sizeof(f32)); }
 INLINE int all_finite(vf32 total) { return !any(isnan_f32(total * 0)); }
+/* Waking the threads takes longer than a few products do. */
+INLINE int tasks_for(i64 products) { return products < 1 << 18 ? 1 : max_threads(); }
 
-/* The first `count` lanes, which may be none or more than all. */
-INLINE vf32 load_some(const f32 *p, i64 stride, i64 count) {
-  if (count >= LANES) return stride == 1 ? load_f32(p) : load_f32_strided(p, stride);
-  return load_f32_strided_n(p, stride, GREATER(count, 0));
-}
-INLINE void store_some(f32 *p, i64 stride, vf32 x, i64 count) {
-  if (count >= LANES && stride == 1) store_f32(p, x);
-  else store_f32_strided_n(p, stride, x, LESSER(count, LANES));
+/* Symbolic sizes may turn out empty or unequal. Torch then gives its result, or its error. */
+INLINE int can_convolve(const struct tensor *image, const struct tensor *result, i64 channels) {
+  const i64 *given = image->size, *made = result->size;
+  return given[1] == channels && given[0] == made[0] && made[0] && given[2] && given[3] && made[2] > 0 && made[3] > 0;
 }
 
-#define EACH_ROW(F) F(0) F(1) F(2) F(3) F(4) F(5)
+/* Copies a matrix of any layout to rows that are `to_row` apart. */
+OUTLINE void copy_matrix(f32 *to, i64 to_row, const f32 *from, i64 from_row, i64 from_column, i64 rows, i64 columns) {
+  i64 row = 0, whole = columns / LANES * LANES;
+  if (from_column == 1) {
+    for (; row < rows; row++, to += to_row, from += from_row)
+      for (i64 at = 0; at < columns; at += LANES) store_some(to + at, load_some(from + at, columns - at), columns - at);
+    return;
+  }
+  for (; from_row == 1 && row + LANES <= rows; row += LANES)
+    for (i64 at = 0; at < whole; at += LANES) {
+      vf32 square[LANES];
+      UNROLLED(i, LANES) square[i] = load_f32(from + (at + i) * from_column + row);
+      transpose_f32(square);
+      UNROLLED(i, LANES) store_f32(to + (row + i) * to_row + at, square[i]);
+    }
+  for (i64 squares = row, row = whole == columns ? squares : 0; row < rows; row++) {
+    for (i64 at = 0; row >= squares && at < whole; at += LANES)
+      store_f32(to + row * to_row + at, load_f32_strided(from + row * from_row + at * from_column, from_column));
+    for (i64 at = whole; at < columns; at++) to[row * to_row + at] = from[row * from_row + at * from_column];
+  }
+}
+
+/* How many of the `columns` that are left the next tile takes, so that none is needlessly narrow. */
+INLINE i64 tile_width(i64 columns) {
+  i64 vectors = pieces(columns, LANES);
+  return LANES * (vectors <= 3 ? vectors : vectors == 4 ? 2 : PANEL);
+}
+
+#ifdef TC_AVX /* Otherwise GCC may load a vector again for each of its uses. */
+#define HOLD(v, x) if (v < VECTORS) __asm__("" : "+v"(x));
+#else
+#define HOLD(v, x)
+#endif
+#define EACH_ROW(F) F(0) F(1) F(2) F(3) F(4) F(5) F(6) F(7)
 /* Rows past the end repeat the last one. */
 #define START_ROW(r)                                                                                  \
   const f32 *a##r = a + LESSER(row + r, rows - 1) * a_row;                                            \
-  vf32 left##r = {0}, right##r = {0};
+  vf32 left##r = {0}, middle##r = {0}, right##r = {0};                                                \
+  if (r < ROWS) UNROLLED(v, VECTORS) __builtin_prefetch(c + (row + r) * c_row + v * LANES, 1);
+#define PREFETCH_ROW(r) if (r < ROWS) __builtin_prefetch(a##r + ahead);
 #define STEP_ROW(r)                                                                                   \
-  factor = load_f32_splat(a##r + at);                                                                 \
-  left##r = fma_f32(factor, left, left##r);                                                           \
-  right##r = fma_f32(factor, right, right##r);
-#define FINISH_ROW(r)                                                                                 \
-  if (row + r < rows) {                                                                               \
-    f32 *to = c + (row + r) * c_row + column;                                                         \
-    store_f32(to, adds ? left##r + load_f32(to) : left##r);                                           \
-    store_f32(to + LANES, adds ? right##r + load_f32(to + LANES) : right##r);                         \
+  if (r < ROWS) {                                                                                     \
+    vf32 factor = load_f32_splat(a##r + at);                                                          \
+    left##r = fma_f32(factor, left, left##r);                                                         \
+    if (VECTORS > 1) middle##r = fma_f32(factor, middle, middle##r);                                  \
+    if (VECTORS > 2) right##r = fma_f32(factor, right, right##r);                                     \
   }
+#define PUT(v, sum) if (v < VECTORS) store_f32(to + v * LANES, adds ? sum + load_f32(to + v * LANES) : sum);
+#define FINISH_ROW(r) if (r < ROWS) { PUT(0, left##r) PUT(1, middle##r) PUT(2, right##r) to += to_row; }
 
-/* c = a b, or with `adds` c += a b. `columns` is a multiple of TILE_COLUMNS, and `depth` is at least 1. */
-OUTLINE void multiply(i64 rows, i64 columns, i64 depth, const f32 *a, i64 a_row, i64 a_step, const f32 *b,
-                      i64 b_row, f32 *c, i64 c_row, int adds) {
-  for (i64 column = 0; column < columns; column += TILE_COLUMNS)
-    for (i64 row = 0; row < rows; row += TILE_ROWS) {
-      EACH_ROW(START_ROW)
-      const f32 *from = b + column, *end = from + depth * b_row;
-      i64 at = 0;
-      do {
-        vf32 left = load_f32(from), right = load_f32(from + LANES), factor;
-        EACH_ROW(STEP_ROW)
-        at += a_step;
-      } while ((from += b_row) != end);
-      EACH_ROW(FINISH_ROW)
+/* Writes a tile that hangs over the edge of the result. */
+OUTLINE void put_part(f32 *c, i64 c_row, const f32 *tile, i64 rows, i64 columns, int adds) {
+  for (; rows--; c += c_row, tile += 3 * LANES)
+    for (i64 at = 0; at < columns; at += LANES) {
+      vf32 sum = load_f32(tile + at);
+      store_some(c + at, adds ? sum + load_some(c + at, columns - at) : sum, columns - at);
     }
 }
+
+#define TILES_OF_WIDTH(vectors)                                                                       \
+  OUTLINE void multiply_##vectors(i64 rows, i64 columns, i64 depth, const f32 *a, i64 a_row, i64 a_step, \
+                                  const f32 *b, i64 b_row, f32 *c, i64 c_row, int adds_all) {         \
+    enum { VECTORS = vectors, ROWS = TILE_ROWS(vectors) };                                            \
+    _Alignas(64) f32 part[ROWS * 3 * LANES];                                                          \
+    for (i64 row = 0; row < rows; row += ROWS) {                                                      \
+      EACH_ROW(START_ROW)                                                                             \
+      const f32 *from = b;                                                                            \
+      for (i64 at = 0, left_over = depth; left_over > 0; left_over -= LINE) {                         \
+        i64 ahead = at + ROWS * a_row;                                                                \
+        EACH_ROW(PREFETCH_ROW)                                                                        \
+        const f32 *end = from + LESSER(left_over, LINE) * b_row;                                      \
+        do {                                                                                          \
+          vf32 left = load_f32(from), middle = load_f32(from + (VECTORS > 1) * LANES);                \
+          vf32 right = load_f32(from + (VECTORS - 1) * LANES);                                        \
+          HOLD(0, left) HOLD(1, middle) HOLD(2, right)                                                \
+          EACH_ROW(STEP_ROW)                                                                          \
+          at += a_step;                                                                               \
+        } while ((from += b_row) != end);                                                             \
+      }                                                                                               \
+      int is_whole = row + ROWS <= rows && columns == VECTORS * LANES, adds = adds_all && is_whole;   \
+      f32 *to = is_whole ? c + row * c_row : part;                                                    \
+      i64 to_row = is_whole ? c_row : 3 * LANES;                                                      \
+      if (adds) { EACH_ROW(FINISH_ROW) } else { EACH_ROW(FINISH_ROW) }                                \
+      if (!is_whole) put_part(c + row * c_row, c_row, part, LESSER(ROWS, rows - row), columns, adds_all); \
+    }                                                                                                 \
+  }
+TILES_OF_WIDTH(1) TILES_OF_WIDTH(2) TILES_OF_WIDTH(3)
+
+/* c = a b, or with `adds` c += a b. The rows of `b` are distinct, and are read in whole vectors. */
+OUTLINE void multiply(i64 rows, i64 columns, i64 depth, const f32 *a, i64 a_row, i64 a_step, const f32 *b,
+                      i64 b_row, f32 *c, i64 c_row, int adds) {
+  for (i64 width; columns > 0; columns -= width, b += width, c += width) {
+    width = tile_width(columns);
+    (width == LANES ? multiply_1 : width == 2 * LANES ? multiply_2 : multiply_3)(
+        rows, LESSER(width, columns), depth, a, a_row, a_step, b, b_row, c, c_row, adds);
+  }
+}
+
+#endif

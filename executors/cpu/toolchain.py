@@ -66,6 +66,11 @@ def current() -> Toolchain:
     return _toolchain(*(os.environ.get(name, "") for name in ("CC", "TRACECOMP_CFLAGS", "PATH")))
 
 
+def processor_has(*words: str) -> bool:
+    """Whether the system's description of the processor has all of these, such as a vendor and a feature."""
+    return set(words) <= set(_processor().split())
+
+
 def kill_compilers() -> None:
     for process in list(_running):
         _kill(process)
@@ -138,6 +143,7 @@ def _describe_file(path: str) -> str:
     return f"{os.path.realpath(path)} {status.st_size} {status.st_mtime_ns}"
 
 
+@functools.cache
 def _processor() -> str:
     description = [platform.system(), platform.machine(), *platform.libc_ver()]
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:

@@ -176,6 +176,13 @@ ACCESSORS(bf16, bf16, vf32, u16, decode_bf16, encode_bf16)
 ACCESSORS(f16, f16, vf32, u16, decode_f16, encode_f16)
 ACCESSORS(bool, boolean, vbool, u8, decode_bool, encode_bool)
 
+/* The first `count` lanes, which may be none or more than all. */
+INLINE vf32 load_some(const f32 *p, i64 count) { return count >= LANES ? load_f32(p) : load_f32_n(p, GREATER(count, 0)); }
+INLINE void store_some(f32 *p, vf32 x, i64 count) {
+  if (count >= LANES) store_f32(p, x);
+  else store_f32_n(p, x, GREATER(count, 0));
+}
+
 #ifdef TC_PLAIN_ACCESS
 INLINE void stream_f32(f32 *p, vf32 x) { store_f32(p, x); }
 INLINE void stream_fence(void) {}

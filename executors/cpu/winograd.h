@@ -1,303 +1,316 @@
-/* A 3 x 3 convolution and its gradients by Winograd's F(2 x 2, 3 x 3), in float32. winograd.py builds this file.
+/* A channels-last 3 x 3 convolution and its weight's gradient by Winograd's F(4 x 4, 3 x 3), in float32.
  *
- * A tile of 2 x 2 results takes 16 products for each pair of channels, not 36. Images and filters are each
- * transformed to 16 matrices, a block at a time. The smaller side is transformed once and shared; each task
- * transforms its own blocks of the other. It returns nonzero if it ran out of memory or a result is not finite. */
+ * A tile of 4 x 4 results takes 36 products for each pair of channels, not 144. Images and filters are each
+ * transformed to 36 matrices, a block at a time. The smaller side is transformed once and shared; each task
+ * transforms its own blocks of the other. The transforms mix neighbours, so torch takes over if a result is not finite. */
 #include "products.h"
 #include "vector.h"
 
-enum { POINTS = 16, TILES = 4 * TILE_ROWS, IMAGES = 0, FILTERS = 1 };
-enum { GAP = 16 }; /* floats between matrices, which would otherwise compete for the same cache lines */
+enum { SIDE = 6, POINTS = SIDE * SIDE, TILES = WHOLE_TILES, GROUP = 2 * LANES }; /* A block has TILES tiles or GROUP filters. */
+enum { IMAGES, FILTERS };
+enum { GAP = LINE }; /* floats between matrices, which would otherwise compete for the same cache lines */
+enum { CHUNK = 64 }; /* So many channels, or tiles, are added up at a time. Short sums round less. */
 
-enum { CHUNK = 128 }; /* The weight's gradient adds up so many tiles at a time. */
-enum { PLAIN, FLIPPED, FOR_WEIGHT }; /* The last writes `weight`, given the cotangent as `out`. */
-
-struct convolution {
-  struct tensor image, weight, bias, out;
-  i64 padding[2], mode;
-};
-
-struct job_state {
-  struct convolution given;
-  i64 across, per_image, tiles, channels; /* tiles in a row, an image and all; padded input channels */
-  i64 blocks[2], matrix[2];               /* on each side: how many blocks, and floats for each of a block's matrices */
-  i64 chunk, first_chunk;                 /* as numbers of tiles */
+struct winograd_job {
+  const struct tensor *image, *weight, *result; /* `result` is the convolution's, or its cotangent */
+  const i64 *padding;
+  i64 across, per_image, tiles; /* in a row, an image and all */
+  i64 row[2], matrix[2];        /* on each side, the floats in a row and a matrix of a block */
+  i64 blocks[2];
+  i64 chunk, first_chunk, parts; /* the first two as numbers of tiles */
   int shared_side, failed;
-  f32 *shared;
+  f32 *shared, *zeros, *sums;
 };
 
-#define UNROLLED(name, count) _Pragma("GCC unroll 4") for (int name = 0; name < count; name++)
+/* Polynomials are evaluated at 0, P, -P, Q, -Q and infinity. These round far less than the usual 1 and 2. */
+#define P 0.625f
+#define Q 1.5f
+#define AT_0 (1 / (P * P * Q * Q))
+#define AT_P (1 / (2 * P * P * (P * P - Q * Q)))
+#define AT_Q (1 / (2 * Q * Q * (Q * Q - P * P)))
+#define TIMES_PLUS(factor, x, y) fma_f32(splat_f32(factor), x, y)
+#define PUT_SIX(to, step, first, even_p, odd_p, even_q, odd_q, last)                                  \
+  store_f32(to, first), store_f32(to + 5 * (step), last);                                             \
+  store_f32(to + (step), TIMES_PLUS(P, odd_p, even_p)), store_f32(to + 2 * (step), TIMES_PLUS(-P, odd_p, even_p)); \
+  store_f32(to + 3 * (step), TIMES_PLUS(Q, odd_q, even_q)), store_f32(to + 4 * (step), TIMES_PLUS(-Q, odd_q, even_q));
 
-/* The addresses of a tile's square of pixels, row by row. Those outside the tensor are null. */
-INLINE void locate(const struct job_state *job, const struct tensor *t, i64 tile, const i64 padding[2], u32 side,
-                   const f32 **pixels) {
-  i64 top = tile % job->per_image / job->across * 2 - padding[0], left = tile % job->across * 2 - padding[1];
-  const f32 *start = t->data + tile / job->per_image * t->stride[0];
-  for (u32 point = 0; point < side * side; point++) {
-    i64 y = top + point / side, x = left + point % side;
-    int inside = (u64)y < (u64)t->size[2] && (u64)x < (u64)t->size[3];
-    pixels[point] = inside ? start + y * t->stride[2] + x * t->stride[3] : 0;
-  }
+/* The transforms of one line of a square. Each kind of operand goes to six points, or comes back from them. */
+INLINE void from_pixels(f32 *to, i64 step, vf32 a, vf32 b, vf32 c, vf32 d, vf32 e, vf32 f) {
+  vf32 even_p = TIMES_PLUS(-Q * Q, c, e), odd_p = TIMES_PLUS(-Q * Q, b, d);
+  vf32 even_q = TIMES_PLUS(-P * P, c, e), odd_q = TIMES_PLUS(-P * P, b, d);
+  vf32 first = TIMES_PLUS(-P * P, TIMES_PLUS(-Q * Q, a, c), even_p), last = TIMES_PLUS(-P * P, odd_p, TIMES_PLUS(-Q * Q, d, f));
+  PUT_SIX(to, step, first, even_p, odd_p, even_q, odd_q, last)
+}
+INLINE void from_taps(f32 *to, i64 step, vf32 a, vf32 b, vf32 c) {
+  vf32 even_p = TIMES_PLUS(P * P, c, a) * AT_P, odd_p = b * AT_P, even_q = TIMES_PLUS(Q * Q, c, a) * AT_Q, odd_q = b * AT_Q;
+  PUT_SIX(to, step, a * AT_0, even_p, odd_p, even_q, odd_q, c)
+}
+INLINE void from_cotangents(f32 *to, i64 step, vf32 a, vf32 b, vf32 c, vf32 d) {
+  vf32 even_p = TIMES_PLUS(P * P, c, a), odd_p = TIMES_PLUS(P * P, d, b), even_q = TIMES_PLUS(Q * Q, c, a), odd_q = TIMES_PLUS(Q * Q, d, b);
+  PUT_SIX(to, step, a, even_p, odd_p, even_q, odd_q, d)
+}
+#define GET_SIX(from, step)                                                                           \
+  vf32 first = load_f32(from), b = load_f32(from + step), c = load_f32(from + 2 * step);              \
+  vf32 d = load_f32(from + 3 * step), e = load_f32(from + 4 * step), last = load_f32(from + 5 * step); \
+  vf32 even_p = b + c, odd_p = (b - c) * P, even_q = d + e, odd_q = (d - e) * Q;
+INLINE void to_results(f32 *to, i64 to_step, const f32 *from, i64 step) {
+  GET_SIX(from, step)
+  store_f32(to, first + even_p + even_q), store_f32(to + to_step, odd_p + odd_q);
+  store_f32(to + 2 * to_step, TIMES_PLUS(P * P, even_p, even_q * (Q * Q)));
+  store_f32(to + 3 * to_step, TIMES_PLUS(P * P, odd_p, TIMES_PLUS(Q * Q, odd_q, last)));
+}
+INLINE void to_taps(f32 *to, i64 to_step, const f32 *from, i64 step) {
+  GET_SIX(from, step)
+  store_f32(to, TIMES_PLUS(AT_P, even_p, TIMES_PLUS(AT_Q, even_q, first * AT_0)));
+  store_f32(to + to_step, TIMES_PLUS(AT_P, odd_p, odd_q * AT_Q));
+  store_f32(to + 2 * to_step, TIMES_PLUS(AT_P * P * P, even_p, TIMES_PLUS(AT_Q * Q * Q, even_q, last)));
 }
 
-static void transform_images(const struct job_state *job, i64 first, i64 end, f32 *to) {
-  const struct tensor *image = &job->given.image;
-  i64 width = round_up(image->size[1], TILE_COLUMNS);
-  for (i64 tile = first; tile < end; tile++, to += job->channels) {
-    const f32 *pixels[POINTS];
-    locate(job, image, tile, job->given.padding, 4, pixels);
-    for (i64 channel = 0, matrix = job->matrix[IMAGES]; channel < width; channel += LANES) {
-      vf32 d[POINTS], half[POINTS];
-      for (i64 point = 0, step = image->stride[1], count = image->size[1] - channel; point < POINTS; point++)
-        d[point] = pixels[point] ? load_some(pixels[point] + channel * step, step, count) : (vf32){0};
-      UNROLLED(x, 4) {
-        half[x] = d[x] - d[8 + x], half[4 + x] = d[4 + x] + d[8 + x];
-        half[8 + x] = d[8 + x] - d[4 + x], half[12 + x] = d[4 + x] - d[12 + x];
-      }
-      UNROLLED(y, 4) {
-        f32 *row = to + 4 * y * matrix + channel;
-        store_f32(row, half[4 * y] - half[4 * y + 2]);
-        store_f32(row + matrix, half[4 * y + 1] + half[4 * y + 2]);
-        store_f32(row + 2 * matrix, half[4 * y + 2] - half[4 * y + 1]);
-        store_f32(row + 3 * matrix, half[4 * y + 1] - half[4 * y + 3]);
-      }
+/* The addresses of a tile's square of pixels, row by row. Those outside the tensor are `job->zeros`. */
+static void locate(const struct winograd_job *job, const struct tensor *t, i64 tile, const i64 *padding, i64 side, f32 **pixels) {
+  i64 top = tile % job->per_image / job->across * 4 - padding[0], left = tile % job->across * 4 - padding[1];
+  f32 *start = t->data + tile / job->per_image * t->stride[0];
+  for (i64 y = top; y < top + side; y++)
+    for (i64 x = left; x < left + side; x++)
+      *pixels++ = (u64)y < (u64)t->size[2] && (u64)x < (u64)t->size[3] ? start + y * t->stride[2] + x * t->stride[3] : job->zeros;
+}
+
+/* A bit for each result that reads only zeros. It has to be exactly 0, or a ReLU would let its gradient through. */
+static u16 blank_results(f32 *const *pixels, i64 channels) {
+  u64 blank = 0;
+  for (int point = 0; point < POINTS; point++) {
+    i64 at = 0;
+    while (at < channels && !any(bool_from_f32(load_some(pixels[point] + at, channels - at)))) at += LANES;
+    blank |= (u64)(at >= channels) << point;
+  }
+  blank &= blank >> 1 & blank >> 2;
+  blank &= blank >> SIDE & blank >> 2 * SIDE;
+  return (blank & 15) | (blank >> 2 & 0xf0) | (blank >> 4 & 0xf00) | (blank >> 6 & 0xf000);
+}
+
+#define PIXEL(y) load_some(pixels[y * side + x] + channel, channels - channel)
+#define HALF(x) load_f32(half[y][x])
+static void transform_images(const struct winograd_job *job, struct range tiles, f32 *to, u16 *blanks) {
+  const i64 channels = job->image->size[1], matrix = job->matrix[IMAGES], side = SIDE;
+  _Alignas(64) f32 half[SIDE][SIDE][LANES];
+  for (i64 tile = tiles.first; tile < tiles.end; tile++, to += job->row[IMAGES]) {
+    f32 *pixels[POINTS];
+    locate(job, job->image, tile, job->padding, side, pixels);
+    if (blanks) *blanks++ = blank_results(pixels, channels);
+    for (i64 channel = 0; channel < channels; channel += LANES) {
+      for (int x = 0; x < SIDE; x++) from_pixels(half[0][x], SIDE * LANES, PIXEL(0), PIXEL(1), PIXEL(2), PIXEL(3), PIXEL(4), PIXEL(5));
+      for (int y = 0; y < SIDE; y++) from_pixels(to + y * SIDE * matrix + channel, matrix, HALF(0), HALF(1), HALF(2), HALF(3), HALF(4), HALF(5));
     }
   }
 }
 
-static void transform_filters(const struct job_state *job, i64 block, f32 *to) {
-  const struct tensor *weight = &job->given.weight;
-  i64 offsets[9], matrix = job->matrix[FILTERS];
-  for (int tap = 0; tap < 9; tap++)
-    offsets[job->given.mode == FLIPPED ? 8 - tap : tap] = tap / 3 * weight->stride[2] + tap % 3 * weight->stride[3];
-  for (i64 lane = 0; lane < TILE_COLUMNS; lane += LANES)
-    for (i64 channel = 0, filter = block * TILE_COLUMNS + lane; channel < weight->size[1]; channel++) {
-      const f32 *taps = weight->data + filter * weight->stride[0] + channel * weight->stride[1];
-      vf32 g[9], half[12];
-      for (i64 tap = 0, step = weight->stride[0], count = weight->size[0] - filter; tap < 9; tap++)
-        g[tap] = load_some(taps + offsets[tap], step, count);
-      UNROLLED(x, 3) {
-        half[x] = g[x], half[3 + x] = (g[x] + g[6 + x] + g[3 + x]) * 0.5f;
-        half[9 + x] = g[6 + x], half[6 + x] = (g[x] + g[6 + x] - g[3 + x]) * 0.5f;
-      }
-      UNROLLED(y, 4) {
-        f32 *row = to + 4 * y * matrix + channel * TILE_COLUMNS + lane;
-        vf32 ends = half[3 * y] + half[3 * y + 2];
-        store_f32(row, half[3 * y]);
-        store_f32(row + matrix, (ends + half[3 * y + 1]) * 0.5f);
-        store_f32(row + 2 * matrix, (ends - half[3 * y + 1]) * 0.5f);
-        store_f32(row + 3 * matrix, half[3 * y + 2]);
-      }
+#define TAP(y) load_f32(taps[is_flipped ? 8 - 3 * y - x : 3 * y + x] + lane)
+static void transform_filters(const struct winograd_job *job, i64 block, f32 *to) {
+  const i64 *size = job->weight->size, *stride = job->weight->stride, matrix = job->matrix[FILTERS];
+  const int is_flipped = stride[3] < 0;
+  const f32 *from = job->weight->data + block * GROUP * stride[0] + is_flipped * 8 * stride[3];
+  _Alignas(64) f32 taps[9][GROUP] = {0}, half[SIDE][3][LANES];
+  for (i64 channel = 0; channel < size[1]; channel++, from += stride[1], to += GROUP) {
+    for (int filter = 0; filter < GROUP; filter++) __builtin_prefetch(from + filter * stride[0] + 4 * stride[1]);
+    copy_matrix(taps[0], GROUP, from, is_flipped ? -stride[3] : stride[3], stride[0], 9, LESSER(GROUP, size[0] - block * GROUP));
+    for (int lane = 0; lane < GROUP; lane += LANES) {
+      for (int x = 0; x < 3; x++) from_taps(half[0][x], 3 * LANES, TAP(0), TAP(1), TAP(2));
+      for (int y = 0; y < SIDE; y++) from_taps(to + y * SIDE * matrix + lane, matrix, HALF(0), HALF(1), HALF(2));
     }
+  }
 }
+
+/* They lie in the gap after a block's first matrix. */
+INLINE u16 *blanks_of(const struct winograd_job *job, f32 *block) { return (u16 *)(block + job->matrix[IMAGES] - GAP); }
 
 /* Writes the results for one block of tiles and one of filters, and returns their sum. */
-static vf32 convolve(const struct job_state *job, const i64 block[2], f32 *const operand[2]) {
-  const struct tensor *out = &job->given.out, *bias = &job->given.bias;
-  _Alignas(64) f32 products[TILES][POINTS][TILE_COLUMNS];
-  i64 first = block[IMAGES] * TILES, tiles = LESSER(TILES, job->tiles - first);
+static vf32 convolve_block(const struct winograd_job *job, const i64 block[2], f32 *const operand[2], f32 (*products)[POINTS + 1][GROUP]) {
+  i64 first = block[IMAGES] * TILES, tiles = LESSER(TILES, job->tiles - first), filter = block[FILTERS] * GROUP;
   for (int point = 0; point < POINTS; point++)
-    multiply(tiles, TILE_COLUMNS, job->given.image.size[1], operand[IMAGES] + point * job->matrix[IMAGES],
-             job->channels, 1, operand[FILTERS] + point * job->matrix[FILTERS], TILE_COLUMNS, products[0][point],
-             POINTS * TILE_COLUMNS, 0);
+    for (i64 at = 0, channels = job->image->size[1]; at < channels; at += CHUNK)
+      multiply(tiles, GROUP, LESSER(CHUNK, channels - at), operand[IMAGES] + point * job->matrix[IMAGES] + at, job->row[IMAGES], 1,
+               operand[FILTERS] + point * job->matrix[FILTERS] + at * GROUP, GROUP, products[0][point], (POINTS + 1) * GROUP, at > 0);
   vf32 total = {0};
-  for (i64 lane = 0; lane < TILE_COLUMNS; lane += LANES) {
-    i64 filter = block[FILTERS] * TILE_COLUMNS + lane, count = out->size[1] - filter;
-    vf32 start = bias->data ? load_some(bias->data + filter * bias->stride[0], bias->stride[0], count) : (vf32){0};
-    i64 image = first / job->per_image, top = first % job->per_image / job->across * 2, left = first % job->across * 2;
-    for (i64 tile = 0; tile < tiles; tile++) {
-      vf32 half[8], results[4];
-      UNROLLED(x, 4) {
-        vf32 upper = load_f32(products[tile][4 + x] + lane), lower = load_f32(products[tile][8 + x] + lane);
-        half[x] = load_f32(products[tile][x] + lane) + upper + lower;
-        half[4 + x] = upper - lower - load_f32(products[tile][12 + x] + lane);
-      }
-      UNROLLED(y, 2) {
-        results[2 * y] = half[4 * y] + half[4 * y + 1] + half[4 * y + 2] + start;
-        results[2 * y + 1] = half[4 * y + 1] - half[4 * y + 2] - half[4 * y + 3] + start;
-      }
-      f32 *plane = out->data + image * out->stride[0] + filter * out->stride[1];
-      for (u32 point = 0; point < 4; point++) {
-        i64 y = top + point / 2, x = left + point % 2;
-        if (y >= out->size[2] || x >= out->size[3]) continue;
-        store_some(plane + y * out->stride[2] + x * out->stride[3], out->stride[1], results[point], count);
-        total += results[point];
-      }
-      if ((left += 2) >= out->size[3]) left = 0, top += 2;
-      if (top >= out->size[2]) top = 0, image++;
+  _Alignas(64) f32 half[4][SIDE][LANES], results[16][GROUP];
+  for (i64 tile = 0, count = job->result->size[1] - filter; tile < tiles; tile++) {
+    for (int lane = 0; lane < GROUP; lane += LANES) {
+      for (int x = 0; x < SIDE; x++) to_results(half[0][x], SIDE * LANES, products[tile][x] + lane, SIDE * GROUP);
+      for (int y = 0; y < 4; y++) to_results(results[4 * y] + lane, GROUP, half[y][0], LANES);
+    }
+    f32 *pixels[16];
+    locate(job, job->result, first + tile, (i64[]){0, 0}, 4, pixels);
+    for (u32 point = 0, blank = blanks_of(job, operand[IMAGES])[tile]; point < 16; point++, blank >>= 1) {
+      if (pixels[point] == job->zeros) continue;
+      vf32 low = load_f32(results[point]), high = load_f32(results[point] + LANES);
+      total += low + high;
+      if (blank & 1) low = high = (vf32){0};
+      store_some(pixels[point] + filter, low, count), store_some(pixels[point] + filter + LANES, high, count - LANES);
     }
   }
   return total;
 }
 
-static void transform(const struct job_state *job, int side, i64 block, f32 *to) {
-  if (side == IMAGES) transform_images(job, block * TILES, LESSER((block + 1) * TILES, job->tiles), to);
-  else transform_filters(job, block, to);
+static void transform(const struct winograd_job *job, int side, i64 block, f32 *to) {
+  if (side == FILTERS) transform_filters(job, block, to);
+  else transform_images(job, (struct range){block * TILES, LESSER((block + 1) * TILES, job->tiles)}, to, blanks_of(job, to));
 }
 
 static void transform_shared(void *argument, int task, int tasks) {
-  const struct job_state *job = argument;
-  i64 side = job->shared_side, count = job->blocks[side];
-  for (i64 block = count * task / tasks; block < count * (task + 1) / tasks; block++)
-    transform(job, side, block, job->shared + block * POINTS * job->matrix[side]);
+  const struct winograd_job *job = argument;
+  struct range share = share_of(job->blocks[job->shared_side], 1, task, tasks);
+  for (i64 block = share.first; block < share.end; block++)
+    transform(job, job->shared_side, block, job->shared + block * POINTS * job->matrix[job->shared_side]);
 }
 
 static void convolve_share(void *argument, int task, int tasks) {
-  struct job_state *job = argument;
+  struct winograd_job *job = argument;
   int shared = job->shared_side, own = !shared;
-  void *memory = scratch_for(POINTS * job->matrix[own]);
+  void *memory = scratch_for(POINTS * job->matrix[own] + TILES * (POINTS + 1) * GROUP);
   if (!memory) { job->failed = 1; return; }
-  i64 block[2] = {-1, -1}, count = job->blocks[IMAGES] * job->blocks[FILTERS];
-  f32 *operand[2];
-  operand[own] = aligned(memory);
+  f32 *operand[2], *products = aligned(memory);
+  operand[own] = take(&products, POINTS * job->matrix[own]);
   vf32 total = {0};
-  for (i64 item = count * task / tasks; item < count * (task + 1) / tasks; item++) {
-    if (block[own] != item / job->blocks[shared])
-      transform(job, own, block[own] = item / job->blocks[shared], operand[own]);
+  struct range share = share_of(job->blocks[IMAGES] * job->blocks[FILTERS], 1, task, tasks);
+  for (i64 item = share.first, block[2] = {-1, -1}; item < share.end; item++) {
+    if (block[own] != item / job->blocks[shared]) transform(job, own, block[own] = item / job->blocks[shared], operand[own]);
     block[shared] = item % job->blocks[shared];
     operand[shared] = job->shared + block[shared] * POINTS * job->matrix[shared];
-    total += convolve(job, block, operand);
+    total += convolve_block(job, block, operand, (void *)products);
   }
   if (!all_finite(total)) job->failed = 1;
   __builtin_free(memory);
+}
+
+INLINE i64 row_length(i64 channels) { return round_up(channels, GROUP) + (channels % 128 ? 0 : GAP); }
+
+static struct winograd_job new_job(const struct anchor *given, const struct tensor *weight, const struct tensor *result) {
+  struct winograd_job job = {&given->a, weight, result, given->padding, pieces(result->size[3], 4)};
+  job.per_image = pieces(result->size[2], 4) * job.across, job.tiles = job.per_image * result->size[0];
+  job.row[IMAGES] = row_length(weight->size[1]), job.row[FILTERS] = row_length(weight->size[0]);
+  job.zeros = __builtin_calloc(GREATER(job.row[IMAGES], job.row[FILTERS]), sizeof(f32));
+  return job;
+}
+
+/* The weight's nine taps are evenly spaced, forwards or backwards. */
+int winograd(const struct anchor *given) {
+  if (!can_convolve(&given->a, &given->out, given->b.size[1])) return 1;
+  struct winograd_job job = new_job(given, &given->b, &given->out);
+  job.blocks[IMAGES] = pieces(job.tiles, TILES), job.blocks[FILTERS] = pieces(given->out.size[1], GROUP);
+  job.matrix[IMAGES] = LESSER(TILES, job.tiles) * job.row[IMAGES] + GAP, job.matrix[FILTERS] = GROUP * job.row[IMAGES] + GAP;
+  job.shared_side = job.tiles < given->out.size[1] ? IMAGES : FILTERS;
+  void *memory = scratch_for(job.blocks[job.shared_side] * POINTS * job.matrix[job.shared_side]);
+  if (!(job.failed = !memory || !job.zeros)) {
+    job.shared = aligned(memory);
+    parallel(transform_shared, &job, max_threads());
+    parallel(convolve_share, &job, max_threads());
+  }
+  __builtin_free(memory), __builtin_free(job.zeros);
+  return job.failed;
 }
 
 /* ---- The weight's gradient. Transformed cotangents take the place of the filters, and tiles are summed over. ---- */
 
-INLINE i64 row_length(i64 channels) { return round_up(channels, TILE_COLUMNS) + GAP; }
-
 static void transform_chunk(void *argument, int task, int tasks) {
-  const struct job_state *job = argument;
-  const struct tensor *out = &job->given.out;
-  i64 count = LESSER(CHUNK, job->tiles - job->chunk), first = count * task / tasks, end = count * (task + 1) / tasks;
-  transform_images(job, job->chunk + first, job->chunk + end, job->shared + first * job->channels);
-  for (i64 tile = first, matrix = job->matrix[FILTERS], step = out->stride[1]; tile < end; tile++) {
-    const f32 *pixels[4];
-    locate(job, out, job->chunk + tile, (i64[]){0, 0}, 2, pixels);
-    f32 *to = job->shared + POINTS * job->matrix[IMAGES] + tile * row_length(out->size[1]);
-    for (i64 filter = 0; filter < out->size[1]; filter += LANES) {
-      vf32 d[4];
-      for (int point = 0; point < 4; point++)
-        d[point] = pixels[point] ? load_some(pixels[point] + filter * step, step, out->size[1] - filter) : (vf32){0};
-      vf32 half[] = {d[0], d[1], d[0] + d[2], d[1] + d[3], d[0] - d[2], d[1] - d[3], -d[2], -d[3]};
-      UNROLLED(y, 4) {
-        f32 *row = to + 4 * y * matrix + filter;
-        store_f32(row, half[2 * y]);
-        store_f32(row + matrix, half[2 * y] + half[2 * y + 1]);
-        store_f32(row + 2 * matrix, half[2 * y] - half[2 * y + 1]);
-        store_f32(row + 3 * matrix, -half[2 * y + 1]);
-      }
+  const struct winograd_job *job = argument;
+  const i64 channels = job->result->size[1], matrix = job->matrix[FILTERS], side = 4;
+  struct range share = share_of(LESSER(CHUNK, job->tiles - job->chunk), 1, task, tasks);
+  transform_images(job, (struct range){job->chunk + share.first, job->chunk + share.end}, job->shared + share.first * job->row[IMAGES], 0);
+  _Alignas(64) f32 half[SIDE][4][LANES];
+  for (i64 tile = share.first; tile < share.end; tile++) {
+    f32 *pixels[16], *to = job->shared + POINTS * job->matrix[IMAGES] + tile * job->row[FILTERS];
+    locate(job, job->result, job->chunk + tile, (i64[]){0, 0}, side, pixels);
+    for (i64 channel = 0; channel < channels; channel += LANES) {
+      for (int x = 0; x < 4; x++) from_cotangents(half[0][x], 4 * LANES, PIXEL(0), PIXEL(1), PIXEL(2), PIXEL(3));
+      for (int y = 0; y < SIDE; y++) from_cotangents(to + y * SIDE * matrix + channel, matrix, HALF(0), HALF(1), HALF(2), HALF(3));
     }
   }
 }
 
-/* Adds to the taps of one filter and a vector of channels, and returns their sum. */
-static vf32 add_to_taps(const struct job_state *job, i64 filter, i64 channel, const f32 *products) {
-  const struct tensor *weight = &job->given.weight;
-  vf32 half[12], taps[9], total = {0};
-  UNROLLED(x, 4) {
-    vf32 upper = load_f32(products + (4 + x) * TILE_COLUMNS), lower = load_f32(products + (8 + x) * TILE_COLUMNS);
-    half[x] = load_f32(products + x * TILE_COLUMNS) + (upper + lower) * 0.5f, half[4 + x] = (upper - lower) * 0.5f;
-    half[8 + x] = load_f32(products + (12 + x) * TILE_COLUMNS) + (upper + lower) * 0.5f;
-  }
-  UNROLLED(y, 3) {
-    vf32 mean = (half[4 * y + 1] + half[4 * y + 2]) * 0.5f;
-    taps[3 * y] = half[4 * y] + mean, taps[3 * y + 2] = half[4 * y + 3] + mean;
-    taps[3 * y + 1] = (half[4 * y + 1] - half[4 * y + 2]) * 0.5f;
-  }
-  for (i64 tap = 0, step = weight->stride[1], count = weight->size[1] - channel; tap < 9; tap++) {
-    f32 *to = weight->data + filter * weight->stride[0] + channel * step + tap * weight->stride[3];
-    vf32 sum = job->chunk > job->first_chunk ? taps[tap] + load_some(to, step, count) : taps[tap];
-    store_some(to, step, sum, count);
-    total += sum;
-  }
-  return total;
+/* The running sums of one filter and a group of channels, as [tap, channel]. */
+INLINE f32 *sums_of(const struct winograd_job *job, i64 part, i64 filter, i64 channel) {
+  return job->sums + ((part * job->weight->size[0] + filter) * job->row[IMAGES] + channel) * 9;
 }
-
-static void correlate_chunk(void *argument, int task, int tasks) {
-  struct job_state *job = argument;
-  const i64 *size = job->given.weight.size, panels = (size[1] + TILE_COLUMNS - 1) / TILE_COLUMNS;
-  const i64 count = (size[0] + TILES - 1) / TILES * panels;
-  const f32 *cotangents = job->shared + POINTS * job->matrix[IMAGES];
-  _Alignas(64) f32 products[TILES][POINTS][TILE_COLUMNS];
+static void add_taps(f32 *to, const f32 *from) {
+  for (int at = 0; at < 9 * GROUP; at += LANES) store_f32(to + at, load_f32(to + at) + load_f32(from + at));
+}
+static void write_taps(struct winograd_job *job, i64 filter, i64 channel, const f32 *taps) {
+  const i64 *stride = job->weight->stride, count = LESSER(GROUP, job->weight->size[1] - channel);
+  f32 *to = job->weight->data + filter * stride[0] + channel * stride[1];
+  if (stride[1] == 1) copy_matrix(to, stride[3], taps, GROUP, 1, 9, count);
+  else copy_matrix(to, 9, taps, 1, GROUP, count, 9);
   vf32 total = {0};
-  for (i64 item = count * task / tasks; item < count * (task + 1) / tasks; item++) {
-    i64 first = item / panels * TILES, filters = LESSER(TILES, size[0] - first), channel = item % panels * TILE_COLUMNS;
-    for (int point = 0; point < POINTS; point++)
-      multiply(filters, TILE_COLUMNS, LESSER(CHUNK, job->tiles - job->chunk), cotangents + point * job->matrix[FILTERS] + first,
-               1, row_length(size[0]), job->shared + point * job->matrix[IMAGES] + channel, job->channels,
-               products[0][point], POINTS * TILE_COLUMNS, 0);
-    for (i64 filter = 0; filter < filters; filter++)
-      for (i64 lane = 0; lane < TILE_COLUMNS && channel + lane < size[1]; lane += LANES)
-        total += add_to_taps(job, first + filter, channel + lane, products[filter][0] + lane);
-  }
+  for (int tap = 0; tap < 9; tap++) total += load_some(taps + tap * GROUP, count) + load_some(taps + tap * GROUP + LANES, count - LANES);
   if (!all_finite(total)) job->failed = 1;
 }
 
-/* The gradient from the job's tiles. `tasks` share each chunk. */
-static int correlate(struct job_state *job, int tasks) {
+static void correlate_chunk(void *argument, int task, int tasks) {
+  struct winograd_job *job = argument;
+  const i64 *size = job->weight->size, groups = pieces(size[1], GROUP), depth = LESSER(CHUNK, job->tiles - job->chunk);
+  const f32 *cotangents = job->shared + POINTS * job->matrix[IMAGES];
+  _Alignas(64) f32 products[TILES][POINTS + 1][GROUP], half[3][SIDE][LANES], taps[9][GROUP];
+  struct range share = share_of(pieces(size[0], TILES) * groups, 1, task, tasks);
+  for (i64 item = share.first; item < share.end; item++) {
+    i64 first = item / groups * TILES, filters = LESSER(TILES, size[0] - first), channel = item % groups * GROUP;
+    for (int point = 0; point < POINTS; point++)
+      multiply(filters, LESSER(GROUP, round_up(size[1] - channel, LANES)), depth, cotangents + point * job->matrix[FILTERS] + first, 1,
+               job->row[FILTERS], job->shared + point * job->matrix[IMAGES] + channel, job->row[IMAGES], products[0][point],
+               (POINTS + 1) * GROUP, 0);
+    for (i64 filter = 0; filter < filters; filter++) {
+      for (int lane = 0; lane < GROUP; lane += LANES) {
+        for (int x = 0; x < SIDE; x++) to_taps(half[0][x], SIDE * LANES, products[filter][x] + lane, SIDE * GROUP);
+        for (int y = 0; y < 3; y++) to_taps(taps[3 * y] + lane, GROUP, half[y][0], LANES);
+      }
+      f32 *sums = sums_of(job, 0, first + filter, channel);
+      if (job->chunk > job->first_chunk) add_taps(taps[0], sums);
+      if (job->parts == 1 && job->chunk + depth == job->tiles) write_taps(job, first + filter, channel, taps[0]);
+      else __builtin_memcpy(sums, taps, sizeof taps);
+    }
+  }
+}
+
+/* Adds up the job's tiles. `tasks` share each chunk. */
+static void correlate(struct winograd_job *job, int tasks) {
   void *memory = scratch_for(POINTS * (job->matrix[IMAGES] + job->matrix[FILTERS]));
-  if (!memory) return 1;
-  job->shared = aligned(memory);
-  for (job->chunk = job->first_chunk; job->chunk < job->tiles; job->chunk += CHUNK) {
+  job->failed |= !memory, job->shared = aligned(memory);
+  for (job->chunk = job->first_chunk; memory && job->chunk < job->tiles; job->chunk += CHUNK) {
     parallel(transform_chunk, job, tasks);
     parallel(correlate_chunk, job, tasks);
   }
   __builtin_free(memory);
-  return job->failed;
 }
 
-/* Each task takes its own tiles, and leaves their gradient in `shared`, as [task, filter, tap, channel]. */
-static void correlate_share(void *argument, int task, int tasks) {
-  struct job_state *job = argument, own = *job;
-  struct tensor *weight = &own.given.weight;
-  weight->stride[0] = 9 * weight->size[1], weight->stride[1] = 1, weight->stride[3] = weight->size[1];
-  weight->data = job->shared + task * weight->size[0] * weight->stride[0];
-  own.first_chunk = job->tiles * task / tasks, own.tiles = job->tiles * (task + 1) / tasks;
-  if (correlate(&own, 1)) job->failed = 1;
+static void correlate_part(void *argument, int task, int tasks) {
+  struct winograd_job *job = argument, own = *job;
+  struct range share = share_of(job->tiles, 1, task, tasks);
+  own.sums = sums_of(job, task, 0, 0), own.first_chunk = share.first, own.tiles = share.end;
+  correlate(&own, 1);
+  if (own.failed) job->failed = 1;
 }
 
-static void add_shares(void *argument, int task, int tasks) {
-  const struct job_state *job = argument;
-  const struct tensor *weight = &job->given.weight;
-  i64 rows = 9 * weight->size[0], channels = weight->size[1];
-  for (i64 row = rows * task / tasks; row < rows * (task + 1) / tasks; row++)
-    for (i64 channel = 0; channel < channels; channel += LANES) {
-      vf32 sum = {0};
-      FOR_LANES(tasks) sum += load_some(job->shared + (i * rows + row) * channels + channel, 1, channels - channel);
-      f32 *to = weight->data + row / 9 * weight->stride[0] + channel * weight->stride[1] + row % 9 * weight->stride[3];
-      store_some(to, weight->stride[1], sum, channels - channel);
+static void add_parts(void *argument, int task, int tasks) {
+  struct winograd_job *job = argument;
+  struct range share = share_of(job->weight->size[0], 1, task, tasks);
+  for (i64 filter = share.first; filter < share.end; filter++)
+    for (i64 channel = 0; channel < job->weight->size[1]; channel += GROUP) {
+      for (i64 part = 1; part < job->parts; part++) add_taps(sums_of(job, 0, filter, channel), sums_of(job, part, filter, channel));
+      write_taps(job, filter, channel, sums_of(job, 0, filter, channel));
     }
 }
 
-static int find_weight_gradient(struct job_state *job) {
-  const i64 *size = job->given.weight.size;
-  job->channels = row_length(size[1]);
-  job->matrix[IMAGES] = CHUNK * job->channels + GAP, job->matrix[FILTERS] = CHUNK * row_length(size[0]) + GAP;
+/* `b` is the cotangent. The result is contiguous or channels-last. */
+int winograd_weight_gradient(const struct anchor *given) {
+  if (!can_convolve(&given->a, &given->b, given->out.size[1])) return 1;
+  struct winograd_job job = new_job(given, &given->out, &given->b);
   int tasks = max_threads();
-  if (job->tiles < 2 * CHUNK * tasks) return correlate(job, tasks);
-  if (!(job->shared = scratch_for(tasks * 9 * size[0] * size[1]))) return 1;
-  parallel(correlate_share, job, tasks);
-  if (!job->failed) parallel(add_shares, job, tasks);
-  __builtin_free(job->shared);
-  return job->failed;
-}
-
-int kernel(const struct convolution *given) {
-  struct job_state job = {*given, (given->out.size[3] + 1) / 2};
-  job.per_image = (given->out.size[2] + 1) / 2 * job.across;
-  job.tiles = job.per_image * given->out.size[0];
-  if (given->mode == FOR_WEIGHT) return find_weight_gradient(&job);
-  job.channels = round_up(given->image.size[1], TILE_COLUMNS);
-  job.blocks[IMAGES] = (job.tiles + TILES - 1) / TILES;
-  job.blocks[FILTERS] = (given->out.size[1] + TILE_COLUMNS - 1) / TILE_COLUMNS;
-  job.matrix[IMAGES] = TILES * job.channels + GAP, job.matrix[FILTERS] = TILE_COLUMNS * job.channels + GAP;
-  job.shared_side = job.tiles < given->out.size[1] ? IMAGES : FILTERS;
-  void *memory = scratch_for(job.blocks[job.shared_side] * POINTS * job.matrix[job.shared_side]);
-  if (!memory) return 1;
-  job.shared = aligned(memory);
-  parallel(transform_shared, &job, max_threads());
-  parallel(convolve_share, &job, max_threads());
-  __builtin_free(memory);
+  for (int side = 0; side < 2; side++) job.matrix[side] = LESSER(CHUNK, job.tiles) * job.row[side] + GAP;
+  job.parts = job.tiles < CHUNK * tasks ? 1 : tasks; /* With enough tiles, each task takes its own. */
+  void *memory = scratch_for(job.tiles > CHUNK ? job.parts * 9 * given->out.size[0] * job.row[IMAGES] : 0);
+  if (!(job.failed = !memory || !job.zeros)) {
+    job.sums = aligned(memory);
+    if (job.parts == 1) correlate(&job, tasks);
+    else parallel(correlate_part, &job, tasks);
+    if (job.parts > 1 && !job.failed) parallel(add_parts, &job, tasks);
+  }
+  __builtin_free(memory), __builtin_free(job.zeros);
   return job.failed;
 }

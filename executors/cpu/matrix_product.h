@@ -1,0 +1,199 @@
+/* Matrix products and channels-last convolutions in float32, with an epilogue. anchors.py builds this file.
+ *
+ * Each task takes a rectangle of the result, and shares nothing. It packs a block of `b` into panels that stay in
+ * the cache, and passes `a` over them a strip of rows at a time. No packed copy outlives the call.
+ * For a convolution, a row of `a` is the patch that one pixel of the result reads. */
+#include "products.h"
+#include "vector.h"
+
+enum { STRIP = 2 * WHOLE_TILES, DEPTH = 384, BLOCK = 192 * 1024 }; /* rows of `a`; rows and floats of `b` */
+enum { TURNED_ROWS = 16 * STRIP }; /* A transposed result is made so many rows at a time. */
+
+struct matrices { f32 *data; i64 batch, row, column; }; /* with their strides */
+
+struct product {
+  const struct anchor *given;
+  struct matrices out, a, b;
+  i64 batches, terms;       /* Each of the results is the sum of so many products. */
+  i64 rows, columns, depth; /* A convolution has that depth at each of its `taps`. */
+  i64 taps;                 /* 0 for a matrix product */
+  i64 step, width;          /* of a block of `b` */
+  int across, failed;       /* how many tasks lie side by side */
+};
+
+struct scratch { f32 *panels, *strip, *wide, *turned; };
+
+#define WIDEN_ROWS(S)                                                                                 \
+  for (const S *from = (const S *)data + at; rows--; from += from_row, to += to_row) {                \
+    i64 column = 0;                                                                                   \
+    for (; column + LANES <= columns; column += LANES) store_f32(to + column, WIDE_##S(load_##S(from + column))); \
+    for (; column < columns; column++) to[column] = WIDE_##S(load_##S##_splat(from + column))[0];     \
+  }
+#define WIDE_bf16
+#define WIDE_f16
+#define WIDE_i8 f32_from_i8
+
+static void widen(f32 *to, i64 to_row, const void *data, i64 type, i64 at, i64 from_row, i64 rows, i64 columns) {
+  if (type == INT8) WIDEN_ROWS(i8)
+  else if (type == BFLOAT16) WIDEN_ROWS(bf16)
+  else WIDEN_ROWS(f16)
+}
+
+/* Copies part of a matrix, from its element `at` on. One of a narrow type has a stride of 1. */
+static void fetch(f32 *to, i64 to_row, const struct matrices *m, i64 type, i64 at, i64 rows, i64 columns, f32 *wide) {
+  if (type == FLOAT32) {
+    copy_matrix(to, to_row, m->data + at, m->row, m->column, rows, columns);
+  } else if (m->column == 1) {
+    widen(to, to_row, m->data, type, at, m->row, rows, columns);
+  } else {
+    widen(wide, rows, m->data, type, at, m->column, columns, rows);
+    copy_matrix(to, to_row, wide, 1, rows, rows, columns);
+  }
+}
+
+static void pack_panels(const struct product *p, const struct scratch *s, i64 at, i64 count, i64 columns) {
+  const struct tensor *weight = &p->given->b;
+  i64 taps = GREATER(p->taps, 1);
+  f32 *to = s->panels;
+  for (i64 width; columns > 0; columns -= width, at += width * p->b.column) {
+    width = tile_width(columns);
+    if (columns < width) clear(to, taps * count * width);
+    for (i64 tap = 0; tap < taps; tap++, to += count * width) {
+      i64 offset = p->taps ? tap / weight->size[3] * weight->stride[2] + tap % weight->size[3] * weight->stride[3] : 0;
+      fetch(to, width, &p->b, p->given->types[1], at + offset, count, LESSER(width, columns), s->wide);
+    }
+  }
+}
+
+/* `count` channels of the patches of some pixels. Rows are written in order, and may spill into the next. */
+static void gather_patches(const struct anchor *c, f32 *to, i64 to_row, i64 pixel, i64 pixels, i64 channel, i64 count) {
+  const i64 *size = c->a.size, *stride = c->a.stride, across = c->out.size[3], down = c->out.size[2], side = c->b.size[3];
+  const f32 *last = c->a.data + (size[0] - 1) * stride[0] + (size[2] - 1) * stride[2] + (size[3] - 1) * stride[3] + size[1];
+  int are_adjacent = c->dilation[1] * stride[3] == count;
+  for (i64 x = pixel % across, y = pixel / across % down, image = pixel / across / down; pixels--; to += to_row) {
+    i64 top = y * c->stride[0] - c->padding[0], left = x * c->stride[1] - c->padding[1];
+    i64 joined = are_adjacent && left >= 0 && left + side <= size[3] ? side : 1, run = joined * count;
+    f32 *next = to;
+    for (i64 i = 0; i < c->b.size[2]; i++)
+      for (i64 j = 0; j < side; j += joined, next += run) {
+        i64 row = top + i * c->dilation[0], column = left + j * c->dilation[1];
+        const f32 *from = c->a.data + image * stride[0] + row * stride[2] + column * stride[3] + channel;
+        if ((u64)row >= (u64)size[2] || (u64)column >= (u64)size[3])
+          for (i64 at = 0; at < run; at += LANES) store_f32(next + at, (vf32){0});
+        else
+          for (i64 at = 0; at < run; at += LANES) store_f32(next + at, load_some(from + at, last - from - at));
+      }
+    if (++x == across) x = 0, y++;
+    if (y == down) y = 0, image++;
+  }
+}
+
+INLINE void finish(const struct product *p, f32 *block, i64 block_row, i64 row, i64 rows, i64 column, i64 columns) {
+  if (p->given->epilogue) p->given->epilogue(p->given->operands, block, block_row, row, rows, column, columns);
+}
+
+/* Writes a rectangle of one result to `c`. */
+static void multiply_rectangle(const struct product *p, const struct scratch *s, i64 batch, struct range rows,
+                               i64 column, i64 columns, f32 *c, i64 c_row) {
+  const i64 *types = p->given->types;
+  /* Rows that lie close together are as good as packed. Rows that lie pages apart compete for cache lines. */
+  int a_stays = !p->taps && !types[0] && p->a.column <= 4 * LINE && (p->a.row % 1024 || columns < 8 * LANES);
+  int b_stays = !p->taps && !types[1] && p->b.column == 1 && p->b.row && columns % LANES == 0;
+  b_stays &= p->b.row <= 4 * LINE || (rows.end - rows.first <= STRIP && p->b.row <= 16 * LINE);
+  for (i64 term = 0; term < p->terms; term++)
+    for (i64 k = 0; k < p->depth; k += p->step) {
+      i64 count = LESSER(p->step, p->depth - k), depth = count * GREATER(p->taps, 1);
+      i64 b_at = (batch + term) * p->b.batch + k * p->b.row + column * p->b.column;
+      if (!b_stays) pack_panels(p, s, b_at, count, columns);
+      for (i64 row = rows.first; row < rows.end; row += STRIP) {
+        i64 height = LESSER(STRIP, rows.end - row), a_at = (batch + term) * p->a.batch + row * p->a.row + k * p->a.column;
+        struct matrices a = {s->strip, 0, round_up(depth, LINE) | LINE, 1};
+        if (a_stays) a = p->a, a.data += a_at;
+        else if (p->taps) gather_patches(p->given, a.data, a.row, row, height, k, count);
+        else fetch(a.data, a.row, &p->a, types[0], a_at, height, count, s->wide);
+        f32 *to = c + (row - rows.first) * c_row;
+        for (i64 at = 0, width; at < columns; at += width) {
+          width = tile_width(columns - at);
+          multiply(height, LESSER(width, columns - at), depth, a.data, a.row, a.column,
+                   b_stays ? p->b.data + b_at + at : s->panels + at * depth, b_stays ? p->b.row : width, to + at, c_row, term || k);
+        }
+        if (p->out.column == 1 && term + 1 == p->terms && k + count == p->depth)
+          finish(p, to, c_row, batch * p->rows + row, height, column, columns);
+      }
+    }
+}
+
+static void write_rectangle(const struct product *p, const struct scratch *s, i64 batch, struct range rows,
+                            i64 column, i64 columns) {
+  f32 *c = p->out.data + batch * p->out.batch + rows.first * p->out.row + column * p->out.column;
+  if (p->out.column == 1) return multiply_rectangle(p, s, batch, rows, column, columns, c, p->out.row);
+  for (i64 row = rows.first; row < rows.end; row += TURNED_ROWS, c += TURNED_ROWS) {
+    i64 height = LESSER(TURNED_ROWS, rows.end - row), width = round_up(columns, LANES);
+    multiply_rectangle(p, s, batch, (struct range){row, row + height}, column, columns, s->turned, width);
+    copy_matrix(c, p->out.column, s->turned, 1, width, columns, height);
+    finish(p, c, p->out.column, batch * p->columns + column, columns, row, height);
+  }
+}
+
+static void multiply_share(void *argument, int task, int tasks) {
+  struct product *p = argument;
+  i64 depth = p->step * GREATER(p->taps, 1), strip = STRIP * (round_up(depth, LINE) + LINE) + LINE;
+  i64 wide = p->given->types[0] || p->given->types[1] ? STRIP * depth : 0;
+  i64 turned = p->out.column == 1 ? 0 : TURNED_ROWS * p->width;
+  void *memory = scratch_for(strip + depth * p->width + turned + wide);
+  if (!memory) { p->failed = 1; return; }
+  f32 *next = aligned(memory);
+  struct scratch s;
+  s.strip = take(&next, strip), s.panels = take(&next, depth * p->width), s.turned = take(&next, turned), s.wide = next;
+  struct range columns = share_of(p->columns, PANEL * LANES, task % p->across, p->across);
+  struct range rows = share_of(p->batches * p->rows, TILE_ROWS(PANEL), task / p->across, tasks / p->across);
+  for (i64 row = rows.first, end; row < rows.end; row = end) {
+    i64 batch = row / p->rows, start = batch * p->rows;
+    end = LESSER(rows.end, start + p->rows);
+    for (i64 column = columns.first, width; column < columns.end; column += width) {
+      i64 left = columns.end - column;
+      width = LESSER(left, round_up(pieces(left, pieces(left, p->width)), PANEL * LANES));
+      write_rectangle(p, &s, batch, (struct range){row - start, end - start}, column, width);
+    }
+  }
+  __builtin_free(memory);
+}
+
+static int run(struct product *p) {
+  i64 taps = GREATER(p->taps, 1), rows = p->batches * p->rows, least = -1;
+  int tasks = tasks_for(rows * p->columns * p->terms * p->depth * taps);
+  for (int across = 1; across <= tasks; across++) { /* Fetching a row or a column costs as much as a few more. */
+    i64 width = round_up(pieces(p->columns, across), PANEL * LANES);
+    i64 cost = (LESSER(width, p->columns) + 4) * (round_up(pieces(rows, tasks / across), TILE_ROWS(PANEL)) + 8);
+    if (tasks % across == 0 && (least < 0 || cost < least)) least = cost, p->across = across;
+  }
+  i64 columns = round_up(pieces(p->columns, p->across), PANEL * LANES);
+  i64 deepest = GREATER(GREATER(DEPTH, LESSER(BLOCK / columns, 4 * DEPTH)) / taps, LINE);
+  p->step = LESSER(p->depth, round_up(pieces(p->depth, pieces(p->depth, deepest)), LINE));
+  p->width = LESSER(columns, round_up(pieces(BLOCK, p->step * taps), PANEL * LANES));
+  parallel(multiply_share, p, tasks);
+  return p->failed;
+}
+
+INLINE struct matrices as_matrices(const struct tensor *t) {
+  return (struct matrices){t->data, t->stride[0], t->stride[1], t->stride[2]};
+}
+
+/* Operands are [batch, row, column]. If the result has a batch of 1, it is the sum of the products. */
+int matrix_product(const struct anchor *given) {
+  const i64 *size = given->out.size;
+  struct product p = {given, as_matrices(&given->out), as_matrices(&given->a), as_matrices(&given->b)};
+  p.batches = size[0], p.terms = size[0] == 1 ? given->a.size[0] : 1;
+  p.rows = size[1], p.columns = size[2], p.depth = given->a.size[2];
+  int fits = p.depth == given->b.size[1] && given->a.size[0] == given->b.size[0];
+  return !fits || !given->a.size[0] || !p.rows || !p.columns || !p.depth || run(&p);
+}
+
+/* The image and the result are channels-last, and the result is dense. */
+int convolve(const struct anchor *given) {
+  const struct tensor *out = &given->out, *weight = &given->b;
+  struct product p = {given, {out->data, 0, out->size[1], 1}, {0}, {weight->data, 0, weight->stride[1], weight->stride[0]}, 1, 1};
+  p.rows = out->size[0] * out->size[2] * out->size[3], p.columns = out->size[1], p.depth = weight->size[1];
+  p.taps = weight->size[2] * weight->size[3];
+  return !can_convolve(&given->a, out, p.depth) || run(&p);
+}

@@ -1,0 +1,251 @@
+"""Chooses the products and convolutions that our own kernels compute, and brings them to the kernels' form.
+
+The choice follows from the shapes and the processor. A chosen call gets a symbol that is named for its
+kernel, and that torch can still run. anchors.py then makes a region of it.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tracecomp.executors.cpu import toolchain
+from tracecomp.ir import BoundSymbol, Kind, Proxy, Symbol, Trace, layout
+from tracecomp.ir.sizes import hint, hints
+from tracecomp.ops import lang, linalg, prims
+from tracecomp.ops.attention import cpu_attention
+from tracecomp.ops.convolution import convolution, convolution_backward, per_dimension
+from tracecomp.transforms.channels_last import channels_last, use_channels_last
+from tracecomp.transforms.library_calls import rewritten
+
+FEW_ROWS = 128  # Up to here a library spends much of its time packing the other operand.
+_THIN = 160  # With a side this short, a library spends much of its time on the result.
+_LEAST_WORK = 1 << 24  # products in a trace; fewer do not repay a kernel's build
+_LEAST_WINOGRAD_WORK = 1 << 25  # in one convolution
+_LEAST_WINOGRAD_CHANNELS = 32
+_LEAST_WINOGRAD_TILES = 4
+_LEAST_PLANE = 32  # pixels, for a product that has them side by side in its vectors
+
+
+def _own(sym: Symbol, module: str) -> Symbol:
+    return dataclasses.replace(sym, module=module)
+
+
+MM, BMM = _own(linalg.mm, "blocked"), _own(linalg.bmm, "blocked")
+SUMMED_BMM = Symbol(
+    "summed_bmm",
+    lambda a, b: torch.bmm(a, b).sum(0),
+    lambda a, b: a.like((a.shape[1], b.shape[2])),
+    "blocked",
+    exact_strides=True,
+)
+_METHODS = ("blocked", "depthwise", "winograd")
+FORWARD = {method: _own(convolution, method) for method in _METHODS}
+BACKWARD = {method: _own(convolution_backward, method) for method in _METHODS}
+
+
+def _is_usable(*proxies: Proxy) -> bool:
+    return all(p.dtype is torch.float32 and p.device.type == "cpu" and p.nbytes for p in proxies)
+
+
+def _suits_product(a: Proxy, b: Proxy, is_narrow: bool) -> bool:
+    (rows, depth), columns = hints(a.shape[-2:]), hint(b.shape[-1])
+    if not _is_usable(a, b) or min(rows, columns) < 2:
+        return False
+    if is_narrow or toolchain.processor_has("AuthenticAMD", "avx512f"):  # MKL leaves a third of those idle.
+        return True
+    by_rows, by_columns = hint(a.strides[-1]) == 1, hint(b.strides[-2]) == 1
+    is_small = rows <= FEW_ROWS or min(depth, columns) <= _THIN
+    return by_rows and (is_small or (by_columns and toolchain.processor_has("AuthenticAMD")))
+
+
+def _method(image: Proxy, weight: Proxy, geometry: Sequence[Any]) -> str | None:
+    stride, padding, dilation, transposed, _, groups = geometry
+    if image.ndim != 4 or transposed or not _is_usable(image, weight) or hint(weight.shape[0]) < 2:
+        return None
+    if any(type(n) is not int for n in (*weight.shape, *stride, *padding, *dilation, groups)):
+        return None
+    if groups > 1:
+        return "depthwise" if weight.shape[:2] == (groups, 1) else None
+    if weight.shape[2:] == (1, 1) and set(stride) == {1} and set(padding) == {0}:
+        return "pointwise"
+    batch, _, *plane = hints(image.shape)
+    sides = [side + 2 * pad - 2 for side, pad in zip(plane, per_dimension(padding, 2))]
+    tiles = batch * math.prod(-(-side // 4) for side in sides)
+    is_plain = weight.shape[2:] == (3, 3) and {*stride, *dilation} == {1}
+    is_plain = is_plain and hint(weight.strides[2]) == 3 * hint(weight.strides[3]) > 0
+    is_full = tiles >= _LEAST_WINOGRAD_TILES and 6 * tiles <= batch * math.prod(sides)
+    is_deep = min(weight.shape[:2]) >= _LEAST_WINOGRAD_CHANNELS
+    is_large = batch * math.prod(sides) * weight.numel() >= _LEAST_WINOGRAD_WORK
+    return "winograd" if is_plain and is_full and is_deep and is_large else "blocked"
+
+
+def _work(bsym: BoundSymbol) -> int:
+    if bsym.sym in (linalg.mm, linalg.addmm, linalg.bmm):
+        return hint(bsym.output.numel() * bsym.args[-1].shape[-2])
+    if bsym.sym is convolution or bsym.sym is convolution_backward:
+        result, weight = (bsym.output, bsym.args[1]) if bsym.sym is convolution else bsym.args[:3:2]
+        return hint(result.numel() * math.prod(weight.shape[1:]))
+    return 0
+
+
+def _has_enough_work(trace: Trace) -> bool:
+    return sum(map(_work, trace.bound_symbols)) >= _LEAST_WORK
+
+
+# Ties. Winograd's method rounds neighbouring pixels differently, which would move a later maximum's gradient.
+
+_COMPARISONS = (prims.eq, prims.ne, prims.lt, prims.le, prims.gt, prims.ge, prims.maximum, prims.minimum)
+_SMOOTH_CALLS = (linalg.mm, linalg.addmm, linalg.bmm, linalg.baddbmm, convolution, convolution_backward)
+_SMOOTH_CALLS += (cpu_attention,)
+
+
+def _values_before_comparisons(trace: Trace) -> set[Proxy]:
+    found: set[Proxy] = set()
+    for bsym in reversed(trace.bound_symbols):
+        if bsym.sym.kind is Kind.CALL:
+            compares = bsym.sym not in _SMOOTH_CALLS
+        else:
+            compares = bsym.sym in (prims.amax, prims.amin)
+            compares |= bsym.sym in _COMPARISONS and len(set(bsym.inputs)) > 1
+        if (compares and any(p.ndim > 2 for p in bsym.inputs)) or not found.isdisjoint(bsym.outputs):
+            found.update(bsym.inputs)
+    return found
+
+
+# A 1 x 1 convolution is a matrix product in either layout.
+
+
+def _has_channels_inside(image: Proxy) -> bool:
+    return hint(image.strides[1]) == 1
+
+
+def _suits_pointwise(image: Proxy) -> bool:
+    return _has_channels_inside(image) or hint(image.shape[2] * image.shape[3]) >= _LEAST_PLANE
+
+
+def _pixels(image: Proxy) -> Proxy:
+    return lang.reshape(lang.permute(image, (0, 2, 3, 1)), (-1, image.shape[1]))
+
+
+def _planes(image: Proxy) -> Proxy:
+    return lang.reshape(image, (*image.shape[:2], image.shape[2] * image.shape[3]))
+
+
+def _product(a: Proxy, b: Proxy) -> Proxy:
+    return (MM if _suits_product(a, b, False) else linalg.mm)(a, b)
+
+
+def _mix_channels(image: Proxy, matrix: Proxy) -> Proxy:
+    batch, _, *plane = image.shape
+    if _has_channels_inside(image):
+        mixed = _product(_pixels(image), lang.transpose(matrix))
+        return lang.permute(lang.reshape(mixed, (batch, *plane, matrix.shape[0])), (0, 3, 1, 2))
+    mixed = BMM(lang.expand(matrix, (batch, *matrix.shape)), _planes(image))
+    return lang.reshape(mixed, (batch, matrix.shape[0], *plane))
+
+
+def _pointwise_weight_gradient(g: Proxy, image: Proxy) -> Proxy:
+    if _has_channels_inside(image):
+        return _product(lang.transpose(_pixels(g)), _pixels(image))
+    return SUMMED_BMM(_planes(g), lang.transpose(_planes(image)))
+
+
+# The rewrites
+
+
+def _convolve(bsym: BoundSymbol, keeps_ties: bool) -> Proxy | None:
+    image, weight, bias, *geometry = bsym.args
+    method = _method(image, weight, geometry)
+    method = "blocked" if method == "winograd" and keeps_ties else method
+    if method == "pointwise" and _suits_pointwise(image):
+        result = _mix_channels(image, lang.reshape(weight, weight.shape[:2]))
+    elif method in ("depthwise", "winograd") or (method == "blocked" and _has_channels_inside(bsym.output)):
+        like = channels_last(bsym.output)
+        result = FORWARD[method].emit((_as_channels_last(image), weight, None, *geometry), {}, like)
+    else:
+        return None
+    return result if bias is None else result + lang.along(bias, 1, 4)
+
+
+def _as_channels_last(image: Proxy) -> Proxy:
+    return lang.with_strides(image, channels_last(image).strides)
+
+
+def _convolve_backward(bsym: BoundSymbol) -> Any:
+    g, image, weight, _, *geometry, _ = bsym.args
+    for_image, for_weight, for_bias = bsym.output
+    method = _method(image, weight, geometry)
+    if method == "pointwise" and _suits_pointwise(image):
+        if for_image is not None:
+            for_image = _mix_channels(g, lang.transpose(lang.reshape(weight, weight.shape[:2])))
+        if for_weight is not None:
+            for_weight = lang.reshape(_pointwise_weight_gradient(g, image), weight.shape)
+    elif method in ("depthwise", "winograd"):
+        last = _as_channels_last(g)
+
+        def gradient(place: int, image: Proxy, like: Proxy) -> Proxy:
+            wanted = [each == place for each in range(3)]
+            output = tuple(like if flag else None for flag in wanted)
+            return BACKWARD[method].emit((last, image, weight, None, *geometry, wanted), {}, output)[place]
+
+        if for_weight is not None:
+            strides = for_weight.strides if method == "winograd" else layout.contiguous_strides(weight.shape)
+            for_weight = gradient(1, _as_channels_last(image), weight.like(strides=strides))
+        if for_image is not None:  # Only the image's shape matters here, so its memory may go.
+            for_image = gradient(0, lang.full_like(image, 0), channels_last(image))
+    else:
+        return None
+    if for_bias is not None:
+        for_bias = lang.reshape(lang.sum(g, (0, 2, 3)), for_bias.shape)
+    return for_image, for_weight, for_bias
+
+
+def choose_methods(trace: Trace, has_backward: bool = True) -> Trace:
+    if not _has_enough_work(trace):
+        return trace
+    tied = _values_before_comparisons(trace) if has_backward else set()
+    narrow: set[Proxy] = set()  # widened from a type that the kernel reads itself
+    for bsym in trace.bound_symbols:
+        if widens(bsym) or (bsym.sym.kind is Kind.VIEW and bsym.args[0] in narrow):
+            narrow.add(bsym.output)
+
+    def replace(bsym: BoundSymbol) -> Any:
+        if bsym.sym is convolution:
+            return _convolve(bsym, bsym.output in tied)
+        if bsym.sym is convolution_backward:
+            return _convolve_backward(bsym)
+        if bsym.sym not in (linalg.mm, linalg.addmm, linalg.bmm) or bsym.kwargs:
+            return None
+        *addend, a, b = bsym.args
+        if not _suits_product(a, b, b in narrow):
+            return None
+        product = (BMM if bsym.sym is linalg.bmm else MM)(a, b)
+        return product + addend[0] if addend else product
+
+    return rewritten(trace, replace)
+
+
+ELEMENT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8)  # as products.h numbers them
+
+
+def widens(bsym: BoundSymbol) -> bool:
+    if bsym.sym is not prims.convert or bsym.output.dtype is not torch.float32:
+        return False
+    source = bsym.args[0]
+    return source.dtype in ELEMENT_TYPES and layout.same_shape(source.strides, bsym.output.strides)
+
+
+def tune_for_inference(trace: Trace) -> Trace:
+    """A whole training step comes here too, with its own backward."""
+
+    def is_ours(bsym: BoundSymbol) -> bool:
+        return is_worthwhile and bsym.sym is convolution and bool(_method(*bsym.args[:2], bsym.args[3:]))
+
+    is_worthwhile = _has_enough_work(trace)
+    if any(bsym.sym is convolution_backward for bsym in trace.bound_symbols):
+        return trace
+    trace = use_channels_last(trace, is_ours)
+    return choose_methods(trace, has_backward=False) if any(map(is_ours, trace.bound_symbols)) else trace
