@@ -50,7 +50,8 @@ Some composites call a torch kernel for part of their work:
 
 A call stays opaque if it has complex or float8 operands, operands on two devices, or a sparse gradient, or if
 its result's shape depends on data. So do some calls on empty tensors. A 0-dim CPU tensor does not count as a
-second device: its value goes to the GPU as a number.
+second device, since its value goes to the GPU as a number. Nor do subscripts on the CPU, and blocking copies
+between the CPU and a GPU, unless a gradient has to pass a copy to the CPU.
 
 ## Library operators
 

@@ -135,3 +135,16 @@ def test_an_unused_output_costs_no_work_and_no_zeros():
     assert a.grad is not None and b.grad is None
     names = {bsym.sym.name for bsym in tracecomp.last_backward_traces(fn)[-1].bound_symbols}
     assert not names & {"full", "zeros", "zeros_like"}
+
+
+def test_a_gradient_that_no_rule_covers_is_an_error():
+    sym = Symbol(
+        "pair",
+        lambda x: (2 * x, 3 * x),
+        lambda x: (x.like(), x.like()),
+        vjp=lambda g, outs, x: 2 * g,
+        auxiliary_outputs=1,
+    )
+    assert gradients(build(lambda x: sym(x)[0], (2,)), torch.ones(2))[0].tolist() == [2, 2]
+    with pytest.raises(NotImplementedError, match="auxiliary output of pair"):
+        gradients(build(lambda x: sum(sym(x)), (2,)), torch.ones(2))

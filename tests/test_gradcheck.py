@@ -193,7 +193,7 @@ case("native_dropout", lambda x: torch.native_dropout(x, 0.5, True)[0] * x, MATR
 # Rules that finite differences in float64 on a CPU cannot reach. tests/cuda covers them.
 UNREACHABLE = {
     "prims.from_host": "CUDA only",
-    "prims.to_host": "CUDA only",
+    "prims.transfer": "CUDA only",
     "aten._fused_rms_norm": "CUDA only",
     "aten.cudnn_batch_norm": "CUDA only",
     "aten._scaled_dot_product_flash_attention": "CUDA only",

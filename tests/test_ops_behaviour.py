@@ -194,3 +194,31 @@ def test_an_empty_operand_gets_a_gradient():
     x, y = randn(0, 3).requires_grad_(), randn(3).requires_grad_()
     jit(lambda x, y: F.pad(x, (0, 0, 1, 1)) * y)(x, y).sum().backward()
     assert x.grad.shape == x.shape
+
+
+@pytest.mark.parametrize("key", ["CPU", "AutogradCPU"])
+def test_an_operator_is_not_broken_up_where_another_kernel_goes_first(key):
+    """Autograd has then seen it whole, so its parts would pass no gradient on."""
+
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, y):
+            with torch._C._AutoDispatchBelowAutograd():
+                return torch.ops.layered.product(x, y)
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * 3, g * 5
+
+    with torch.library._scoped_library("layered", "DEF") as library:
+        library.define("product(Tensor x, Tensor y) -> Tensor")
+        library.impl("product", lambda x, y: x.sin() * y, "CompositeImplicitAutograd")
+        library.impl("product", Kernel.apply, "AutogradCPU")
+        if key == "CPU":
+            library.impl("product", lambda x, y: x.cos() * y, "CPU")
+        fn, args = (
+            lambda x, y: torch.ops.layered.product(x * 2, y) + x,
+            [randn(3, seed=n).requires_grad_() for n in (0, 1)],
+        )
+        results = [each(*args) for each in (tracecomp.jit(fn, executors=["torch"]), fn)]
+        torch.testing.assert_close(*[(y, torch.autograd.grad(y.sum(), args)) for y in results])

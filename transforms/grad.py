@@ -148,6 +148,10 @@ def _pull_back(record: Residuals, gradients: _Gradients) -> None:
     cotangent = map_proxies(lambda proxy: None if proxy in passed_through else gradients.take(proxy), covered)
     if bsym.subsymbols or record.rule_output is not None:
         _pull_back_inner_values(record, gradients)
+    elif any(proxy in gradients.totals for proxy in _made_by(bsym)):
+        raise NotImplementedError(
+            f"a gradient reaches an auxiliary output of {sym}, which its rule does not cover"
+        )
     if not proxies_in(cotangent):
         return
     if sym.vjp is not None and sym.backward is None:

@@ -86,8 +86,9 @@ def _constant(value: Any, producers: Producers) -> Any:
 
 
 def _fold_constant_operand(bsym: BoundSymbol, producers: Producers) -> BoundSymbol:
-    if bsym.sym is prims.from_host and (source := producers.get(bsym.args[0])) and source.sym is prims.full:
-        return bsym.replace(sym=prims.full, args=(*source.args[:3], bsym.args[1]))
+    source = producers.get(bsym.args[0]) if bsym.sym in (prims.from_host, prims.transfer) else None
+    if source is not None and source.sym.kind is Kind.FACTORY:  # It can as well be made where it is needed.
+        return bsym.replace(sym=source.sym, args=(*source.args[:-1], bsym.args[1]))
     if bsym.sym.kind is not Kind.POINTWISE or len(bsym.inputs) < 2 or len(bsym.args) != 2:
         return bsym
     left, right = (_constant(arg, producers) for arg in bsym.args)

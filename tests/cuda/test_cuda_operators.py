@@ -215,3 +215,31 @@ def test_a_copy_to_the_host_stays_on_the_host():
 
     x = leaf(3).detach()
     assert_close(jit(fn, executors=["torch"])(torch.zeros(()), x), fn(torch.zeros(()), x))
+
+
+def picks(x, labels):
+    rows = torch.arange(x.shape[0])
+    y = x * torch.ones(x.shape[0], 1).to(x.device)
+    y[rows, labels] = 1.5
+    return y.sin() + x[rows, labels].sum()
+
+
+def test_positions_made_on_the_host_are_made_on_the_device_at_any_size():
+    jitted = jit(picks, executors=["torch"])
+    for rows in (3, 4, 7):
+        assert_agrees(jitted, picks, [leaf(rows, 5), torch.randint(5, (rows,), device="cuda")])
+    assert tracecomp.stats(jitted).cache_misses == 2
+    assert "cpu" not in str(tracecomp.last_traces(jitted)[-1])
+
+
+def test_copies_between_host_and_device_follow_values_sizes_and_layouts():
+    def fn(x, weights, mask):
+        y = x * weights.t().to("cuda", torch.float64)
+        y[mask] = 0
+        return y + x.clone().copy_(weights[:, 0]) * x.detach().t().cpu().sum(), y.cpu()
+
+    jitted = jit(fn, executors=["torch"])
+    for rows in (3, 4):
+        assert_agrees(
+            jitted, fn, [leaf(rows, 5), torch.randn(5, rows, requires_grad=True), torch.rand(rows) > 0.5]
+        )

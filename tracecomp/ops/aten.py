@@ -121,7 +121,7 @@ class AtenSymbol(Symbol):
         dtype = result_type(*args[:2]) if self.host_numbers is HostNumbers.EXACT else None
 
         def moved(proxy: Proxy) -> Proxy:
-            value = proxy if proxy.device == device else prims.from_host(proxy, device)
+            value = lang.moved(proxy, device)
             value = lang.convert(value, torch.float32) if dtype in HALVES else value
             value.requires_grad = proxy.requires_grad
             return value
@@ -208,6 +208,11 @@ def composite(*overloads: Any) -> Callable[[Rule], Rule]:
         return decomposition
 
     return register
+
+
+def takes_host_numbers(way: HostNumbers, *overloads: Any) -> None:
+    for overload in overloads:
+        symbol_for(overload).host_numbers = way
 
 
 def library(overload: Any, fn: Any = None, exact_strides: bool = False) -> Callable[[Rule], AtenSymbol]:

@@ -9,7 +9,7 @@ import torch
 
 from tracecomp.ir import Proxy, Size, layout
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import HostNumbers, aten, composite, gradient, symbol_for
+from tracecomp.ops.aten import HostNumbers, aten, composite, gradient, takes_host_numbers
 from tracecomp.ops.dtypes import STORED, Number, Operand, computed_in, result_type
 
 _CPU = torch.device("cpu")
@@ -121,26 +121,26 @@ def _fill(a: Proxy, value: Operand = 0) -> Proxy:
     return _copy(a, value) if isinstance(value, Proxy) else lang.full_like(a, value)
 
 
-def _moved(a: Proxy, device: torch.device, non_blocking: bool) -> Any:
-    """A captured copy that does not block reads the host's memory at each replay, so that stays a copy."""
+def _can_move(a: Proxy, device: torch.device, non_blocking: bool) -> bool:
+    """The other copies are left to torch, whose autograd gives each side's backward its own stream."""
     if a.device == device:
-        return a
-    is_number = not a.shape and a.device == _CPU and device.type == "cuda"
-    return prims.from_host(a, device) if is_number and not non_blocking else NotImplemented
+        return True
+    route = a.device.type, device.type
+    return not non_blocking and (
+        route == ("cpu", "cuda") or (route == ("cuda", "cpu") and not a.requires_grad)
+    )
 
 
-symbol_for(aten.copy.default).host_numbers = symbol_for(aten.copy_.default).host_numbers = (
-    HostNumbers.AS_GIVEN
-)
+takes_host_numbers(HostNumbers.AS_GIVEN, aten.copy.default, aten.copy_.default)
 
 
 @composite(aten.copy.default, aten.copy_.default)
 def _copy(a: Proxy, source: Operand, non_blocking: bool = False) -> Proxy:
     if not isinstance(source, Proxy):
         return lang.full_like(a, source)
-    if (source := _moved(source, a.device, non_blocking)) is NotImplemented:
+    if not _can_move(source, a.device, non_blocking):
         return NotImplemented
-    source = lang.squeeze(source, range(source.ndim - a.ndim))
+    source = lang.squeeze(lang.moved(source, a.device), range(source.ndim - a.ndim))
     return lang.expand(lang.convert(source, a.dtype), a.shape)
 
 
@@ -152,7 +152,7 @@ def _overwrite_gradient(g: Proxy, out: Proxy, a: Proxy, *source: Any) -> tuple[P
         return (lang.full_like(a, 0),)
     padded = lang.reshape(g, (1,) * (source[0].ndim - g.ndim) + g.shape)
     for_source: Any = lang.gradient_for(source[0], padded)
-    return lang.full_like(a, 0), for_source if source[0].device == g.device else prims.to_host(for_source)
+    return lang.full_like(a, 0), lang.moved(for_source, source[0].device)
 
 
 @composite(aten.clone.default, aten.lift_fresh_copy.default)
@@ -167,11 +167,9 @@ def clone(a: Proxy, *, memory_format: torch.memory_format | None = None) -> Prox
 @composite(aten._to_copy.default)
 def _to_copy(a: Proxy, *, memory_format: torch.memory_format | None = None, **options: Any) -> Proxy:
     placement = _placement(options, a.dtype, a.device)
-    if (
-        placement is None
-        or (a := _moved(a, placement[1], options.get("non_blocking", False))) is NotImplemented
-    ):
+    if placement is None or not _can_move(a, placement[1], options.get("non_blocking", False)):
         return NotImplemented
+    a = lang.moved(a, placement[1])
     if placement[0] is not a.dtype and memory_format in (None, torch.preserve_format):
         return prims.convert(a, placement[0])
     return clone(lang.convert(a, placement[0]), memory_format=memory_format)

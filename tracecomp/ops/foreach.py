@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tracecomp.ops.aten import HostNumbers, aten, composite, symbol_for
+from tracecomp.ops.aten import HostNumbers, aten, composite, symbol_for, takes_host_numbers
 
 
 def _register(name: str, variants: str, plain: Any, keyword: str = "", place: int = 0) -> None:
@@ -21,8 +21,7 @@ def _register(name: str, variants: str, plain: Any, keyword: str = "", place: in
                 results.append(symbol_for(plain).decompose(row, kwargs))
         return NotImplemented if any(result is NotImplemented for result in results) else tuple(results)
 
-    for overload in overloads:
-        symbol_for(overload).host_numbers = HostNumbers.AS_GIVEN
+    takes_host_numbers(HostNumbers.AS_GIVEN, *overloads)
 
 
 for _name in (

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tracecomp.ir import Proxy, Shape, Size
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import aten, composite, gradient, kernel, library
+from tracecomp.ops.aten import HostNumbers, aten, composite, gradient, kernel, library, takes_host_numbers
 from tracecomp.ops.dtypes import Number, Operand, as_number
 from tracecomp.ops.lang import where
 from tracecomp.ops.prim_gradients import scatter_add
@@ -97,7 +97,9 @@ def _take(a: Proxy, index: Proxy) -> Proxy:
     return lang.take(_vector(a), 0, _checked(index, a.numel(), wraps=True))
 
 
-# Subscripts
+# Subscripts. Those of a CUDA tensor may be on the host, as in `x[torch.arange(n), labels]`.
+
+takes_host_numbers(HostNumbers.AS_GIVEN, aten.index.Tensor, aten.index_put.default)
 
 
 def _subscripts(a: Proxy, indices: Sequence[Proxy | None]) -> tuple[list[int], int, Proxy] | None:
@@ -112,7 +114,9 @@ def _subscripts(a: Proxy, indices: Sequence[Proxy | None]) -> tuple[list[int], i
     dims = list(given)
     others = [dim for dim in range(a.ndim) if dim not in given]
     start = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
-    first, *rest = (_checked(index, a.shape[dim], wraps=True) for dim, index in given.items())
+    first, *rest = (
+        _checked(lang.moved(index, a.device), a.shape[dim], wraps=True) for dim, index in given.items()
+    )
     for dim, index in zip(dims[1:], rest):
         first = first * a.shape[dim] + index
     return [*others[:start], *dims, *others[start:]], start, first
@@ -133,10 +137,12 @@ def _index(a: Proxy, indices: Sequence[Proxy | None]) -> Proxy:
 
 @composite(aten.index_put.default)
 def _index_put(a: Proxy, indices: Sequence[Proxy | None], values: Proxy, accumulate: bool = False) -> Proxy:
-    given = [index for index in indices if index is not None]
+    given, values = [index for index in indices if index is not None], lang.moved(values, a.device)
     if len(given) == 1 and given[0].dtype is torch.bool and values.numel() == 1 and a.dtype is values.dtype:
         before = next(dim for dim, index in enumerate(indices) if index is not None)
-        mask = lang.reshape(given[0], given[0].shape + (1,) * (a.ndim - before - given[0].ndim))
+        mask = lang.reshape(
+            lang.moved(given[0], a.device), given[0].shape + (1,) * (a.ndim - before - given[0].ndim)
+        )
         value = lang.reshape(values, ())
         return where(mask, a + value if accumulate else value, a)
     if a.dtype is not values.dtype or (found := _subscripts(a, indices)) is None:

@@ -27,6 +27,12 @@ def widen(a: Proxy) -> Proxy:
     return convert(a, computed_in(a.dtype))
 
 
+def moved(a: Proxy, device: torch.device) -> Proxy:
+    if a.device == device:
+        return a
+    return (prims.transfer if a.shape or a.device.type != "cpu" else prims.from_host)(a, device)
+
+
 def with_strides(a: Proxy, strides: Sequence[Size]) -> Proxy:
     """`a` in the given layout. Where a stride is 0, the values must not vary along that dimension."""
     if layout.same_layout(a.shape, a.strides, strides):

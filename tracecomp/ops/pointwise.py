@@ -10,7 +10,7 @@ import torch
 from tracecomp.ir import Proxy, Symbol
 from tracecomp.ir.sizes import is_symbolic
 from tracecomp.ops import lang, prims, selection
-from tracecomp.ops.aten import HostNumbers, Rule, aten, composite, gradient, needs_grad, symbol_for
+from tracecomp.ops.aten import HostNumbers, Rule, aten, composite, gradient, needs_grad, takes_host_numbers
 from tracecomp.ops.dtypes import HALVES, Number, Operand, as_number, float_type, result_type
 from tracecomp.ops.lang import gradient_for, scaled, where
 
@@ -201,8 +201,7 @@ def _mul(a: Operand, b: Operand) -> Proxy:
     return lang.convert(lang.mul(*operands), dtype)
 
 
-for _overload in (aten.add.Tensor, aten.sub.Tensor, aten.rsub.Tensor, aten.mul.Tensor, aten.div.Tensor):
-    symbol_for(_overload).host_numbers = HostNumbers.EXACT
+takes_host_numbers(HostNumbers.EXACT, *[both(name)[0] for name in ("add", "sub", "rsub", "mul", "div")])
 
 
 def _as_primitive(prim: Symbol, g: Proxy, out: Proxy, a: Operand, b: Operand) -> Any:

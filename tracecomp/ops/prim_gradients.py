@@ -145,5 +145,4 @@ def _gather(g: Proxy, out: Proxy, a: Proxy, dim: int, index: Proxy) -> Proxy:
     return scatter_add(lang.full_like(a, 0), dim, lang.clamp(index, 0, a.shape[dim] - 1), g)
 
 
-gradient(prims.from_host)(lambda g, out, a, device: prims.to_host(g))
-gradient(prims.to_host)(lambda g, out, a: prims.from_host(g, a.device))
+gradient(prims.from_host, prims.transfer)(lambda g, out, a, device: lang.moved(g, a.device))

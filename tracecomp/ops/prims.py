@@ -41,7 +41,13 @@ from_host = Symbol(
     module="prims",
     exact_strides=True,
 )
-to_host = Symbol("to_host", Tensor.cpu, lambda a: Proxy((), a.dtype, torch.device("cpu")), module="prims")
+# A copy between the host and a GPU, which the host waits for.
+transfer = Symbol(
+    "transfer",
+    lambda a, device: a.to(device),
+    lambda a, device: Proxy(a.shape, a.dtype, device, layout.dense_strides(a.shape, a.strides)),
+    module="prims",
+)
 
 
 def _spread(value: Number, shape: Shape, dtype: torch.dtype, device: torch.device) -> Proxy:
