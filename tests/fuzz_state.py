@@ -71,7 +71,8 @@ rows, columns, n, p, label, options = 4, 2, 2, 0.5, "a", {"n": 2, "shape": (2, 2
 dtype, layout, history, second, mode, environ = torch.float32, "plain", "none", "other", "grad", "2"
 """
 
-# A line of the program, and then the changes that it has to follow. {n} and {p} are new numbers.
+# A line of the program, and then the changes that it has to follow. {n} and {p} are new numbers, and a change
+# that starts with ^ is made before the first call.
 READS = """
 n = GAIN | GAIN = {n} | GAIN = 2.0 | GAIN = True
 n = config.depth | config.depth = {n} | config = Config()
@@ -102,6 +103,19 @@ n = len(items) | items.append(2) | del items[2:]
 n, p = pair | pair = ({n}, pair[1]) | pair = (pair[0], {p})
 n = 2 if "c" not in names else 3 | names.add("c") | names.discard("c")
 n = 2 if left is not right else 3 | right = left | right = [2]
+n = 2 if left is right else 3 | ^right = left | right = [2]
+n = options["f"]() | ^options["f"] = lambda: 2 | options["f"] = lambda: 3
+n = options["f"]() | ^options["f"] = lambda: GAIN | options["f"] = eval("lambda: GAIN", dict(GAIN=3))
+n = getattr(options["o"], "n", 2) | ^options["o"] = Base() | options["o"].n = {n}
+n = getattr(options["o"], "n", 2) | ^options["o"] = Config() | options["o"].n = {n}
+n = getattr(net, "n", 2) | net.n = {n}
+n = settings()["n"] | settings.cache_clear() | settings()["n"] = {n}
+n = 2 if id(count) == known else 3 | ^known = id(count) | kept, count = count, count.clone()
+n = 2 if torch.equal(count, torch.tensor(2)) else 3 | count.fill_({n})
+n = len(torch.stack([count, count * count - 2]).unique()) + 1 | count.fill_({n})
+n = 2 if (count * 1j).real > 0 else 3 | ^count = torch.tensor(1j) | count = count.conj()
+n = 2 if count.is_cpu else 3 | count = count.to("meta")
+n = 2 if count.is_inference() else 3 | with torch.inference_mode(): count = count + 0
 n = variable.get() | variable.set({n})
 n = int(array[0]) | array[0] = {n}
 n = flags.n | flags.n = {n}
@@ -115,6 +129,7 @@ n = 2 if count > 2 else 3 | count.fill_({n})
 p = 1 / count.item() | count.fill_({n})
 n = 2 if weight.grad is None else 3 | weight.grad = torch.ones(()) | weight.grad = None
 n = 2 if x is not y else 3 | second = "same" | second = "other"
+n = 2 if x is y else 3 | ^second = "same" | second = "other"
 n = 2 if x.is_leaf else 3 | history = "leaf" | history = "computed"
 n = 2 if x.requires_grad else 3 | history = "leaf" | history = "none"
 n = 2 if x.is_contiguous() else 3 | layout = "transposed" | layout = "plain"
@@ -130,6 +145,7 @@ n = len(x) // 2 | rows = {size}
 n = 2 if x.shape[0] > 4 else 3 | rows = {size}
 n = min(x.shape) | rows = {size} | columns = {size}
 n = 2 if type(n) is int else 3 | n = 2.0 | n = {n}
+p = n // 2 / 2 + isinstance(n, float) / 4 | n = 3 | n = 4.0
 n = len(range(n)) | n = {n}
 n = [2, 2, 4, 3, 2][n] | n = {n}
 n = int(p * 4) + 1 | p = {p}
@@ -143,6 +159,8 @@ x = net(x) | net.eval() | net.train() | net[1].p = {p} | net[0] = nn.ReLU() | ne
 x = net[0](x) | net[0].register_forward_hook(lambda module, args, out: -out)
 x = x * weight | weight.data.fill_({n}) | weight.requires_grad_(False) | weight = torch.tensor(3.0)
 x = x.t() | rows = {size} | layout = "negated"
+x = x + 1 | rows = 6 | layout = "transposed"
+x = x + total | total = torch._efficientzerotensor(()) | total = torch.ones(()).to_sparse()
 x = x @ torch.eye(x.shape[1], dtype=x.dtype) | mode = "autocast" | mode = "grad"
 """
 EFFECTS = """
@@ -158,9 +176,10 @@ table.pop("b", None) | table["b"] = {n}
 items[0] = 2 | items[0] = {n} | items.append({n})
 left[0] = 3 | right = left | left[0] = 2
 names.add("a") | names.discard("a")
-log.append((n, p)) | log.clear()
+log.append((n, p)) | log.clear() | log = collections.UserList()
+log.append(n), right.append(p) | ^right = log | right = []
 recent.append(x.shape[0]) | recent.clear()
-total.add_(p) | total.zero_() | total = torch.zeros(())
+total.add_(p) | total.zero_() | total = torch.zeros(()) | with torch.inference_mode(): total = total + 0
 y.detach().mul_(2) | second = "overlapping" | second = "same" | second = "other"
 print(n, p, x.shape[0]) | n = {n} | p = {p}
 """
@@ -180,7 +199,7 @@ torch.linspace(0, n, x.shape[0]) | x.unfold(0, n, 2) | x.logcumsumexp(0) | x.dia
 """
 ALWAYS = ["rows = {size}", "columns = {size}", "n = {n}", "p = {p}", "rows = columns = {size}"]
 SELDOM = ["dtype = torch.float64", "layout = 'transposed'", "history = 'leaf'", "n = 1", "n = 0", "rows = 1"]
-CALLS = 7
+CALLS = 6
 _MODES = {
     "grad": torch.enable_grad,
     "no_grad": torch.no_grad,
@@ -216,18 +235,24 @@ class Program:
         subject = (reads + effects)[seed % len(reads + effects)]
         before = rng.sample(reads + effects, rng.randint(0, 2) if seed >= len(reads + effects) else 0)
         chosen = [*before, subject]
+        setup = [change[1:] for row in chosen for change in row if change[0] == "^"]
+        before, own = (
+            [c for row in before for c in row[1:] if c[0] != "^"],
+            [c for c in subject[1:] if c[0] != "^"],
+        )
         result = rng.choice([text for row in _rows(RESULTS) for text in row])
-        lines = [row[0] for row in chosen] + [f"return Result({result}, n), p, x.sum(0)"]
+        lines = [row[0] for row in chosen] + [f"return Result({result}, n), p"]
         self.source = "\n    ".join(["def program(x, y, n, p, label, options):", *lines])
-        pool = [*(change for row in chosen for change in row[1:]), *ALWAYS * 2, rng.choice(SELDOM)]
+        # One thing changes several times, so that the trace in which it is a variable is used again.
+        pool = before + [rng.choice(ALWAYS)] * 6 + [rng.choice(ALWAYS), rng.choice(SELDOM)]
         changes = [rng.choice(pool) for _ in range(CALLS - 1)]
-        for at, change in zip(sorted(rng.sample(range(CALLS - 1), len(subject) - 1)), subject[1:]):
+        for at, change in zip(sorted(rng.sample(range(CALLS - 1), len(own))), own):
             changes[at] = change
         # The second trace is the first with variables, so it also has to be made where values coincide.
         start = rng.choice(["", "", "rows = columns = 2", "history = 'leaf'", "n, p, rows = 3, 0.25, 6"])
         if start.startswith("n"):
             changes.insert(0, "n, p, rows = 2, 0.5, 4")
-        self.changes = [start] + [
+        self.changes = ["\n".join([start, *setup])] + [
             change.format(n=rng.choice([3, 4]), p=rng.choice([0.25, 0.75]), size=rng.choice([3, 4, 6, 8]))
             for change in changes
         ]
@@ -279,16 +304,16 @@ def _observe(fn, world, seed):
     x, y, leaf = _arguments(world)
     with _MODES[world.mode](), contextlib.redirect_stdout(io.StringIO()) as printed:
         try:
-            result, p, sums = fn(x, y, world.n, world.p, world.label, world.options)
+            result, p = fn(x, y, world.n, world.p, world.label, world.options)
             values = list(result.value) if isinstance(result.value, tuple) else [result.value]
             seen = {"error": None, "numbers": repr((result.count, p)), "pieces": len(values)}
         except tracecomp.VerifyFailed as failure:
             return {"error": str(failure)}
         except (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError) as error:
-            seen, values, sums = {"error": type(error).__name__}, [], x
+            seen, values = {"error": type(error).__name__}, []
     seen |= {"printed": printed.getvalue(), "draws": (torch.rand(()).item(), random.random())}
     last = vars(world.config).get("last")
-    for at, tensor in enumerate([*values, sums, x, y, world.total, *([] if last is None else [last])]):
+    for at, tensor in enumerate([*values, x, y, world.total.to_dense(), *([] if last is None else [last])]):
         seen[f"tensor {at}"], seen[f"tensor {at} requires grad"] = (
             tensor.detach().clone(),
             tensor.requires_grad,
