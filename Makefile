@@ -6,6 +6,8 @@ VENV ?= .venv
 # What takes CUDA tensors has an environment of its own, since an index may serve TORCH as a CPU build.
 CUDA_TORCH ?= 2.14.1
 CUDA_VENV ?= .venv-cuda
+# So has `make bench-libraries`, for the libraries that it measures.
+LIBRARY_VENV ?= .venv-libraries
 # Extra options for the target's program: make test ARGS="-k softmax"
 ARGS ?=
 
@@ -25,10 +27,10 @@ BENCH_DIR ?= build/bench
 # Python version : torch version
 MATRIX ?= 3.11:2.13.0 3.11:2.14.1 3.12:2.10.0 3.13:2.13.0
 
-.PHONY: help demo test test-cuda lint notebook opinfo gpu-check test-nvfuser bench matrix
+.PHONY: help demo test test-cuda lint notebook opinfo gpu-check test-nvfuser bench bench-libraries matrix
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
 
 demo: $(if $(HAS_GPU),$(CUDA_STAMP),$(STAMP)-base) ## Train a small GPT, compiled and eagerly, on the GPU if there is one
 	$(if $(HAS_GPU),$(CUDA_PYTHON),$(BIN)/python) -W "ignore:Failed to initialize NumPy" examples/demo.py $(ARGS)
@@ -64,6 +66,9 @@ bench: $(STAMP)-dev ## Compare with eager mode and torch.compile; write figures,
 	    $(BIN)/python benchmarks/chart.py $(BENCH_DIR)/$$group.json || exit 1; \
 	done
 
+bench-libraries: $(LIBRARY_VENV)/installed ## Run a job from each of nine libraries; needs espeak-ng
+	PYTHONPATH=$(CURDIR) $(LIBRARY_VENV)/bin/python benchmarks/libraries.py $(ARGS)
+
 # PYENV_VERSION makes pyenv's shims find each Python, and does nothing without pyenv.
 matrix: ## Run the tests on each supported pair of Python and torch
 	@failed=; for pair in $(MATRIX); do \
@@ -80,6 +85,11 @@ $(CUDA_STAMP): tests/cuda/requirements.txt
 	$(PYTHON) -m venv $(CUDA_VENV)
 	$(CUDA_VENV)/bin/python -m pip install --quiet --no-compile "torch==$(CUDA_TORCH)" --requirement $<
 	@rm -f $(CUDA_VENV)/installed-torch-*; touch $@
+
+$(LIBRARY_VENV)/installed: benchmarks/library_requirements.txt
+	$(PYTHON) -m venv $(LIBRARY_VENV)
+	$(LIBRARY_VENV)/bin/python -m pip install --requirement $<
+	@touch $@
 
 $(STAMP)-base: pyproject.toml | $(BIN)/pip
 	$(INSTALL) .
