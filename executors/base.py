@@ -1,7 +1,8 @@
 """What every executor has in common."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable
+import weakref
+from collections.abc import Callable, Collection, Iterable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -41,6 +42,7 @@ class ClaimLog:
     replacements: dict[BoundSymbol, Replacement] = field(default_factory=dict)  # of calls, before autodiff
     observers: list[Any] = field(default_factory=list)  # while `check` or `profile` watches
     anticipated: dict[Any, Any] = field(default_factory=dict)  # builds that were started ahead of their claim
+    graphed: MutableMapping[Any, None] = field(default_factory=weakref.WeakKeyDictionary)  # with cuda_graphs
 
     def refuse(self, executor: Any, bsym: BoundSymbol, reason: str) -> None:
         self.refusals[Refusal(executor.name, bsym.sym.name, bsym.source, reason)] = None

@@ -306,6 +306,35 @@ def empty_with_allocator(
         return empty_strided_cpu((0,), (1,), dtype).set_(storage, 0, shape, strides).data
 
 
+# CUDA graphs
+
+copy_each: Callable[[Any, Any], Any] = torch._foreach_copy_
+current_cuda_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def use_count(storage: torch.UntypedStorage) -> int:
+    return _C._storage_Use_Count(storage._cdata)
+
+
+def kernel_settings() -> tuple[Any, ...]:
+    """The switches by which torch picks a kernel, or its precision, at each call."""
+    return (
+        *(_C._get_fp32_precision_getter("cuda", "matmul"), _C._get_fp32_precision_getter("cuda", "conv")),
+        *(_C._get_deterministic_algorithms(), _C._get_cudnn_deterministic(), _C._get_cudnn_enabled()),
+        _C._get_cublas_allow_fp16_reduced_precision_reduction(),
+        _C._get_cublas_allow_bf16_reduced_precision_reduction(),
+        _C._get_cublas_allow_fp16_accumulation(),
+    )
+
+
 # Extensions and profiling
 
 # Generated code reads this attribute itself, since a call would cost several times as much.

@@ -80,7 +80,8 @@ def on_copies(op: Any, places: tuple[Place, ...]) -> Symbol:
         return result, tuple(copies.values())
 
     original = symbol_for(op)
-    return Symbol(original.name, run, module="on_copies", effects=original.effects | Effect.RAISES)
+    module = "on_copies" if op.namespace == "aten" else f"on_copies.{op.namespace}"
+    return Symbol(original.name, run, module=module, effects=original.effects | Effect.RAISES)
 
 
 def call_out_of_place(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Proxy:

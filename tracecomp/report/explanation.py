@@ -41,6 +41,7 @@ def explain(fn: Any) -> Explanation:
             _unfused(work),
             _claimed(function),
             _declined(function),
+            _cuda_graphs(function, entry),
         ]
         details += [_saved(fn, entry), _compile_time(entry)]
     counts = stats(fn)
@@ -136,6 +137,19 @@ def _declined(function: JittedFunction) -> Table:
         groups[refusal.executor, steps.place(refusal.source), refusal.reason].append(refusal.symbol)
     rows = [(executor, ", ".join(dict.fromkeys(names)), *rest) for (executor, *rest), names in groups.items()]
     return Table("Declined", ("executor", "operators", "line", "because"), rows)
+
+
+def _cuda_graphs(function: JittedFunction, entry: Entry) -> Table:
+    runs: collections.Counter[tuple[str, ...]] = collections.Counter()
+    for part in function.log.graphed:
+        runs.update({(part.name, "no" if why else "yes", why): count for why, count in part.outcomes.items()})
+    rows: list[tuple[Any, ...]] = [(*row, count) for row, count in runs.items()]
+    between = [part.segment.bound_symbols[0] for part in entry.program.parts if part.segment.by_torch]
+    if function.options.cuda_graphs and (names := {repr(b.sym): None for b in between if does_work(b)}):
+        rows.append(("between", "no", f"torch's own autograd must see {', '.join(names)}", "all"))
+    graphs = [graph for part in function.log.graphed for graph in part.graphs]
+    note = f"{plural(len(graphs), 'graph')}, in {size_text(sum(graph.bytes for graph in graphs))}"
+    return Table("CUDA graphs", ("in", "replayed", "because", "runs"), rows, note)
 
 
 def _saved(fn: Any, entry: Entry) -> Table:

@@ -25,6 +25,7 @@ def jit(
     dynamic: bool | None = None,
     rng: str = "eager",
     verify: int = 0,
+    cuda_graphs: bool = False,
 ) -> Any:
     """Compiles a function, a method or a module. Also works as `@jit` and `@jit(...)`.
 
@@ -36,8 +37,9 @@ def jit(
         dynamic: whether sizes may be symbolic.
         rng: "eager" draws what eager mode draws; "fused" lets kernels draw dropout masks themselves.
         verify: how many of each trace's calls are also rehearsed. A difference raises VerifyFailed.
+        cuda_graphs: whether to capture each forward and backward that recurs in a CUDA graph, and replay it.
     """
-    options = Options(executors, transforms, fallback, memory_budget, dynamic, rng, verify)
+    options = Options(executors, transforms, fallback, memory_budget, dynamic, rng, verify, cuda_graphs)
     return functools.partial(_wrap, options) if fn_or_module is None else _wrap(options, fn_or_module)
 
 

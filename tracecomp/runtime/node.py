@@ -119,7 +119,7 @@ class Node:
         # Saved intermediates are outputs too, so that they have a history when backward is differentiated.
         known, active = {*forward.args, *forward.outputs}, self._augmented.active
         hidden = {s: p for s, p in zip(self.saved, self._residuals) if p in active and s not in known}
-        self.outputs = [*forward.outputs, *hidden]
+        self.outputs, self._shown = [*forward.outputs, *hidden], len(forward.outputs)
         self._seeded = [hidden.get(proxy, proxy) for proxy in self.outputs]
         self.constant_outputs = [at for at, p in enumerate(forward.outputs) if p not in differentiable]
         bsyms = _next_to_producers(bsyms + builder.bound_symbols, len(forward.bound_symbols))
@@ -175,7 +175,7 @@ class Node:
         """The usual backward's kernels build at the same time."""
         with contextlib.suppress(Exception):  # `lowered` meets it again, if that backward is ever run.
             self.passes.anticipate(self._runnable(self.backwards[self.usual_pattern]))
-        return self.passes.lower(self.history)
+        return self.passes.lower(self.history, self._shown)
 
     def lowered(self, backward: Backward) -> Callable[[list[Any]], Any]:
         with self._lock:

@@ -12,6 +12,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "fallback": ("warn", "error"),
     "dynamic": (None, True, False),
     "rng": ("eager", "fused"),
+    "cuda_graphs": (False, True),
 }
 
 
@@ -24,6 +25,7 @@ class Options:
     dynamic: bool | None = None
     rng: str = "eager"
     verify: int = 0
+    cuda_graphs: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -49,5 +51,6 @@ class Options:
             "transforms": any(transform not in outer.transforms for transform in self.transforms),
             "memory_budget": self.memory_budget is not None and outer.memory_budget is None,
             "rng": self.rng not in ("eager", outer.rng),
+            "cuda_graphs": self.cuda_graphs and not outer.cuda_graphs,
         }
         return [name for name, is_lost in lost.items() if is_lost]

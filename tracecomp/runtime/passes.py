@@ -14,6 +14,7 @@ from tracecomp.executors.foreign import blaming, is_foreign, is_users_mistake
 from tracecomp.ir import InvalidTrace, Trace, verify
 from tracecomp.ir.sizes import Sizes
 from tracecomp.runtime import progress, shortfalls
+from tracecomp.runtime.graphs import Graphed
 from tracecomp.runtime.observe import observable
 from tracecomp.runtime.options import Options
 from tracecomp.transforms.base import Transform
@@ -99,9 +100,10 @@ class Passes:
             with self.timed(f"{self.executors[0].name} executor"):
                 self.executors[0].anticipate(drop_gradient_marks(trace), self.log)
 
-    def lower(self, history: list[Trace]) -> Callable[..., Any]:
-        """From primitives to the function that runs."""
-        return self.callable(self.run(self.pipeline.lowering, history))
+    def lower(self, history: list[Trace], shown: int | None = None) -> Callable[..., Any]:
+        """From primitives to the function that runs. Results after the first `shown` are only saved."""
+        run = self.callable(trace := self.run(self.pipeline.lowering, history))
+        return Graphed(trace, run, shown, self.sizes, self.log) if self.options.cuda_graphs else run
 
     def give_up_backward(self, error: Exception) -> None:
         """The forward has run, so all that is left is to let torch run the backward's steps."""
