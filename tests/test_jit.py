@@ -130,8 +130,8 @@ def test_retracing_is_capped(by_value, monkeypatch):
     fn = jit(lambda x, label: (x + 1, label, x.tolist() if by_value else None), fallback="warn")
     with pytest.warns(UserWarning, match="new values" if by_value else "traces already"):
         for step in range(8):
-            x, label = torch.tensor([step]), "same" if by_value else str(step)
-            assert fn(x, label)[1:] == (label, [step] if by_value else None)
+            x, label = torch.tensor([[step]]), "same" if by_value else str(step)
+            assert fn(x, label)[1:] == (label, [[step]] if by_value else None)
     assert tracecomp.stats(fn).cache_misses == 3
 
 

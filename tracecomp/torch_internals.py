@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils.checkpoint
@@ -35,18 +35,6 @@ dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 function_modes_enabled: Callable[[], bool] = _C._is_torch_function_mode_enabled
 functorch_active: Callable[[], bool] = _C._are_functorch_transforms_active
 jit_tracing: Callable[[], Any] = _C._get_tracing_state
-
-
-_ATTENTION_BACKENDS = ("flash", "mem_efficient", "math", "cudnn")
-
-
-def attention_backends() -> tuple[bool, ...]:
-    return tuple(getattr(_C, f"_get_{name}_sdp_enabled")() for name in _ATTENTION_BACKENDS)
-
-
-def set_attention_backends(enabled: tuple[bool, ...]) -> None:
-    for name, value in zip(_ATTENTION_BACKENDS, enabled):
-        getattr(_C, f"_set_sdp_use_{name}")(value)
 
 
 def forward_ad_active() -> bool:
@@ -215,16 +203,22 @@ def written_arguments(overload: Any) -> tuple[int | str, ...]:
 
 @functools.cache
 def argument_kinds(overload: Any) -> list[tuple[str, str]]:
-    """Each argument's name, and whether it takes a "size", an "integer" or a "number" to compute with."""
+    """Each argument's name, and whether it takes a "tensor", a "size", a "scalar" or a "float"."""
 
     def kind(declared: Any) -> str:
         while declared.kind() in ("OptionalType", "ListType"):
             declared = declared.getElementType()
-        kinds = dict.fromkeys(("NumberType", "FloatType", "TensorType"), "number")
-        kinds |= {"SymIntType": "size", "IntType": "integer"}
+        kinds = {"TensorType": "tensor", "SymIntType": "size", "NumberType": "scalar", "FloatType": "float"}
         return kinds.get(declared.kind(), "")
 
     return [(argument.name, kind(argument.real_type)) for argument in overload._schema.arguments]
+
+
+@functools.cache
+def returns_new_tensors(overload: Any) -> bool:
+    """Whether its schema says that it writes to nothing, and that no result shares an operand's memory."""
+    schema = overload._schema
+    return all(each.alias_info is None for each in (*schema.arguments, *schema.returns))
 
 
 @functools.cache
@@ -258,6 +252,54 @@ def composite_kernel(overload: Any, on_cuda: bool) -> Callable[..., Any] | None:
     if any(has(name, key) for key in (device, f"Autograd{device}", "CompositeExplicitAutograd")):
         return None
     return functools.partial(overload._op_dk, _C.DispatchKey.CompositeImplicitAutograd)
+
+
+# Tensors that answer questions about their sizes in Python
+
+no_torch_function: Any = _C._disabled_torch_function_impl
+
+
+def with_sizes_in_python(kind: type[Any], tensor: torch.Tensor) -> Any:
+    """A `kind` on the data of `tensor`, whose sizes and strides torch asks the dispatch mode for."""
+    return torch.Tensor._make_subclass(
+        kind, tensor, tensor.requires_grad, dispatch_sizes_strides_policy="sizes"
+    )
+
+
+def _key_set(*names: str) -> Any:
+    keys = (_C.DispatchKeySet(getattr(_C.DispatchKey, name)) for name in names)
+    return functools.reduce(lambda left, right: left | right, keys)
+
+
+_AUTOCAST_KEYS = _key_set("AutocastCPU", "AutocastCUDA")
+_AUTOGRAD_KEYS = _key_set(
+    *("AutogradFunctionality", "AutogradOther", "ADInplaceOrView", "Conjugate", "Negative", "ZeroTensor")
+)
+
+
+class Dispatch(NamedTuple):
+    """Which layers of the dispatcher are on. A mode's handler runs with all those above it turned off."""
+
+    included: Any
+    excluded: Any
+
+    @staticmethod
+    def current() -> "Dispatch":
+        return Dispatch(_C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set())
+
+    def restored(self, autograd: bool, autocast: bool) -> contextlib.AbstractContextManager[None]:
+        """Puts them back, but for those that are given as False."""
+        excluded = self.excluded if autograd else self.excluded | _AUTOGRAD_KEYS
+        return _C._ForceDispatchKeyGuard(self.included, excluded if autocast else excluded | _AUTOCAST_KEYS)
+
+
+@functools.cache
+def has_autocast_rule(overload: Any, on_cuda: bool) -> bool:
+    """If so, autocast has cast its operands, and is off for the operators inside it."""
+    key = _C.DispatchKey.AutocastCUDA if on_cuda else _C.DispatchKey.AutocastCPU
+    name = overload.name()
+    has_kernel = _C._dispatch_has_kernel_for_dispatch_key(name, key)
+    return has_kernel and not _C._dispatch_kernel_for_dispatch_key_is_fallthrough(name, key)
 
 
 # Allocation

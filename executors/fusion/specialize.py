@@ -21,7 +21,8 @@ def define_launcher(
     parameters: Sequence[str], lines: Sequence[str], namespace: Mapping[str, Any], sizes: Sizes | None
 ) -> Callable[..., Any]:
     """A function with the body `lines`, in which symbolic sizes have the running call's values."""
-    head = [f"def launch({', '.join(parameters)}):", *([sizes.unpacking("sizes.values")] if sizes else [])]
+    head = [f"def launch({', '.join(parameters)}):"]
+    head += [sizes.unpacking("sizes.values", "\n".join(lines))] if sizes else []
     known = {**FUNCTIONS, "sizes": sizes.current} if sizes else {}
     return define("launch", "\n    ".join([*head, *lines]), {**namespace, **known})
 

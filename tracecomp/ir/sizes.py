@@ -10,20 +10,21 @@ from __future__ import annotations
 import contextlib
 import math
 import operator
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from tracecomp.ir import polynomials as poly
 from tracecomp.ir.builder import ACTIVE_BUILDER
 from tracecomp.ir.polynomials import Polynomial
+from tracecomp.ir.torch_numbers import NumberNode, from_torch
+from tracecomp.ir.variables import FUNCTIONS as FUNCTIONS
+from tracecomp.ir.variables import Specializations as Specializations
+from tracecomp.ir.variables import VariableTable
 
 LEAST_SIZE = 2  # Sizes 0 and 1 mean other things to broadcasting and strides, so they stay static.
-_TYPICAL_SIZE = 101
-FUNCTIONS = {"floor": math.floor, "ceil": math.ceil, "trunc": math.trunc, "inf": math.inf, "nan": math.nan}
 
 
 @dataclass
@@ -35,56 +36,31 @@ class Atom:
     minimum: int | None
 
 
-class Variable(NamedTuple):
-    name: str
-    origin: str  # where its value comes from, for people
-    from_data: bool  # known only once the operator that decides it has run
-
-
-class Guard(NamedTuple):
-    variables: frozenset[int]
-    where: str
-    pins: bool
-
-
-class Sizes:
-    """The variables of one compilation, and what has been assumed about them."""
+class Sizes(VariableTable):
+    """The variables of one compilation, and the symbolic numbers that are made of them."""
 
     def __init__(self) -> None:
-        self.variables: list[Variable] = []
-        self.guards: dict[str, Guard] = {}  # by their condition, as Python
-        self.call_guards = self.guards  # those of the call itself, whatever `assuming` does
-        self.where: Callable[[], str] = str  # the line that is being compiled
-        self.recording = False  # while the user's code runs
-        self.current: Any = threading.local()  # `.values` has the variables' values in the running call
+        super().__init__()
         self.version = 0  # counts the changes to `solved`
         self.solved: dict[int, Polynomial] = {}  # variables that turned out to equal something simpler
         self.equal_by_form = False
         self.names: dict[Any, str] | None = None
-        self._typical: dict[str, Any] = {}
-        self._settled = False
-        self._values: list[Symbolic] = []
-        self._hints: dict[str, Any] = {}
-        self._hint_cache: dict[str, Any] = {}
-        self._evaluators: dict[str, Callable[[Sequence[Any]], Any]] = {}
         self._atoms: list[Atom] = []
         self._atom_numbers: dict[str, int] = {}
         self._interned: dict[Polynomial, SymbolicInt] = {}
         self._bounds: dict[Polynomial, int | None] = {}
-        self._lock = threading.RLock()
 
     def variable(self, hint: Any, origin: str, minimum: int | None = None, from_data: bool = False) -> Any:
-        place = len(self.variables)
-        name = f"{'f' if type(hint) is float else 's'}{place}"
-        self.variables.append(Variable(name, origin, from_data))
-        self._hints[name] = hint
-        only = frozenset({place})
-        self._values.append(
-            SymbolicFloat(self, name, only) if type(hint) is float else self.opaque(name, only, minimum)
-        )
-        return self._values[-1]
+        self._add(hint, origin, from_data)
+        return self._symbol(len(self.variables) - 1, minimum)
+
+    def _symbol(self, place: int, minimum: int | None = None) -> Any:
+        name, variables = self.variables[place].name, self.variables[place].sources or frozenset({place})
+        is_float = type(self._hints[name]) is float
+        return SymbolicFloat(self, name, variables) if is_float else self.opaque(name, variables, minimum)
 
     def opaque(self, text: str, variables: frozenset[int], minimum: int | None) -> Any:
+        text = self.shared(text, variables)
         if text not in self._atom_numbers:
             self._atom_numbers[text] = len(self._atoms)
             self._atoms.append(Atom(text, variables, minimum))
@@ -97,11 +73,6 @@ class Sizes:
         if polynomial not in self._interned:
             self._interned[polynomial] = SymbolicInt(self, polynomial)
         return self._interned[polynomial]
-
-    def hint_of(self, text: str) -> Any:
-        if text not in self._hint_cache:
-            self._hint_cache[text] = eval(text, {**FUNCTIONS, **self._hints})  # Only our own text gets here.
-        return self._hint_cache[text]
 
     def text_of(self, polynomial: Polynomial) -> str:
         text = ""
@@ -123,10 +94,6 @@ class Sizes:
             self._bounds[polynomial] = poly.lower_bound(polynomial, minima)
         return self._bounds[polynomial]
 
-    def assume(self, condition: str, variables: frozenset[int], pins: bool = False) -> None:
-        if condition not in self.guards:
-            self.guards[condition] = Guard(variables, self.where(), pins)
-
     def solve(self, difference: Polynomial) -> None:
         """`difference` is zero. If that defines its newest variable, the definition replaces it."""
         newest = max(self.variables_of(difference))
@@ -141,26 +108,15 @@ class Sizes:
             self.solved[number] = value
             self.version += 1
 
+    @property
+    def symbols(self) -> list[Any]:
+        """Each variable, as a symbolic number."""
+        return [self._symbol(place) for place in range(len(self.variables))]
+
     def pin_all(self) -> None:
-        for value in self._values:
-            value.pin()
-
-    def settle(self) -> None:
-        """The guards so far are the call's. Later ones belong to whoever collects them with `assuming`."""
-        self._settled, self.where = True, str
-
-    @contextlib.contextmanager
-    def assuming(self, values: Sequence[Any] | None = None) -> Iterator[dict[str, Guard]]:
-        """Inside, `values` are the hints, and new guards go to the dict that is yielded."""
-        with self._lock:
-            before = self.guards, self._hints, self._hint_cache, self._settled
-            if values is not None:
-                self._hints, self._hint_cache = dict(zip(self._hints, values)), {}
-            self.guards, self._settled = {}, True
-            try:
-                yield self.guards
-            finally:
-                self.guards, self._hints, self._hint_cache, self._settled = before
+        for variable, symbol in zip(self.variables, self.symbols):
+            if not variable.sources:
+                symbol.pin()
 
     @contextlib.contextmanager
     def by_form(self) -> Iterator[None]:
@@ -171,58 +127,9 @@ class Sizes:
         finally:
             self.equal_by_form = False
 
-    def typical_value(self, text: str) -> Any:
-        if text not in self._typical:
-            values = {variable.name: _TYPICAL_SIZE + 2 * at for at, variable in enumerate(self.variables)}
-            self._typical[text] = eval(text, {**FUNCTIONS, **values})
-        return self._typical[text]
-
-    def unpacking(self, values: str) -> str:
-        return f"{''.join(f'{variable.name}, ' for variable in self.variables)}= {values}"
-
-    def function(self, expression: str) -> Callable[[Sequence[Any]], Any]:
-        """Evaluates `expression` for given values of the variables."""
-        namespace: dict[str, Any] = dict(FUNCTIONS)
-        exec(f"def evaluate(values):\n    {self.unpacking('values')}\n    return {expression}", namespace)
-        return namespace.pop("evaluate")
-
-    def value_now(self, expression: str) -> Any:
-        if expression not in self._evaluators:
-            self._evaluators[expression] = self.function(expression)
-        return self._evaluators[expression](self.current.values)
-
-    def call_with(self, values: Sequence[Any], fn: Callable[..., Any], *args: Any) -> Any:
-        outer = getattr(self.current, "values", None)
-        self.current.values = values
-        try:
-            return fn(*args)
-        finally:
-            self.current.values = outer
-
-
-class Specializations:
-    """Results of `build` for the running call's sizes. Each serves all sizes that meet its guards."""
-
-    def __init__(self, sizes: Sizes, build: Callable[[], Any]) -> None:
-        self.sizes, self._build = sizes, build
-        self._known: list[tuple[Callable[[Sequence[Any]], bool], Any]] = []
-
-    def add(self, values: Sequence[Any] | None = None) -> Any:
-        with self.sizes.assuming(values) as guards:
-            result = self._build()
-        self._known = [(self.sizes.function(" and ".join(guards) or "True"), result), *self._known[:63]]
-        return result
-
-    def get(self) -> Any:
-        values = self.sizes.current.values
-        for fits, result in self._known:
-            if fits(values):
-                return result
-        return self.add(values)
-
 
 class Symbolic:
-    """Torch's argument parser lets these pass as its own symbolic numbers; the recorder removes them."""
+    """Torch's argument parser lets these pass as its own symbolic numbers."""
 
     sizes: Sizes
     __array_ufunc__ = None
@@ -238,6 +145,10 @@ class Symbolic:
     @property
     def hint(self) -> Any:
         return self.sizes.hint_of(self.text)
+
+    @property
+    def node(self) -> NumberNode:
+        return NumberNode(self)
 
     def pin(self) -> Any:
         raise NotImplementedError
@@ -282,7 +193,7 @@ class Symbolic:
         return self if _compare(">=", self, 0) else -self
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(self.pin(), digits)
+        return computed("round", round, self, *(() if digits is None else (digits,)))
 
     def __divmod__(self, other: Any) -> Any:
         return _arithmetic("//", self, other), _arithmetic("%", self, other)
@@ -341,7 +252,7 @@ class SymbolicFloat(Symbolic, torch.SymFloat):
     __class__ = float  # type: ignore[assignment]
 
     def __init__(self, sizes: Sizes, text: str, variables: frozenset[int]) -> None:
-        self.sizes, self._text, self._variables = sizes, text, variables
+        self.sizes, self._text, self._variables = sizes, sizes.shared(text, variables), variables
 
     @property
     def text(self) -> str:
@@ -355,17 +266,17 @@ class SymbolicFloat(Symbolic, torch.SymFloat):
         self.sizes.assume(f"repr({self.text}) == {repr(self.hint)!r}", self.variables, pins=True)
         return self.hint
 
-    def _to_integer(self, function: str) -> Any:
-        return self.sizes.opaque(f"{function}({self.text})", self.variables, None)
+    def __abs__(self) -> Any:
+        return computed("math.fabs", math.fabs, self)
 
     def __floor__(self) -> Any:
-        return self._to_integer("floor")
+        return computed("math.floor", math.floor, self)
 
     def __ceil__(self) -> Any:
-        return self._to_integer("ceil")
+        return computed("math.ceil", math.ceil, self)
 
     def __trunc__(self) -> Any:
-        return self._to_integer("trunc")
+        return computed("math.trunc", math.trunc, self)
 
     def is_integer(self) -> bool:
         return _arithmetic("%", self, 1) == 0
@@ -393,6 +304,11 @@ def pin(value: Any) -> Any:
     return value.pin() if is_symbolic(value) else value
 
 
+def simplest(value: Any) -> Any:
+    """A plain number for one that has no variables left, or that an earlier compilation left behind."""
+    return value if value.variables and value.sizes.recording else value.hint
+
+
 def numbers_in(tree: Any) -> Iterator[Any]:
     if isinstance(tree, (int, float)):
         yield tree
@@ -400,6 +316,11 @@ def numbers_in(tree: Any) -> Iterator[Any]:
         parts = (tree.start, tree.stop, tree.step) if isinstance(tree, slice) else tree
         for part in parts.values() if isinstance(parts, dict) else parts:
             yield from numbers_in(part)
+
+
+def varies(tree: Any) -> bool:
+    """Whether it holds a number that has variables left."""
+    return any(is_symbolic(number) and number.variables for number in numbers_in(tree))
 
 
 def map_symbolic(fn: Callable[[Any], Any], tree: Any) -> Any:
@@ -411,7 +332,8 @@ def map_symbolic(fn: Callable[[Any], Any], tree: Any) -> Any:
         return slice(*map_symbolic(fn, (tree.start, tree.stop, tree.step)))
     if isinstance(tree, dict):
         return {key: map_symbolic(fn, part) for key, part in tree.items()}
-    return (list if isinstance(tree, list) else tuple)(map_symbolic(fn, part) for part in tree)
+    kind: Any = torch.Size if type(tree) is torch.Size else list if isinstance(tree, list) else tuple
+    return kind([map_symbolic(fn, part) for part in tree])
 
 
 def in_running_call(tree: Any) -> Any:
@@ -445,6 +367,23 @@ def lesser(left: Any, right: Any) -> Any:
     return (left if is_symbolic(left) else right).sizes.opaque(text, _variables(left, right), 1)
 
 
+def computed(name: str, fn: Callable[..., Any], *args: Any) -> Any:
+    """`fn(*args)`, for a function of numbers that gives a number, and that `name` spells in Python."""
+    found = [arg.sizes for arg in args if is_symbolic(arg)]
+    plain = all(is_symbolic(arg) or type(arg) in (int, float) for arg in args)
+    if not (plain and found and all(each is found[0] for each in found) and _variables(*args)):
+        return fn(*map(pin, args))
+    sizes, variables = found[0], _variables(*args)
+    try:
+        value = fn(*hints(args))
+    except (ValueError, ArithmeticError):  # The program may catch it.
+        return fn(*map(pin, args))
+    text = sizes.shared(f"{name}({', '.join(map(_operand_text, args))})", variables, can_fail=True)
+    return (
+        SymbolicFloat(sizes, text, variables) if type(value) is float else sizes.opaque(text, variables, None)
+    )
+
+
 def _operand_text(value: Any) -> str:
     text = value.text if is_symbolic(value) else repr(value)
     return text if text.replace(".", "").isalnum() else f"({text})"
@@ -470,6 +409,8 @@ def _polynomial(value: Any) -> Polynomial:
 
 def _with_other_type(sign: str, left: Any, right: Any) -> Any:
     other = right if is_symbolic(left) else left
+    if from_torch(other) is not other:
+        return _OPERATORS[sign](from_torch(left), from_torch(right))
     if isinstance(other, torch.Tensor) or hasattr(type(other), "__torch_function__"):
         return NotImplemented
     return _OPERATORS[sign](pin(left), pin(right)) if hasattr(other, "__add__") else NotImplemented
@@ -480,15 +421,20 @@ def _arithmetic(sign: str, left: Any, right: Any) -> Any:
     if operands is None:
         return _with_other_type(sign, left, right)
     sizes, left, right = operands
-    if isinstance(left, int) and isinstance(right, int) and sign != "/":
+    gives_a_float = sign == "/" or (sign == "**" and isinstance(left, int) and right < 0)
+    if isinstance(left, int) and isinstance(right, int) and not gives_a_float:
         return _integer_arithmetic(sizes, sign, left, right)
-    value, variables = _OPERATORS[sign](hint(left), hint(right)), _variables(left, right)
     if sign in ("/", "//", "%"):
         bool(right)  # With other values Python would raise.
-    if not variables or (sign == "**" and not (left > 0 or type(right) is int)):
+    variables = _variables(left, right)
+    try:
+        is_real = type(_OPERATORS[sign](hint(left), hint(right))) is float
+    except ArithmeticError:  # The program may catch it.
+        is_real = False
+    if not (variables and is_real) or (sign == "**" and not (isinstance(right, int) or left >= 0)):
         return _OPERATORS[sign](pin(left), pin(right))
-    assert type(value) is float
-    return SymbolicFloat(sizes, f"{_operand_text(left)} {sign} {_operand_text(right)}", variables)
+    text = f"{_operand_text(left)} {sign} {_operand_text(right)}"
+    return SymbolicFloat(sizes, sizes.shared(text, variables, can_fail=sign == "**"), variables)
 
 
 def _integer_arithmetic(sizes: Sizes, sign: str, left: Any, right: Any) -> Any:

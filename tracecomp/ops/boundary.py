@@ -1,6 +1,5 @@
 """Symbols that only the tracer emits. They tie a trace to the caller's tensors and to torch's autograd."""
 
-import functools
 from typing import Any
 
 import torch
@@ -9,7 +8,6 @@ from torch import Tensor
 from tracecomp.ir import Effect, Proxy, Shape, Symbol, layout
 from tracecomp.ir.proxy import map_leaves
 from tracecomp.ops import prims
-from tracecomp.ops.aten import symbol_for
 from tracecomp.ops.dtypes import STORED
 
 _GUARD = Effect.RAISES | Effect.GUARDS
@@ -105,20 +103,8 @@ def _run_check_shapes(op: Any, where: str, expected: list[Shape], results: Any) 
         raise prims.GuardFailed(f"the shape of {op}'s result, at {where}, is no longer {expected}")
 
 
-# Follows an operator that does not say whether its shapes depend on data. For nearly all, they do not.
+# Follows an operator for whose shapes there is no rule.
 check_shapes = Symbol("check_shapes", _run_check_shapes, module="boundary", effects=Effect.RAISES)
-
-
-@functools.cache
-def data_dependent(op: Any) -> Symbol:
-    """`op`, whose output shapes depend on data, guarded to give the recorded ones."""
-
-    def run(where: str, expected: list[Shape], *args: Any, **kwargs: Any) -> Any:
-        result = op(*args, **kwargs)
-        _run_check_shapes(op, where, expected, result)
-        return result
-
-    return Symbol(symbol_for(op).name, run, module="guarded", effects=_GUARD)
 
 
 copy_with_overlap = Symbol("copy_with_overlap", prims.run_copy, _same_layout, "boundary", exact_strides=True)

@@ -60,6 +60,8 @@ def as_number(value: Number, dtype: torch.dtype) -> Number:
     if dtype is torch.bool:
         return bool(value)
     limits = torch.iinfo(dtype)
+    if is_symbolic(value) and isinstance(value, int) and limits.min <= value <= limits.max:
+        return value
     return (int(value) - limits.min) % 2**limits.bits + limits.min
 
 

@@ -10,7 +10,7 @@ import torch
 from tracecomp.ir import Proxy, Size, layout
 from tracecomp.ops import lang, prims
 from tracecomp.ops.aten import HostNumbers, aten, composite, gradient, takes_host_numbers
-from tracecomp.ops.dtypes import STORED, Number, Operand, computed_in, result_type
+from tracecomp.ops.dtypes import STORED, Number, Operand, result_type
 
 _CPU = torch.device("cpu")
 
@@ -76,6 +76,8 @@ def _arange(start: Number, end: Number, step: Number = 1, **options: Any) -> Pro
     if placement is None or (natural.is_floating_point and not placement[0].is_floating_point):
         return NotImplemented
     dtype, device = placement
+    if start % 1 or step % 1:  # As in `linspace`, the last bit is the kernel's own, and may decide an index.
+        return NotImplemented
     if natural.is_floating_point:
         values = lang.convert(prims.iota(math.ceil((end - start) / step), device), torch.float64)
     else:
@@ -87,23 +89,6 @@ def _arange(start: Number, end: Number, step: Number = 1, **options: Any) -> Pro
 @composite(aten.arange.default)
 def _arange_from_zero(end: Number, **options: Any) -> Proxy:
     return _arange(0, end, **options)
-
-
-@composite(aten.linspace.default)
-def _linspace(start: Number, end: Number, steps: Size, **options: Any) -> Proxy:
-    placement = _placement(options, torch.get_default_dtype())
-    if (
-        placement is None
-        or placement[0] is not computed_in(placement[0])
-        or not placement[0].is_floating_point
-    ):
-        return NotImplemented
-    if steps < 2:
-        return _filled((steps,), start, placement)
-    # Each half counts from its own end, so that both ends are exact.
-    index, step = lang.convert(prims.iota(steps, placement[1]), torch.float64), (end - start) / (steps - 1)
-    values = lang.where(index < steps // 2, start + index * step, end - (steps - 1 - index) * step)
-    return lang.convert(values, placement[0])
 
 
 @composite(aten.eye.default, aten.eye.m)

@@ -174,7 +174,10 @@ def _with_exact_scalar(a: Operand, b: Operand, to_float: bool = False) -> tuple[
     if dtype not in HALVES or (isinstance(b, Proxy) and (b.numel() != 1 or not _is_cpu(b))):
         return promoted(a, b, to_float=to_float)
     first = lang.widen(lang.convert(a, dtype)) if isinstance(a, Proxy) else lang.stored(a, dtype)
-    return dtype, [first, lang.convert(b, torch.float32) if isinstance(b, Proxy) else float(b)]
+    return dtype, [
+        first,
+        lang.convert(b, torch.float32) if isinstance(b, Proxy) else as_number(b, torch.float64),
+    ]
 
 
 def _linear(combine: Callable[..., Proxy], a: Operand, b: Operand, alpha: Number = 1) -> Proxy:

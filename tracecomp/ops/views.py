@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tracecomp.ir import Proxy, Size, layout
+from tracecomp.ir.sizes import hint
 from tracecomp.ops import lang, prims
 from tracecomp.ops.aten import aten, composite, gradient
 
@@ -73,7 +74,11 @@ def _slice(
 def _piece_sizes(total: Size, sizes: Size | Sequence[Size]) -> Sequence[Size]:
     if not isinstance(sizes, int):
         return sizes
-    return [min(sizes, total - start) for start in range(0, total, sizes)] if total else [0]
+    if not total:
+        return [0]
+    whole = (hint(total) - 1) // hint(sizes)  # The guards then hold the number of pieces, and not their size.
+    rest = total - whole * sizes
+    return [sizes] * whole + [min(max(rest, 1), sizes)]
 
 
 _SPLITS = (

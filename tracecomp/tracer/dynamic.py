@@ -1,12 +1,13 @@
 """Decides which sizes and numbers become variables, and makes them."""
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from tracecomp.ir import Proxy, layout
-from tracecomp.ir.sizes import LEAST_SIZE, Sizes, hints, is_symbolic
+from tracecomp.ir import Proxy, layout, proxies_in
+from tracecomp.ir.sizes import LEAST_SIZE, Sizes, hint, hints, is_symbolic, numbers_in, pin
 
 
 class SizeHistory:
@@ -16,12 +17,17 @@ class SizeHistory:
         self.dynamic = dynamic
         self._first_seen: dict[Any, Any] = {}
         self._changed: set[Any] = set()
+        self.measured_lines: set[str] = set()  # where data has decided the size of a result
 
     def expect_change(self, place: Any) -> None:
         self._changed.add(place)
 
-    def varies(self, place: Any, value: Any, is_argument: bool) -> bool:
-        if self._first_seen.setdefault(place, value) != value:
+    def has_seen(self, place: Any, turn: int) -> bool:
+        return (place, turn) in self._first_seen
+
+    def varies(self, place: Any, value: Any, is_argument: bool, turn: int = 0) -> bool:
+        """A call may come to one place in several turns. What changes in one is expected to in all."""
+        if self._first_seen.setdefault((place, turn), value) != value:
             self._changed.add(place)
         return self.dynamic is not False and (place in self._changed or bool(self.dynamic and is_argument))
 
@@ -31,24 +37,34 @@ class Variables:
 
     def __init__(self, history: SizeHistory) -> None:
         self.history, self.sizes = history, Sizes()
-        self.expressions: list[str] = []
+        self.expressions: dict[str, str] = {}  # by the variable's name
         self.varying: set[Proxy] = set()  # the inputs whose shape or strides may change
         self.exact_types_matter = False
         self._dimensions: dict[int, Any] = {}  # by hint
-        self._data_dependent = 0
+        self._measured_lines = frozenset(history.measured_lines)
+        self._turns: collections.Counter[Any] = collections.Counter()
 
     def _new(self, value: Any, origin: str, expression: str, minimum: int | None = None) -> Any:
-        self.expressions.append(expression)
         variable = self.sizes.variable(value, origin, minimum, from_data=expression == "None")
+        self.expressions[variable.text] = expression
         if minimum is not None:
             self.sizes.assume(f"{variable.text} >= {minimum}", variable.variables)
         return variable
 
-    def number(self, value: Any, path: str, expression: str, is_argument: bool) -> Any:
-        """`value`, or a variable in its place. Torch treats 0 and 1 specially, so those stay as they are."""
-        if type(value) not in (int, float) or not self.history.varies(path, value, is_argument):
+    def statements(self) -> list[str]:
+        """They name each value, and list them all as `sizes`. What data decides is None so far."""
+        variables = self.sizes.variables
+        lines = [
+            f"{each.name} = {None if each.from_data else self.expressions.get(each.name, each.origin)}"
+            for each in variables
+        ]
+        return [*lines, f"sizes = [{', '.join(each.name for each in variables)}]"]
+
+    def number(self, value: Any, path: str, expression: str, is_argument: bool, turn: int = 0) -> Any:
+        """`value`, or a variable in its place."""
+        if type(value) not in (int, float) or not self.history.varies(path, value, is_argument, turn):
             return value
-        return value if value in (0, 1, -1) or not abs(value) < 2**53 else self._new(value, path, expression)
+        return self._new(value, path, expression) if abs(value) < 2**53 else value
 
     def describe_input(self, tensor: torch.Tensor, path: str, expression: str, is_argument: bool) -> Proxy:
         is_argument = is_argument and not isinstance(tensor, torch.nn.Parameter)
@@ -75,25 +91,57 @@ class Variables:
             self.varying.add(proxy)
         return proxy
 
+    def _next_turn(self, place: Any) -> int:
+        self._turns[place] += 1
+        return self._turns[place]
+
     def number_from_data(self, value: Any, where: str) -> Any:
         """What `item` returns. A float varies from the start, since a kernel may round it otherwise."""
-        self._data_dependent += 1
-        origin = f"number {self._data_dependent}, read at {where}"
+        origin = f"{'a float' if type(value) is float else 'an int'} read at {where}"
         if type(value) is float:
             self.history.expect_change(origin)
-        return self.number(value, origin, "None", is_argument=False)
+        return self.number(value, origin, "None", False, self._next_turn(origin))
 
-    def size_from_data(self, size: int, where: str) -> Any:
-        """The size of a result such as `nonzero`'s."""
-        self._data_dependent += 1
-        varies = self.history.varies((where, self._data_dependent), size, is_argument=True)
-        return (
-            self._new(size, f"data at {where}", "None", LEAST_SIZE) if varies and size >= LEAST_SIZE else size
-        )
+    def expects_measured_sizes(self, where: str) -> bool:
+        """Whether a result at that line may have a symbolic size, even if no operand has one."""
+        dynamic = self.history.dynamic
+        return where in self._measured_lines if dynamic is None else dynamic
+
+    def measured_size(
+        self, size: int, place: Any, where: str, given: Sequence[Any] | None, by_data: bool
+    ) -> Any:
+        """A size of a result for which there is no rule. Each call checks it, so it is free to be a guess.
+
+        As with inputs, equal sizes are taken for one until they part. `given` are those of the operands,
+        or None if the result has to stay static.
+        """
+        history, turn = self.history, self._next_turn(place)
+        is_new = not history.has_seen(place, turn)
+        changed = history.varies(place, size, by_data, turn)
+        if given is None:
+            return size
+        alike = {repr(other): other for other in given if hint(other) == size}
+        may_follow = not by_data and any(map(is_symbolic, alike.values() if alike or not is_new else given))
+        if size < LEAST_SIZE or not (changed or may_follow):
+            return size
+        if len(alike) == 1 and is_symbolic(guess := alike.popitem()[1]):
+            return guess
+        history.expect_change(place)
+        return self._new(size, f"a result at {where}", "None", LEAST_SIZE)
 
 
-def symbolic_sizes_in(proxies: Sequence[Proxy]) -> list[Any]:
-    return [size for proxy in proxies for size in (*proxy.shape, *proxy.strides) if is_symbolic(size)]
+def pin_sizes(tree: Any) -> None:
+    """Pins the numbers in `tree`, and the sizes and strides of its proxies."""
+    for number in numbers_in((tree, [(proxy.shape, proxy.strides) for proxy in proxies_in(tree)])):
+        pin(number)
+
+
+def is_contiguous(proxy: Proxy, memory_format: Any = torch.contiguous_format) -> bool:
+    rank = {torch.channels_last: 4, torch.channels_last_3d: 5}.get(memory_format)
+    if rank not in (None, proxy.ndim):
+        return False
+    order = [0, *range(2, rank), 1] if rank else range(proxy.ndim)
+    return layout.same_layout(proxy.shape, proxy.strides, layout.strides_in_order(proxy.shape, order))
 
 
 def like_observed(expected: Proxy, tensor: torch.Tensor) -> Proxy | None:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from tracecomp import torch_internals
-from tracecomp.ir.sizes import map_symbolic, pin
+from tracecomp.ir.proxy import map_leaves
+from tracecomp.ir.sizes import hint, map_symbolic, pin
+from tracecomp.tracer.dynamic import is_contiguous, pin_sizes
 from tracecomp.tracer.errors import Unsupported, Untraceable
-from tracecomp.tracer.recording import size_calls
 from tracecomp.tracer.recording.handlers import TorchCall, handles, spellings
 from tracecomp.tracer.watching.snapshot import guard_line
 
@@ -24,6 +27,18 @@ _FIXED_METADATA = spellings(
     *("is_cpu", "is_cuda", "is_xpu", "is_mps", "is_xla", "is_meta", "is_mkldnn", "is_nested", "is_quantized"),
     *("is_sparse", "is_sparse_csr", "has_names", "names", "result_type"),
 )
+_FROM_PROXY: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys(
+        spellings("shape", "size"), lambda a, dim=None: torch.Size(a.shape) if dim is None else a.shape[dim]
+    ),
+    **dict.fromkeys(spellings("numel", "nelement"), lambda input: input.numel()),
+    **dict.fromkeys(spellings("nbytes"), lambda a: a.numel() * a.dtype.itemsize),
+    **dict.fromkeys(spellings("is_same_size"), lambda input, other: input.shape == other.shape),
+    Tensor.stride: lambda a, dim=None: a.strides if dim is None else a.strides[dim],
+    Tensor.is_contiguous: is_contiguous,
+    Tensor.__len__: lambda a: pin(a.shape[0]),  # Python insists on a real int here.
+}
+_PINNING = spellings("dim_order")
 _GUARDED_ON_DEMAND = spellings("storage_offset", "is_inference")
 _READERS_OF_MEMORY = spellings(
     *("numpy", "__array__", "data_ptr", "untyped_storage", "storage", "__dlpack__"),
@@ -49,7 +64,7 @@ def _read_fixed_metadata(_recorder: Recorder, call: TorchCall) -> Any:
     return call.fn(*args, **kwargs)
 
 
-@handles(*dict.fromkeys((*spellings(*size_calls.LAYOUT_METADATA), *_GUARDED_ON_DEMAND)), also_unrecorded=True)
+@handles(*_FROM_PROXY, *_PINNING, *_GUARDED_ON_DEMAND, also_unrecorded=True)
 def _read_layout(recorder: Recorder, call: TorchCall) -> Any:
     found = recorder.tensors.ref(call.tensors[0]).buffer.input if call.fn in _GUARDED_ON_DEMAND else None
     if found is not None:
@@ -59,8 +74,16 @@ def _read_layout(recorder: Recorder, call: TorchCall) -> Any:
     result = call.fn(*args, **kwargs)
     if recorder.unrecorded or not recorder.sizes.variables:
         return result
-    proxy = recorder.tensors.ref(call.tensors[0]).read()
-    return size_calls.read_metadata(call.name, proxy, result, args, kwargs)
+    operands, options = map_leaves(Tensor, lambda tensor: recorder.tensors.ref(tensor).read(), (args, kwargs))
+    if call.fn in _FROM_PROXY:
+        answer = _FROM_PROXY[call.fn](*operands, **options)
+        if map_symbolic(hint, answer) == result:  # A proxy may have any stride where its size is 1.
+            return answer
+    if call.fn is Tensor.storage_offset:
+        recorder.tensors.pin_offset(args[0])
+    elif call.fn not in _GUARDED_ON_DEMAND:
+        pin_sizes((operands, options))
+    return result
 
 
 @handles(*_REFUSED)

@@ -19,12 +19,12 @@ from tracecomp.ir.sizes import map_symbolic, pin
 from tracecomp.ops.dtypes import is_differentiable
 from tracecomp.ops.functional import argument_at
 from tracecomp.ops.prims import GuardFailed
-from tracecomp.tracer.dynamic import symbolic_sizes_in
+from tracecomp.tracer.dynamic import pin_sizes
 from tracecomp.tracer.errors import Untraceable
 from tracecomp.tracer.recording.memory import Input, Ref
-from tracecomp.tracer.recording.operators import written_places
 from tracecomp.tracer.recording.recorder import Recorder
 from tracecomp.tracer.recording.tensors import check_supported
+from tracecomp.tracer.recording.unseen_writes import written_places
 from tracecomp.tracer.watching.objects import is_atom, is_importable, same
 from tracecomp.tracer.watching.watcher import OnReturn
 
@@ -231,8 +231,7 @@ class _FunctionCall:
         operand = functools.partial(self.tensors.operand, grad_enabled=self.grad_enabled)
         self.operands, self.options = map_leaves(Tensor, operand, (args, kwargs))
         self.operands = tuple(map(self._keep, args, self.operands))
-        for size in symbolic_sizes_in(proxies_in((self.operands, self.options))):
-            pin(size)  # Nothing tells how its results' shapes follow from them.
+        pin_sizes((self.operands, self.options))  # Nothing tells how its results' shapes follow from them.
         self.written: set[int] = set()  # storages
         self.random = False
 

@@ -1,67 +1,114 @@
-"""What the recorder knows about particular torch functions, by name."""
+"""What the recorder knows about particular torch functions."""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tracecomp import torch_internals
 from tracecomp.ir import InvalidTrace, Proxy, Symbol, proxies_in
-from tracecomp.ir.sizes import hints, is_symbolic
-from tracecomp.tracer.recording import data_sizes
-from tracecomp.tracer.recording.handlers import TorchCall, handles
-from tracecomp.tracer.recording.size_calls import RESTATED
+from tracecomp.ir.sizes import hints, map_symbolic, simplest
+from tracecomp.ops.aten import aten
+from tracecomp.tracer.dynamic import pin_sizes
+from tracecomp.tracer.recording import data_sizes, size_calls
+from tracecomp.tracer.recording.handlers import TorchCall, handles, spellings
+from tracecomp.tracer.recording.unseen_writes import POINTER_WRITERS
 
 if TYPE_CHECKING:
     from tracecomp.tracer.recording.recorder import Recorder
 
+_HAND_OVER = torch.overrides.handle_torch_function.__code__
+_MOST_NUMBERS = 512  # that one `tolist` makes variables of
 # They take Python sequences, and read the numbers out of any tensor inside one without an operator.
-CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
-NUMBER_READERS = {"tolist", "__float__", "__int__", "__index__", "__complex__"}
+CONSTRUCTORS, NEW_FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray}, {Tensor.new_tensor, Tensor.new}
+NUMBER_READERS = set(spellings("tolist", "__float__", "__int__", "__index__", "__complex__"))
+# They give no operator the tensor whose shape or dtype they take.
+READ_ONLY_METADATA = {
+    *spellings("view_as", "reshape_as", "expand_as", "type_as", "resize_as", "resize_as_", "to", "type"),
+    *(torch.broadcast_tensors, *NEW_FROM_DATA),
+}
+DETACH_IN_PLACE = set(spellings("detach_"))
+CHOOSE_ATTENTION = {
+    *(F.scaled_dot_product_attention, F.multi_head_attention_forward),
+    *(aten.scaled_dot_product_attention, aten.scaled_dot_product_attention.default),
+    *spellings("_native_multi_head_attention", "_transformer_encoder_layer_fwd"),
+}
+# Their kernels, or those kernels' precision, are chosen by cuDNN's flags each time that they run.
+_OBEY_CUDNN_FLAGS = {
+    *(aten.convolution, aten._convolution, aten.cudnn_convolution, aten.cudnn_convolution_transpose),
+    *(aten.convolution_backward, aten.cudnn_batch_norm, aten._cudnn_rnn, aten._cudnn_ctc_loss),
+    *(aten.cudnn_grid_sampler, aten.cudnn_affine_grid_generator, aten.mm, aten.bmm, aten.addmm, aten.baddbmm),
+    *(aten._scaled_dot_product_cudnn_attention, aten._native_multi_head_attention),
+}
 
 
-@handles(torch.nn.functional.multi_head_attention_forward)
+@handles(F.multi_head_attention_forward)
 def _look_inside(recorder: Recorder, call: TorchCall) -> Any:
     """It goes through other torch functions that users expect to see, and to be able to replace."""
     with recorder.function_mode:
         return torch_internals.call_under_mode(call.fn, call.types, call.args, call.kwargs)
 
 
-@handles(*RESTATED)
-def _restate(recorder: Recorder, call: TorchCall) -> Any:
-    if not recorder.has_symbolic_sizes(call.args, call.kwargs, call.tensors):
+@handles(Tensor.__getitem__, Tensor.__setitem__)
+def _index_by_numbers(recorder: Recorder, call: TorchCall) -> Any:
+    if size_calls.is_plain_subscript(call.args[1]):
         return NotImplemented
     with recorder.function_mode:
-        return RESTATED[call.fn](*call.args, **call.kwargs)
+        return size_calls.subscript(call.fn, *call.args)
 
 
-@handles(Tensor.item)
-def _read_number(recorder: Recorder, call: TorchCall) -> Any:
-    tensors = recorder.tensors
-    with torch_internals.dispatch_modes_disabled():
-        value = call.args[0].item()
-    number = tensors.snapshot.variables.number_from_data(value, recorder.operators.where)
-    if not is_symbolic(number):
+@handles(torch.tensor, torch.as_tensor)
+def _tensor_of_numbers(recorder: Recorder, call: TorchCall) -> Any:
+    if not recorder.sizes.variables or len(call.args) != 1:
         return NotImplemented
-    data_sizes.reading(number).emit((tensors.operand(call.args[0], grad_enabled=False),), {}, None)
-    return number
+    with recorder.function_mode:
+        return size_calls.tensor_of_numbers(*call.args, **call.kwargs)
 
 
-def reads_only_metadata_of_others(name: str) -> bool:
-    return (
-        name.endswith(("_as", "_like"))
-        or name.startswith("new")
-        or name in ("to", "type", "broadcast_tensors")
-    )
+@handles(Tensor.item, Tensor.tolist)
+def _read_numbers(recorder: Recorder, call: TorchCall) -> Any:
+    (tensor,), tensors = call.args, recorder.tensors
+    is_list = call.fn is Tensor.tolist and tensor.ndim > 0
+    if is_list and (tensor.ndim > 1 or tensor.numel() > _MOST_NUMBERS):
+        return NotImplemented
+    proxy = tensors.operand(tensor, grad_enabled=False)
+    pin_sizes(proxy.shape)
+    with torch_internals.dispatch_modes_disabled():
+        values = call.run() if is_list else [call.run()]
+    numbers = data_sizes.read_numbers(tensors.snapshot.variables, proxy, values, recorder.operators.where)
+    return NotImplemented if numbers is None else numbers if is_list else numbers[0]
+
+
+@handles(*POINTER_WRITERS)
+def _record_as_it_is(recorder: Recorder, call: TorchCall) -> Any:
+    op, (args, kwargs) = POINTER_WRITERS[call.fn], map_symbolic(simplest, (call.args, call.kwargs))
+    recorder.operators.exact = op, args, kwargs
+    with torch_internals.dispatch_modes_disabled():
+        return recorder.operators.record(op, args, kwargs, grad_enabled=False)
 
 
 def obeys_cudnn_flags(op: Any, operands: list[Tensor]) -> bool:
-    """Whether its kernel, or that kernel's precision, is chosen by those flags each time that it runs."""
-    affected = any(part in op.__name__ for part in ("conv", "cudnn", "mm", "attention"))
-    return affected and any(tensor.is_cuda for tensor in operands)
+    return op.overloadpacket in _OBEY_CUDNN_FLAGS and any(tensor.is_cuda for tensor in operands)
+
+
+def with_omitted_arguments(fn: FunctionType, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Some of torch's functions leave out an argument when they hand a call to a mode. The frame has it."""
+    code = fn.__code__
+    names = code.co_varnames[min(len(args), code.co_argcount) : code.co_argcount + code.co_kwonlyargcount]
+    if not (omitted := [name for name in names if name not in kwargs]):
+        return kwargs
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not _HAND_OVER:
+        frame = frame.f_back
+    if frame is None or frame.f_back is None or frame.f_back.f_code is not code:
+        return kwargs
+    return kwargs | {name: frame.f_back.f_locals[name] for name in omitted}
 
 
 def _truth(tensor: Tensor) -> bool:
@@ -70,14 +117,12 @@ def _truth(tensor: Tensor) -> bool:
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     if num_classes < 1 or tensor.dtype is not torch.int64:
-        return torch.nn.functional.one_hot(tensor, num_classes)
-    if not ((tensor >= 0) & (tensor < num_classes)).all():
-        raise RuntimeError("a class is out of range")
-    return (tensor.unsqueeze(-1) == torch.arange(num_classes, device=tensor.device)).long().contiguous()
+        return F.one_hot(tensor, num_classes)
+    return tensor.new_zeros((*tensor.shape, num_classes)).scatter(-1, tensor.unsqueeze(-1), 1)
 
 
 # The same results from a weaker guard: torch's own would pin a tensor's exact value, or its range.
-EQUIVALENTS: dict[Any, Callable[..., Any]] = {Tensor.__bool__: _truth, torch.nn.functional.one_hot: _one_hot}
+EQUIVALENTS: dict[Any, Callable[..., Any]] = {Tensor.__bool__: _truth, F.one_hot: _one_hot}
 
 
 def check_custom_result(sym: Symbol, output: Any, results: list[Tensor]) -> list[Proxy]:

@@ -1,67 +1,121 @@
-"""Variables that data decides: the size of a result such as `nonzero`'s, and the number that `item` reads."""
+"""Variables that get their values as the trace runs: the sizes of a result, and the numbers in a tensor."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from tracecomp.ir import Effect, Proxy, Shape, Symbol
-from tracecomp.ops.aten import aten, symbol_for
+from tracecomp.ir import Effect, Proxy, Symbol, layout, proxies_in
+from tracecomp.ir.proxy import map_leaves, tensors_in
+from tracecomp.ir.sizes import Sizes, evaluator, is_symbolic, map_symbolic, numbers_in, pin
+from tracecomp.ops import boundary
+from tracecomp.ops.aten import AtenSymbol, aten
 from tracecomp.ops.prims import GuardFailed
+from tracecomp.tracer.dynamic import Variables
+
+_GUARD = Effect.RAISES | Effect.GUARDS
 
 
-def shape_with_count(op: Any, operands: Sequence[Any], result: Any) -> tuple[Shape, int] | None:
-    """The result's shape, and which dimension of it is the count. None for other operators."""
-    source: Proxy = operands[0]
-    if op is aten.nonzero.default:
-        return (0, source.ndim), 0
-    if op is aten.masked_select.default:
-        return (0,), 0
-    if op is aten.index.Tensor:
-        (dim, mask), *others = [(dim, index) for dim, index in enumerate(operands[1]) if index is not None]
-        if not others:
-            return (*source.shape[:dim], 0, *source.shape[dim + mask.ndim :]), dim
-    return None
+def _decider(sizes: Sizes, places: range) -> Callable[[Sequence[Any]], None]:
+    """Gives those variables their values in the running call, and checks the guards that waited for them."""
 
-
-def _decider(variable: Any) -> Callable[[Any], None]:
-    """Gives `variable` its value in the running call, and checks the guards that waited for it."""
-    sizes, (place,) = variable.sizes, variable.variables
+    def waits(variables: frozenset[int]) -> bool:
+        return max((each for each in variables if sizes.variables[each].from_data), default=-1) in places
 
     @functools.cache
-    def guards() -> tuple[str, Callable[[Sequence[Any]], bool]]:
-        def last_decided(variables: frozenset[int]) -> int:
-            return max((each for each in variables if sizes.variables[each].from_data), default=-1)
+    def plan() -> Any:
+        named = [(at, sizes.function(v.origin)) for at, v in enumerate(sizes.variables) if waits(v.sources)]
+        text = " and ".join(text for text, guard in sizes.call_guards.items() if waits(guard.variables))
+        return named, text, sizes.function(text or "True")
 
-        text = " and ".join(
-            c for c, guard in sizes.call_guards.items() if last_decided(guard.variables) == place
-        )
-        return text, sizes.function(text or "True")
-
-    def decide(value: Any) -> None:
-        values = sizes.current.values
-        values[place] = value
-        text, hold = guards()
-        if not hold(values):
-            raise GuardFailed(f"the value from {sizes.variables[place].origin} no longer meets {text}")
+    def decide(found: Sequence[Any]) -> None:
+        values, (named, text, hold) = sizes.current.values, plan()
+        values[places.start : places.stop] = found
+        try:
+            for place, evaluate in named:
+                values[place] = evaluate(values)
+            if hold(values):
+                return
+        except (ArithmeticError, ValueError, TypeError) as error:
+            text = f"what Python computes from it: {error}"
+        raise GuardFailed(f"{sizes.variables[places.start].origin} no longer fits {text}")
 
     return decide
 
 
-def counting(op: Any, count: Any, dim: int) -> Symbol:
-    """`op`, whose result gives the variable `count` its value."""
-    decide = _decider(count)
+def shape_depends_on_data(op: Any, operands: Any, options: Any) -> bool:
+    if torch.Tag.dynamic_output_shape not in op.tags:
+        return op is aten._pack_padded_sequence.default  # It lacks the tag.
+    if op is aten.index.Tensor:
+        return any(index.dtype in (torch.bool, torch.uint8) for index in proxies_in(operands[1]))
+    return options.get("output_size") is None
 
-    def run(*args: Any, **kwargs: Any) -> torch.Tensor:
-        result = op(*args, **kwargs)
-        decide(result.shape[dim])
+
+def emit_measured(
+    variables: Variables, sym: AtenSymbol, args: Any, kwargs: Any, result: Any, where: str, may_vary: bool
+) -> Any:
+    """Emits an operator that has no shape rule. Each call checks its results, or takes sizes from them."""
+    op, operands = sym.overload, proxies_in((args, kwargs))
+    given = [n for n in numbers_in([[proxy.shape for proxy in operands], args]) if isinstance(n, int)]
+    first_new, by_data = len(variables.sizes.variables), shape_depends_on_data(op, args, kwargs)
+    if by_data or op.namespace != "aten":
+        variables.history.measured_lines.add(where)
+    sources: list[tuple[int, int]] = []  # for each new variable, which result and dimension has its value
+    proxies: list[Proxy] = []
+
+    def describe(tensor: Tensor) -> Proxy:
+        shape: list[Any] = list(tensor.shape)
+        for dim, size in enumerate(shape):
+            place = (where, sym, len(proxies), dim)
+            shape[dim] = variables.measured_size(size, place, where, given if may_vary else None, by_data)
+            if len(variables.sizes.variables) > first_new + len(sources):
+                sources.append((len(proxies), dim))
+                given.append(shape[dim])
+        strides = layout.generalize_strides(shape, tensor.stride())
+        shape = shape if strides is not None else map_symbolic(pin, shape)
+        proxies.append(Proxy(shape, tensor.dtype, tensor.device, strides or tensor.stride()))
+        return proxies[-1]
+
+    output = map_leaves(Tensor, describe, result)
+    shapes = [proxy.shape for proxy in proxies]
+    if not sources:
+        sym.emit(args, kwargs, output, effects=Effect.RAISES)
+        # Custom operators do not say whether their shapes depend on data. For nearly all, they do not.
+        may_differ = op.namespace == "aten" or any(map(is_symbolic, given))
+        effects = Effect.GUARDS if may_differ else Effect.NONE
+        boundary.check_shapes.emit((op, where, shapes, proxies), {}, None, effects=effects)
+        return output
+    decide = _decider(variables.sizes, range(first_new, first_new + len(sources)))
+    expected = functools.cache(lambda: [evaluator(shape) for shape in shapes])
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        results = tensors_in(result := op(*args, **kwargs))
+        decide([results[place].shape[dim] for place, dim in sources])
+        boundary.check_shapes.fn(op, where, [tuple(shape()) for shape in expected()], results)
         return result
 
-    return Symbol(symbol_for(op).name, run, module="counting", effects=Effect.RAISES | Effect.GUARDS)
+    measured = dataclasses.replace(sym, fn=run, module="measured", effects=sym.effects | _GUARD)
+    return measured.emit(args, kwargs, output)
 
 
-def reading(number: Any) -> Symbol:
-    """Gives the variable `number` the value that its operand holds."""
-    decide, effects = _decider(number), Effect.RAISES | Effect.GUARDS
-    return Symbol(number.text, lambda tensor: decide(tensor.item()), module="read", effects=effects)
+def read_numbers(variables: Variables, proxy: Proxy, values: list[Any], where: str) -> list[Any] | None:
+    """The `values` that `proxy` holds, with variables for those that change. None if none of them does."""
+    first = len(variables.sizes.variables)
+    numbers = [variables.number_from_data(value, where) for value in values]
+    varying = [place for place, number in enumerate(numbers) if is_symbolic(number)]
+    if not varying:
+        return None
+    fixed = {place: repr(number) for place, number in enumerate(numbers) if not is_symbolic(number)}
+    decide = _decider(variables.sizes, range(first, first + len(varying)))
+
+    def run(tensor: torch.Tensor) -> None:
+        found = tensor.flatten().tolist() if len(values) > 1 else [tensor.item()]
+        if any(repr(found[place]) != text for place, text in fixed.items()):
+            raise GuardFailed(f"a tensor's value, read at {where}, has changed")
+        decide([found[place] for place in varying])
+
+    Symbol(numbers[varying[0]].text, run, module="read", effects=_GUARD).emit((proxy,), {}, None)
+    return numbers

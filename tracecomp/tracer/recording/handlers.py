@@ -63,3 +63,12 @@ def spellings(*names: str) -> list[Any]:
     found = [getattr(owner, name, None) for name in names for owner in (Tensor, torch)]
     routines = (each for each in found if each is not None and not isinstance(each, (type, type(torch))))
     return list(dict.fromkeys(each if callable(each) else each.__get__ for each in routines))
+
+
+def map_parts(fn: Callable[[Any], Any], tree: Any) -> Any:
+    """Keeps each tuple's type: torch returns named ones, and tells a `torch.Size` from a plain one."""
+    if isinstance(tree, dict):
+        return {key: map_parts(fn, part) for key, part in tree.items()}
+    if not isinstance(tree, (tuple, list)):
+        return fn(tree)
+    return getattr(type(tree), "_make", type(tree))([map_parts(fn, part) for part in tree])

@@ -10,42 +10,50 @@ from torch import Tensor
 from tracecomp import torch_internals
 from tracecomp.ir import Effect, Proxy, layout, map_proxies, proxies_in
 from tracecomp.ir.proxy import map_leaves, tensors_in
-from tracecomp.ir.sizes import is_symbolic, map_symbolic, pin
-from tracecomp.ops import boundary, prims
-from tracecomp.ops.aten import ShapeRuleMismatch, aten, symbol_for
+from tracecomp.ir.sizes import hint, map_symbolic, numbers_in, varies
+from tracecomp.ops import boundary, lang, prims
+from tracecomp.ops.aten import AtenSymbol, ShapeRuleMismatch, aten, symbol_for
 from tracecomp.ops.dtypes import STORED, is_differentiable
 from tracecomp.ops.functional import Place, argument_at, decompose_write, on_copies, really_written
 from tracecomp.ops.normalization import decompose_batch_norm
-from tracecomp.tracer.dynamic import like_observed
+from tracecomp.tracer.dynamic import like_observed, pin_sizes
 from tracecomp.tracer.errors import Raised, Untraceable
 from tracecomp.tracer.recording import data_sizes
+from tracecomp.tracer.recording.argument_guards import guard_arguments
+from tracecomp.tracer.recording.handlers import spellings
 from tracecomp.tracer.recording.memory import Piece, Ref
-from tracecomp.tracer.recording.size_arguments import SizeArguments
 from tracecomp.tracer.recording.tensors import TensorTable, check_supported
-
-# Their schemas do not say that, in training, they update the running statistics.
-_HIDDEN_WRITERS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
-# Autograd neither counts these operators' writes as new versions, nor gives what they write a history.
-_UNTRACKED_WRITERS = (
-    *(*_HIDDEN_WRITERS, "batch_norm_update_stats"),
-    *("_native_batch_norm_legit", "_batch_norm_with_update", "rrelu_with_noise"),
+from tracecomp.tracer.recording.unseen_writes import (
+    BLANK_FACTORIES,
+    BLANKS,
+    UNTRACKED_WRITERS,
+    Blanks,
+    written_places,
 )
+
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)  # cuDNN adds scratch memory
-# The numbers among their results follow from shapes alone, so they need no guard.
-_RETURN_LENGTHS = (
+# The numbers among their results follow from shapes alone, so they need no guard on data.
+RETURN_LENGTHS = (
     aten._scaled_dot_product_flash_attention.default,
     aten._scaled_dot_product_cudnn_attention.default,
 )
-_LAYOUT_CHANGES = ("t_", "transpose_", "squeeze_", "unsqueeze_", "detach_")
-
-
-def written_places(op: Any, args: Any) -> tuple[Place, ...]:
-    name = torch_internals.operator_name(op)[1]
-    if name in _HIDDEN_WRITERS and args[5] and args[3] is not None:
-        return (3, 4)
-    if name == "batch_norm_update_stats" and args[1] is not None:
-        return (1, 2)
-    return torch_internals.written_arguments(op)
+_LAYOUT_CHANGES = (aten.t_, aten.transpose_, aten.squeeze_, aten.unsqueeze_, aten.detach_)
+_UNSAFE_SPLITS = (aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
+_UNDECLARED_VIEWS = {aten._unsafe_view.default, *_UNSAFE_SPLITS}
+# Autograd calls these for its own ends. They take no sizes, so it does not matter that it has seen hints.
+_TAKE_NO_SIZES = {aten.detach.default, aten.detach_.default, aten.clone.default}
+_CUTS = {
+    **dict.fromkeys(spellings("detach", "detach_"), "detach"),
+    **dict.fromkeys(spellings("data"), "data"),
+}
+_SHAPED_AS_OPERANDS = {aten.rand_like, aten.randn_like, aten.randint_like, aten.bernoulli}
+_PLACE_OF_SHAPE = {
+    aten.rand.default: 0,
+    aten.randn.default: 0,
+    aten.rand.generator: 0,
+    aten.randn.generator: 0,
+}
+_PLACE_OF_SHAPE |= {aten.randint.default: 1, aten.randint.low: 2}
 
 
 def _dependent_rows(op: Any, args: Any) -> list[Any]:
@@ -68,15 +76,65 @@ def run_operator(op: Any, args: Any, kwargs: Any) -> Any:
 
 class OperatorRecorder:
     def __init__(self, tensors: TensorTable) -> None:
-        self.tensors = tensors
+        self.tensors, self.variables = tensors, tensors.snapshot.variables
         self.generators: dict[torch.Generator, Tensor] = {}  # with their states from before the call
         self.where = ""  # the user's line
-        self.cut = ""  # set while the user's call is `detach` or `.data`
+        self.cut = (
+            "detach"  # what a `detach` means: nothing in most torch functions, where it is autograd's own
+        )
         self.operands: dict[int, Proxy] = {}  # of the user's call, by tensor id
         self.consumed: set[int] = set()
-        self.symbolic: SizeArguments | None = None  # set while the user's call has symbolic sizes
+        self.blanks: Blanks | None = None  # set while a torch function runs that is no factory itself
+        self.reads_pointers = False  # whether that function has filled a tensor with no operator
+        self.exact: tuple[Any, Any, Any] | None = (
+            None  # the operator that comes next, with symbolic arguments
+        )
+        self._is_exact = False
+
+    def begin_call(self, fn: Any, operands: dict[int, Proxy]) -> None:
+        self.operands, self.cut, self.reads_pointers = operands, _CUTS.get(fn, ""), False
+        self.blanks = None if fn in BLANK_FACTORIES else Blanks()
+        self.consumed.clear()
+
+    def end_call(self) -> None:
+        """Between calls, a `detach` comes from something that modes are not shown, such as `Variable`."""
+        self.operands, self.cut, self.blanks = {}, "detach", None
 
     def record(self, op: Any, args: Any, kwargs: Any, grad_enabled: bool) -> Any:
+        """A symbolic size reaches an operator by way of `exact`, or else it is pinned."""
+        self._is_exact = self.exact is not None and _is_same_call(self.exact, op, args, kwargs)
+        if self.exact is not None and self._is_exact:
+            (_, args, kwargs), self.exact = self.exact, None
+        elif self.variables.sizes.variables and op not in _TAKE_NO_SIZES:
+            refs = filter(None, map(self.tensors.find, tensors_in((args, kwargs))))
+            pin_sizes([ref.read() for ref in refs])
+        if self.blanks:
+            self.keep_filled_blanks(tensors_in((args, kwargs)))
+        result = self._record(op, args, kwargs, grad_enabled)
+        if self.blanks is not None and op.overloadpacket in BLANKS and result.is_cpu:
+            self.blanks.add(result)
+        return result
+
+    def record_whole(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """A composite that has just run unrecorded, as one opaque step."""
+        given, grad_enabled, self._is_exact = tensors_in((args, kwargs)), torch.is_grad_enabled(), True
+        self.consumed.update(map(id, given))
+        operands, options = map_leaves(Tensor, lambda t: self._operand(t, grad_enabled), (args, kwargs))
+        self._adopt(
+            result, self._emit(op, operands, options, result, plain=False), given, (operands, options)
+        )
+
+    def keep_filled_blanks(self, among: list[Tensor] | None = None) -> None:
+        """What C++ has written through a pointer follows from its arguments, so it is kept as a constant."""
+        for tensor in self.blanks.filled(among) if self.blanks else ():
+            with torch_internals.dispatch_modes_disabled():
+                self.tensors.add(tensor, _constant_for(tensor))
+            self.reads_pointers = True
+
+    def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        return run_operator(op, *(map_symbolic(hint, (args, kwargs)) if self._is_exact else (args, kwargs)))
+
+    def _record(self, op: Any, args: Any, kwargs: Any, grad_enabled: bool) -> Any:
         given = tensors_in((args, kwargs))
         self.consumed.update(map(id, given))
         self.note_generators((*args, *kwargs.values()))
@@ -84,22 +142,22 @@ class OperatorRecorder:
             return self._constant(args[0])
         if torch.Tag.inplace_view in op.tags:
             return self._change_layout(op, args, kwargs)
-        if op.is_view or op is aten._unsafe_view.default or "unsafe_split" in op.__name__:
+        if op.is_view or op in _UNDECLARED_VIEWS:
             return self._view(op, args, kwargs, grad_enabled)
         if rows := _dependent_rows(op, args):
             for row in rows:
-                self.record(op, row, kwargs, grad_enabled)
+                self._record(op, row, kwargs, grad_enabled)
             return None
         operands, options = map_leaves(Tensor, lambda t: self._operand(t, grad_enabled), (args, kwargs))
-        operands, options = self._lift(op, operands, options)
+        operands, options = self._guarded(op, operands, options)
         plain = not any(tensor.is_neg() or tensor.is_conj() for tensor in given)
         if places := written_places(op, args):
             places = really_written(op, places, kwargs)
             return self._write(op, places, args, kwargs, operands, options, grad_enabled, plain)
-        result = run_operator(op, args, kwargs)
+        result = self._run(op, args, kwargs)
         if op is aten._local_scalar_dense.default:
             self.guard_value(operands[0], args[0])
-        elif op not in _RETURN_LENGTHS and any(
+        elif op not in RETURN_LENGTHS and any(
             isinstance(x, (int, float, complex)) for x in (result if type(result) is tuple else (result,))
         ):
             self._guard_result(op, operands, options, result)
@@ -109,36 +167,24 @@ class OperatorRecorder:
                 self.tensors.ref(result).hides_history = True
         return result
 
-    def _lift(self, op: Any, operands: Any, options: Any) -> tuple[Any, Any]:
-        return (operands, options) if self.symbolic is None else self.symbolic.lift(op, operands, options)
+    def _guarded(self, op: Any, operands: Any, options: Any) -> tuple[Any, Any]:
+        return guard_arguments(op, operands, options) if self._is_exact else (operands, options)
 
-    def _pin_sizes(self) -> None:
-        if self.symbolic is not None:
-            self.symbolic.pin_all()
-
-    def _describe(self, sym: Any, operands: Any, options: Any, result: Any) -> Any:
-        """Proxies for what an opaque operator returned. Without a shape rule, its sizes have to be static."""
-        if self.symbolic is not None and sym.meta is not None:
-            expected, tensors = proxies_in(sym.meta(*operands, **options)), tensors_in(result)
-            proxies = [like_observed(*pair) for pair in zip(expected, tensors)]
-            if len(expected) == len(tensors) and all(proxy is not None for proxy in proxies):
-                return map_leaves(Tensor, lambda _: proxies.pop(0), result)
-        if tensors_in(result):
-            self._pin_sizes()
-        return map_leaves(Tensor, Proxy.describing, result)
-
-    def _emit_sized_by_data(self, op: Any, operands: Any, options: Any, result: Any) -> Any:
-        variables = self.tensors.snapshot.variables
-        found = data_sizes.shape_with_count(op, operands, result)
-        count = found and variables.size_from_data(result.shape[found[1]], self.where)
-        if found and is_symbolic(count):
-            shape = [count if dim == found[1] else size for dim, size in enumerate(found[0])]
-            output = like_observed(operands[0].like(shape), result)
-            if output is not None:
-                return data_sizes.counting(op, count, found[1]).emit(operands, options, output)
-        self._pin_sizes()
-        output = map_leaves(Tensor, Proxy.describing, result)
-        return boundary.data_dependent(op).emit((self.where, _shapes(result), *operands), options, output)
+    def _by_rule(self, sym: AtenSymbol, operands: Any, options: Any, result: Any) -> Any:
+        """Proxies for what an opaque operator returned, or None if no rule gives their symbolic shapes."""
+        op, inputs = sym.overload, proxies_in((operands, options))
+        if not (self._is_exact and varies((operands, options, [proxy.shape for proxy in inputs]))):
+            is_known = sym.meta or op.namespace == "aten"
+            return map_leaves(Tensor, Proxy.describing, result) if is_known else None
+        if sym.meta is not None:
+            return _as_expected(sym.meta(*operands, **options), result)
+        if op in _PLACE_OF_SHAPE:
+            shape = operands[_PLACE_OF_SHAPE[op]]
+        elif torch.Tag.pointwise in op.tags or op.overloadpacket in _SHAPED_AS_OPERANDS:
+            shape = lang.broadcast_shapes(*[proxy.shape for proxy in inputs])
+        else:
+            return None
+        return _as_expected(map_leaves(Tensor, lambda t: Proxy(shape, t.dtype, t.device), result), result)
 
     def note_generators(self, values: Any) -> None:
         for value in values:
@@ -170,13 +216,18 @@ class OperatorRecorder:
                 ) from None
             if output is not NotImplemented:
                 return output
-        if _shape_depends_on_data(op, operands, options):
-            return self._emit_sized_by_data(op, operands, options, result)
-        output = self._describe(sym, operands, options, result)
-        output = sym.emit(operands, options, output, effects=Effect.NONE if sym.meta else Effect.RAISES)
-        if results and not sym.meta and torch_internals.operator_name(op)[0] != "aten":
-            boundary.check_shapes.emit((op, self.where, _shapes(result), proxies_in(output)), {}, None)
-        return output
+        by_data = data_sizes.shape_depends_on_data(op, operands, options)
+        output = None if by_data or not results else self._by_rule(sym, operands, options, result)
+        if output is None and results:
+            return data_sizes.emit_measured(
+                self.variables, sym, operands, options, result, self.where, self._is_exact
+            )
+        return sym.emit(
+            operands,
+            options,
+            output if results else result,
+            effects=Effect.NONE if sym.meta else Effect.RAISES,
+        )
 
     def _adopt(self, result: Any, output: Any, given: list[Tensor], operands: Any) -> None:
         """Enters the new tensors that an operator returned."""
@@ -201,10 +252,7 @@ class OperatorRecorder:
         if self.tensors.find(tensor) is not None:
             return tensor
         check_supported(tensor, "a constant")
-        if tensor.numel() == 1 and tensor.dtype in STORED:
-            proxy = prims.full(tuple(tensor.shape), tensor.item(), tensor.dtype, tensor.device)
-        else:
-            proxy = boundary.constant.emit((tensor.clone(),), {}, Proxy.describing(tensor.clone()))
+        proxy = _constant_for(tensor)
         ref = self.tensors.add(tensor, proxy)
         if not tensor.untyped_storage().resizable():
             if not layout.same_layout(proxy.shape, proxy.strides, tensor.stride()):
@@ -216,27 +264,27 @@ class OperatorRecorder:
         base, *rest = args
         if tensors_in((rest, kwargs)):
             raise Untraceable(f"{op} takes a view at positions held in a tensor")
-        result, parent = run_operator(op, args, kwargs), self.tensors.ref(base)
+        result, parent = self._run(op, args, kwargs), self.tensors.ref(base)
         if op is aten.detach.default:  # Autograd also detaches for its own ends, and then restores history.
             self.tensors.add_view(result, parent, prims.stop_gradient if self.cut else None, self.cut)
             self.tensors.ref(result).read()
             return result
         source = self._operand(base, grad_enabled)
         cut = "detach" if source is not parent.read() else ""
-        (source, *rest), kwargs = self._lift(op, (source, *rest), kwargs)
+        (source, *rest), kwargs = self._guarded(op, (source, *rest), kwargs)
         if op is aten.as_strided.default:
-            self._pin_sizes()
-            map_symbolic(pin, (parent.buffer.value.shape, parent.buffer.value.strides))
+            pin_sizes((source, rest, kwargs, parent.buffer.value))
+            self.tensors.pin_offset(base)
             self._strided_view(result, parent, cut, explicit_offset=len(args) > 3 and args[3] is not None)
             return result
         plain = not (base.is_neg() or base.is_conj())
         output = self._emit(op, (source, *rest), kwargs, result, plain)
-        likes, split = map_leaves(Tensor, _metadata, result), object()
+        likes, split = map_proxies(_metadata, output), object()
         for place, (tensor, proxy) in enumerate(zip(tensors_in(result), proxies_in(output), strict=True)):
             take = functools.partial(self._take_again, op, rest, kwargs, likes, plain, place, bool(cut))
             ref = self.tensors.add_view(tensor, parent, take, cut)
             ref.proxy, ref.version = proxy, parent.buffer.version
-            if "unsafe_split" in op.__name__ and parent.piece is None:
+            if op in _UNSAFE_SPLITS and parent.piece is None:
                 ref.piece = Piece(split, place)
             proxy.requires_grad = source.requires_grad and is_differentiable(proxy.dtype)
         return result
@@ -272,23 +320,25 @@ class OperatorRecorder:
 
     def _change_layout(self, op: Any, args: Any, kwargs: Any) -> Tensor:
         """`t_()` and its like: from now on the same tensor object is a view of what it was."""
-        tensor, name = args[0], torch_internals.operator_name(op)[1]
+        tensor, packet, name = args[0], op.overloadpacket, torch_internals.operator_name(op)[1]
         found = self.tensors.inputs.get(id(tensor))
-        if name == "resize_" and tuple(args[1]) == tensor.shape and not kwargs:
+        if found is not None or packet is aten.resize_:
+            pin_sizes((args, kwargs, self.tensors.ref(tensor).read()))
+            args, kwargs = map_symbolic(hint, (args, kwargs))
+        if packet is aten.resize_ and tuple(args[1]) == tensor.shape and not kwargs:
             return tensor
-        if name == "resize_" and tensor.numel() == 0 and found is None:
-            return self._adopt_resized(run_operator(op, args, kwargs))
-        if found is not None and (name not in _LAYOUT_CHANGES or tensor.requires_grad):
+        if packet is aten.resize_ and tensor.numel() == 0 and found is None:
+            return self._adopt_resized(self._run(op, args, kwargs))
+        if found is not None and (packet not in _LAYOUT_CHANGES or tensor.requires_grad):
             raise Untraceable(f"it calls {name} on {found.node.path}", "Use the out-of-place form")
-        if name not in (*_LAYOUT_CHANGES, "as_strided_"):
+        if packet not in (*_LAYOUT_CHANGES, aten.as_strided_):
             raise Untraceable(f"it calls {name}, which changes a tensor's memory", "Make a new tensor")
         view = self._view(torch_internals.out_of_place_overload(op), args, kwargs, True)
         self.tensors.refs[tensor] = self.tensors.ref(view)
         self.operands.clear()
         if found is not None:
-            self._pin_sizes()
             found.layout_changes.append((op, args[1:], kwargs))
-        return run_operator(op, args, kwargs)
+        return self._run(op, args, kwargs)
 
     def _adopt_resized(self, tensor: Tensor) -> Tensor:
         """An empty tensor that has grown has no contents yet."""
@@ -312,14 +362,11 @@ class OperatorRecorder:
         plain: bool,
     ) -> Any:
         written = [argument_at(args, kwargs, place) for place in places]
-        targets, declared = (
-            tensors_in(written),
-            torch_internals.operator_name(op)[1] not in _UNTRACKED_WRITERS,
-        )
+        targets, declared = (tensors_in(written), op.overloadpacket not in UNTRACKED_WRITERS)
         shapes = _shapes(targets)
         for target in targets:
             self.tensors.prepare_write(target, check_saved=declared)
-        result = run_operator(op, args, kwargs)
+        result = self._run(op, args, kwargs)
         fresh = [t for t in tensors_in(result) if not any(t is target for target in targets)]
         output, values = None, None
         if plain and op in _BATCH_NORMS:
@@ -331,7 +378,7 @@ class OperatorRecorder:
                 Tensor, lambda t: Proxy.describing(t) if any(t is f for f in fresh) else None, result
             )
             if fresh or shapes != _shapes(targets):
-                self._pin_sizes()
+                pin_sizes((operands, options))
                 copies = map_leaves(Tensor, Proxy.describing, tuple(written))
             else:
                 before = tuple(argument_at(operands, options, place) for place in places)
@@ -364,17 +411,33 @@ class OperatorRecorder:
 BORROWED = "a tensor that shares memory with a numpy array"
 
 
-def _metadata(tensor: Tensor) -> functools.partial[Proxy]:
-    return functools.partial(Proxy, tensor.shape, tensor.dtype, tensor.device, tensor.stride())
+def _is_same_call(exact: tuple[Any, Any, Any], op: Any, args: Any, kwargs: Any) -> bool:
+    """A custom operator's autograd kernel is free to call it again with other arguments."""
+    if op is not exact[0] or op.namespace == "aten":
+        return op is exact[0]
+    same_tensors = [*map(id, tensors_in(exact[1:]))] == [*map(id, tensors_in((args, kwargs)))]
+    return same_tensors and all(hint(a) == b for a, b in zip(numbers_in(exact[1]), numbers_in(args)))
+
+
+def _as_expected(expected: Any, result: Any) -> Any:
+    """The results that a rule expects, in the layouts that were seen. None if the rule is wrong."""
+    promised, tensors = proxies_in(expected), tensors_in(result)
+    proxies = [like_observed(*pair) for pair in zip(promised, tensors)]
+    if len(promised) != len(tensors) or any(proxy is None for proxy in proxies):
+        return None
+    return map_leaves(Tensor, lambda _: proxies.pop(0), result)
+
+
+def _constant_for(tensor: Tensor) -> Proxy:
+    if tensor.numel() == 1 and tensor.dtype in STORED:
+        return prims.full(tuple(tensor.shape), tensor.item(), tensor.dtype, tensor.device)
+    copy = tensor.detach().clone()
+    return boundary.constant.emit((copy,), {}, Proxy.describing(copy))
+
+
+def _metadata(proxy: Proxy) -> functools.partial[Proxy]:
+    return functools.partial(Proxy, proxy.shape, proxy.dtype, proxy.device, proxy.strides)
 
 
 def _shapes(tree: Any) -> list[tuple[int, ...]]:
     return [tuple(tensor.shape) for tensor in tensors_in(tree)]
-
-
-def _shape_depends_on_data(op: Any, operands: Any, options: Any) -> bool:
-    if torch.Tag.dynamic_output_shape not in op.tags:
-        return op is aten._pack_padded_sequence.default  # It lacks the tag.
-    if op is aten.index.Tensor:
-        return any(index.dtype in (torch.bool, torch.uint8) for index in proxies_in(operands[1]))
-    return options.get("output_size") is None

@@ -3,8 +3,9 @@
 import contextlib
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -15,18 +16,21 @@ from tracecomp import torch_internals
 from tracecomp.ir import BoundSymbol, Builder, Effect, Proxy, Symbol, Uses, layout, proxies_in
 from tracecomp.ir.builder import no_builder
 from tracecomp.ir.proxy import map_leaves, tensors_in
-from tracecomp.ir.sizes import hint, is_symbolic, map_symbolic, numbers_in, pin
+from tracecomp.ir.sizes import hint, map_symbolic, pin, simplest, varies
 from tracecomp.ops import prims
 from tracecomp.ops.calls import call_symbol
 from tracecomp.ops.dtypes import is_differentiable
+from tracecomp.tracer.dynamic import pin_sizes
 from tracecomp.tracer.errors import Raised, Unsupported, Untraceable
-from tracecomp.tracer.recording import call_rules, size_calls
+from tracecomp.tracer.knowledge import catalogue
+from tracecomp.tracer.recording import call_rules
 from tracecomp.tracer.recording.collectives import Collectives
 from tracecomp.tracer.recording.graph_edits import GraphEdits
-from tracecomp.tracer.recording.handlers import HANDLERS, TorchCall
-from tracecomp.tracer.recording.operators import OperatorRecorder, run_operator, written_places
-from tracecomp.tracer.recording.size_arguments import SizeArguments
+from tracecomp.tracer.recording.handlers import HANDLERS, TorchCall, map_parts
+from tracecomp.tracer.recording.operators import OperatorRecorder, run_operator
+from tracecomp.tracer.recording.shadows import ShadowCall
 from tracecomp.tracer.recording.tensors import TensorTable, with_dummy_history
+from tracecomp.tracer.recording.unseen_writes import written_places
 from tracecomp.tracer.watching.watcher import Watcher
 
 MAX_TRACE_LENGTH = 100_000
@@ -128,6 +132,8 @@ class Recorder:
         return self.observer is not None or self.watcher.muted is not None
 
     def on_call(self, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if type(fn) is FunctionType:
+            kwargs = call_rules.with_omitted_arguments(fn, args, kwargs)
         given = tensors_in((args, kwargs))
         if any(self.tensors.stand_in(tensor) is not tensor for tensor in given):
             args, kwargs = _replace_tensors(self.tensors.stand_in, (args, kwargs))
@@ -146,53 +152,46 @@ class Recorder:
             result = self._call_custom_symbol(fn, args, kwargs) if is_custom else self.record_call(call)
         return _replace_tensors(self.tensors.original, result)
 
-    def has_symbolic_sizes(self, args: Any, kwargs: Any, given: list[Tensor]) -> bool:
-        if not self.sizes.variables:
-            return any(map(is_symbolic, numbers_in((args, kwargs))))  # left by an earlier rehearsal
-        shapes = [self.tensors.ref(tensor).read().shape for tensor in given]
-        return any(map(is_symbolic, numbers_in((args, kwargs, shapes))))
+    def _needs_shadows(self, call: TorchCall, operands: Iterable[Proxy]) -> bool:
+        if self.tensors.snapshot.variables.expects_measured_sizes(self.operators.where):
+            return True
+        layouts = ([proxy.shape, proxy.strides] for proxy in operands)
+        return bool(self.sizes.variables) and varies([call.args, call.kwargs, *layouts])
 
     def record_call(self, call: TorchCall, is_one_step: bool = True) -> Any:
         """Runs the call and records its operators. If `is_one_step`, the trace shows them under it."""
-        (fn, _, args, kwargs, given), name = call, call.name
-        operators, emitted = self.operators, self.builder.bound_symbols
+        args, kwargs = map_symbolic(simplest, (call.args, call.kwargs))
+        fn, given, operators, emitted = call.fn, call.tensors, self.operators, self.builder.bound_symbols
         self._grad_enabled_at_call = grad_enabled = torch.is_grad_enabled()
-        if "attention" in name:
-            self.watcher.settings_read[torch_internals.attention_backends] = None
+        if fn in call_rules.CHOOSE_ATTENTION:
+            self.watcher.settings_read[catalogue.attention_settings] = None
         # Reading brings stale views up to date, which is no part of this call.
         operands = {id(tensor): self.tensors.operand(tensor, grad_enabled) for tensor in given}
-        operators.operands = {} if grad_enabled else dict(operands)
-        operators.cut = {"detach": "detach", "detach_": "detach", "data": "data"}.get(name, "")
-        operators.consumed.clear()
-        start = len(emitted)
+        operators.begin_call(fn, {} if grad_enabled else dict(operands))
+        start, variables = len(emitted), len(self.sizes.variables)
         buffers = {buffer: buffer.version for buffer in (self.tensors.ref(tensor).buffer for tensor in given)}
-        plain_args, plain_kwargs, symbolic = args, kwargs, None
-        if self.has_symbolic_sizes(args, kwargs, given):
-            symbolic = SizeArguments(fn, name, args, kwargs, list(operands.values()))
-            plain_args, plain_kwargs = map_symbolic(hint, (args, kwargs))
-        operators.symbolic = symbolic
         try:
-            result = call_rules.EQUIVALENTS.get(fn, fn)(*plain_args, **plain_kwargs)
+            result = self._run_call(call._replace(args=args, kwargs=kwargs), operands.values(), is_one_step)
+            operators.keep_filled_blanks()
         except Exception as error:
             if len(emitted) > start:  # It may have depended on data that no guard covers.
-                raise Raised(
-                    f"{name} raised {type(error).__name__}", "Check its arguments beforehand"
-                ) from None
+                reason = f"{call.name} raised {type(error).__name__}"
+                raise Raised(reason, "Check its arguments beforehand") from None
             raise
         finally:
-            operators.operands, operators.cut, operators.symbolic = {}, "", None
-        if symbolic is not None:
-            symbolic.finish()
+            operators.end_call()
         results = tensors_in(result)
-        if symbolic is not None and size_calls.views_or_copies(name, kwargs):
-            size_calls.guard_copying(operands[id(given[0])], self.tensors.ref(results[0]).read())
-        self._guard_values_read_directly(name, given, results, result, operands)
-        if name == "detach_":
+        self._guard_values_read_directly(call, results, result, operands)
+        if fn in call_rules.DETACH_IN_PLACE:
             self.detach_in_place(args[0])
         if len(results) == 1 and is_one_step and self.tensors.ref(results[0]).buffer not in buffers:
             self._make_whole_buffer(results[0])
         unchanged = all(buffer.version == version for buffer, version in buffers.items())
-        visible = results and unchanged and is_one_step and not torch_internals.any_autocast_enabled()
+        # An executor that claimed the call would not give a variable that data decides in it its value.
+        decides = any(each.from_data for each in self.sizes.variables[variables:])
+        visible = (
+            results and unchanged and is_one_step and not (decides or torch_internals.any_autocast_enabled())
+        )
         if visible and all(tensor is not other for tensor in results for other in given):
             output = map_leaves(Tensor, lambda tensor: self.tensors.ref(tensor).read(), result)
             given_as, options = map_leaves(Tensor, lambda tensor: operands[id(tensor)], (args, kwargs))
@@ -200,22 +199,34 @@ class Recorder:
             self.calls.append(Call(bsym, start, len(emitted)))
         return result
 
+    def _run_call(self, call: TorchCall, operands: Iterable[Proxy], may_stay_symbolic: bool) -> Any:
+        fn, args, kwargs = call_rules.EQUIVALENTS.get(call.fn, call.fn), call.args, call.kwargs
+        if self.operators.cut or not self._needs_shadows(call, operands):
+            return fn(*args, **kwargs)
+        if may_stay_symbolic and not torch_internals.functorch_active():
+            return ShadowCall(self).run(fn, args, kwargs)
+        pin_sizes((args, kwargs, [*operands]))
+        return fn(*map_symbolic(hint, args), **map_symbolic(hint, kwargs))
+
     def _guard_values_read_directly(
-        self, name: str, given: list[Tensor], results: list[Tensor], result: Any, operands: dict[int, Proxy]
+        self, call: TorchCall, results: list[Tensor], result: Any, operands: dict[int, Proxy]
     ) -> None:
         """C++ can read a tensor's numbers with no operator: sizes, split points, the items of a list."""
-        for tensor in given:
-            if id(tensor) in self.operators.consumed or any(tensor is other for other in results):
+        fn, operators = call.fn, self.operators
+        for tensor in call.tensors:
+            if id(tensor) in operators.consumed or any(tensor is other for other in results):
                 continue
-            is_index = not is_differentiable(tensor.dtype) and not call_rules.reads_only_metadata_of_others(
-                name
-            )
-            is_item = name in call_rules.CONSTRUCTORS and (name[:3] != "new" or tensor is not given[0])
-            silent = not results and not self.operators.consumed and result not in (NotImplemented, ())
-            if name in call_rules.NUMBER_READERS or is_item or is_index:
-                self.operators.guard_value(operands[id(tensor)], tensor)
-            elif silent and name not in ("type", "__setitem__"):
-                raise Untraceable(f"it calls {name}, which reads a tensor in a way that cannot be guarded")
+            is_first = bool(call.args) and tensor is call.args[0]
+            is_item = fn in call_rules.CONSTRUCTORS or (fn in call_rules.NEW_FROM_DATA and not is_first)
+            may_be_read = tensor.is_cpu and fn not in call_rules.READ_ONLY_METADATA
+            is_read = may_be_read and (operators.reads_pointers or not is_differentiable(tensor.dtype))
+            silent = not results and not operators.consumed and result not in (NotImplemented, ())
+            if fn in call_rules.NUMBER_READERS or is_item or is_read:
+                operators.guard_value(operands[id(tensor)], tensor)
+            elif silent and fn not in (Tensor.type, Tensor.__setitem__):
+                raise Untraceable(
+                    f"it calls {call.name}, which reads a tensor in a way that cannot be guarded"
+                )
 
     def _make_whole_buffer(self, tensor: Tensor) -> None:
         """A view of memory that nothing else can reach, as `linear` returns, counts as owning it."""
@@ -268,11 +279,10 @@ class Recorder:
 
 
 def _replace_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    """Leaves `tree` as it is, named tuples included, unless a tensor in it changes."""
+    """Leaves `tree` as it is, unless a tensor in it changes."""
     if all(fn(tensor) is tensor for tensor in tensors_in(tree)):
         return tree
-    replaced = map_leaves(Tensor, fn, tree)
-    return type(tree)(replaced) if type(tree).__module__ == "torch.return_types" else replaced
+    return map_parts(lambda part: fn(part) if isinstance(part, Tensor) else part, tree)
 
 
 class _FunctionMode(TorchFunctionMode):

@@ -1,174 +1,120 @@
-"""Torch functions that would compare or compute with a symbolic size in C++, restated where it shows."""
+"""Torch functions that would pin a symbolic number in C++, restated in calls that keep it."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tracecomp.ir import Proxy, layout
-from tracecomp.ir.sizes import is_symbolic, pin
+from tracecomp.ir.sizes import hints, is_symbolic
 from tracecomp.ops.aten import aten
 
-_PINNING_METADATA = ("stride", "storage_offset", "is_same_size", "dim_order")
-LAYOUT_METADATA = (
-    "shape",
-    "size",
-    "numel",
-    "nelement",
-    "nbytes",
-    "__len__",
-    "is_contiguous",
-    *_PINNING_METADATA,
-)
-_VIEW_OR_COPY = ("reshape", "reshape_as", "flatten", "ravel", "contiguous")
+_INTEGERS = (torch.int64, torch.int32)
+
+# Functions. Each runs with the function mode on, and returns NotImplemented to let torch's own run.
 
 
-def _size(proxy: Proxy, dim: int | None = None) -> Any:
-    return torch.Size(proxy.shape) if dim is None else proxy.shape[dim]
+def _is_position(entry: Any) -> bool:
+    if type(entry) is slice:
+        return any(map(_is_position, (entry.start, entry.stop, entry.step)))
+    return isinstance(entry, Tensor) and not entry.ndim and entry.dtype in _INTEGERS
 
 
-def read_metadata(name: str, proxy: Proxy, result: Any, args: Any, kwargs: Any) -> Any:
-    """The symbolic form of `result`, which torch gave for the tensor that `proxy` stands for."""
-    if name in ("shape", "size"):
-        return _size(proxy, *args[1:], **kwargs)
-    if name in ("numel", "nelement", "nbytes"):
-        return proxy.numel() * (proxy.dtype.itemsize if name == "nbytes" else 1)
-    if name == "__len__":  # Python insists on a real int here.
-        return pin(proxy.shape[0])
-    if name == "is_contiguous":
-        layout.same_layout(proxy.shape, proxy.strides, layout.contiguous_strides(proxy.shape))  # Guards it.
-    if name in _PINNING_METADATA:
-        for size in (*proxy.shape, *proxy.strides):
-            pin(size)
-    return result
+def _as_number(entry: Any) -> Any:
+    if type(entry) is slice:
+        return slice(*map(_as_number, (entry.start, entry.stop, entry.step)))
+    return entry.item() if _is_position(entry) else entry
 
 
-def views_or_copies(name: str, kwargs: dict[str, Any]) -> bool:
-    return name in _VIEW_OR_COPY or (name == "to" and "memory_format" in kwargs)
+def _width(entry: Any) -> int | None:
+    """How many dimensions an entry of a subscript takes up, if that is easily told."""
+    if isinstance(entry, Tensor):
+        return entry.ndim if entry.dtype in (torch.bool, torch.uint8) else 1
+    if entry is None or entry is Ellipsis or type(entry) is bool:
+        return 0
+    return 1 if isinstance(entry, (int, slice)) else None
 
 
-def guard_copying(operand: Proxy, result: Proxy) -> None:
-    """Torch chose between a view and a copy by the hints. Asking the same of the sizes guards that choice."""
-    if operand.dtype is result.dtype and operand.device == result.device:
-        strides = layout.view_strides(operand.shape, operand.strides, result.shape)
-        if strides is not None:
-            layout.same_layout(result.shape, strides, result.strides)
-
-
-def _apply_basic_index(tensor: Tensor, index: Any) -> tuple[Tensor, tuple[Any, ...]] | None:
-    """Takes the integers, slices and Nones of `index`, as torch does first, and returns the rest."""
-    entries = index if isinstance(index, tuple) else (index,)
-    for entry in entries:
-        is_basic = entry is None or entry is Ellipsis or (isinstance(entry, int) and type(entry) is not bool)
-        if isinstance(entry, slice):
-            is_basic = all(
-                part is None or isinstance(part, int) for part in (entry.start, entry.stop, entry.step)
-            )
-        is_advanced = isinstance(entry, Tensor) and entry.ndim > 0 and entry.dtype is not torch.uint8
-        if not is_basic and not is_advanced:
-            return None
-
-    def width(entry: Any) -> int:
-        is_mask = isinstance(entry, Tensor) and entry.dtype is torch.bool
-        return entry.ndim if is_mask else int(entry is not None and entry is not Ellipsis)
-
-    skipped, dim = tensor.ndim - sum(map(width, entries)), 0
-    rest: list[Any] = []
-    if skipped < 0 or sum(entry is Ellipsis for entry in entries) > 1:
-        return None
-    for entry in entries:
-        if isinstance(entry, int):
-            tensor = aten.select.int(tensor, dim, entry)
-            continue
-        if entry is None:
-            tensor = tensor.unsqueeze(dim)
-        elif isinstance(entry, slice) and any(x is not None for x in (entry.start, entry.stop, entry.step)):
-            step = 1 if entry.step is None else pin(entry.step)
-            tensor = aten.slice.Tensor(tensor, dim, entry.start, entry.stop, step)
-        kept = skipped if entry is Ellipsis else 1
-        rest += [entry] if isinstance(entry, Tensor) else [slice(None)] * kept
-        dim += width(entry) if isinstance(entry, Tensor) else kept
-    return tensor, tuple(rest) if any(isinstance(entry, Tensor) for entry in rest) else ()
-
-
-def _needs_no_restating(index: Any) -> bool:
-    entries = index if isinstance(index, tuple) else (index,)
-    whole = (
-        e for e in entries if isinstance(e, slice) and e.start is None and e.stop is None and e.step is None
-    )
-    return len(list(whole)) + sum(isinstance(e, Tensor) and e.ndim > 0 for e in entries) == len(entries)
-
-
-def _getitem(tensor: Tensor, index: Any) -> Any:
-    if _needs_no_restating(index):
+def subscript(apply: Callable[..., Any], tensor: Tensor, index: Any, *value: Any) -> Any:
+    """Torch reads a 0-dim integer tensor as a number, and selects by each integer before anything else."""
+    entries = list(index) if type(index) is tuple else [index]
+    if any(map(_is_position, entries)):
+        return apply(tensor, tuple(map(_as_number, entries)), *value)
+    place = next((at for at, entry in enumerate(entries) if is_symbolic(entry)), None)
+    widths: list[Any] = [] if place is None else list(map(_width, entries))
+    if place is None or None in widths or sum(widths) > tensor.ndim:
         return NotImplemented
-    applied = _apply_basic_index(tensor, index)
-    if applied is None:
-        return _with_pinned_sizes(tensor)
-    view, rest = applied
-    return view[rest] if rest else aten.alias.default(view) if view is tensor else view
+    from_the_end = any(entry is Ellipsis for entry in entries[:place])
+    dim = -sum(widths[place:]) if from_the_end else sum(widths[:place])
+    return apply(tensor.select(dim, entries.pop(place)), tuple(entries), *value)
 
 
-def _setitem(tensor: Tensor, index: Any, value: Any) -> Any:
-    if _needs_no_restating(index) and not is_symbolic(value):
+def is_plain_subscript(index: Any) -> bool:
+    return not any(_is_position(x) or is_symbolic(x) for x in (index if type(index) is tuple else (index,)))
+
+
+def tensor_of_numbers(data: Any, **options: Any) -> Any:
+    items = data if isinstance(data, (tuple, list)) else [data]
+    are_numbers = all(isinstance(item, (int, float)) for item in items)
+    if not (are_numbers and any(map(is_symbolic, items)) and {"dtype", "device"}.issuperset(options)):
         return NotImplemented
-    applied = _apply_basic_index(tensor, index)
-    if applied is None:
-        return _with_pinned_sizes(tensor)
-    view, rest = applied
-    if rest:
-        view[rest] = pin(value)
-    elif not isinstance(value, Tensor):
-        view.fill_(value)
-    else:
-        while value.ndim > view.ndim and value.shape[0] == 1:
-            value = value.squeeze(0)
-        view.copy_(value)
-    return None
+    if options.get("dtype") is None:
+        has_floats = any(isinstance(item, float) for item in hints(items))
+        options["dtype"] = torch.get_default_dtype() if has_floats else torch.int64
+    parts = [torch.full((), item, **options) for item in items]
+    return torch.stack(parts) if items is data else parts[0]
 
 
-def _with_pinned_sizes(tensor: Tensor) -> Any:
-    for size in tensor.shape:
-        pin(size)
-    return NotImplemented
+# Composite operators. Each runs on shadows, and returns NotImplemented likewise.
 
 
-def _narrow(input: Tensor, dim: int, start: Any, length: Any) -> Any:
-    if isinstance(start, Tensor):
+def _dropout(a: Tensor, p: float, train: bool, in_place: bool = False) -> Any:
+    if not (is_symbolic(p) and train and 0 < p < 1 and a.numel()):
         return NotImplemented
-    size = input.shape[dim]
-    first = start + size if start < 0 else start
-    if length < 0 or first < 0 or first + length > size:
+    if a.is_cuda and not in_place:
+        return torch.native_dropout(a, p, train)[0]
+    noise = torch.empty_like(a).bernoulli_(1 - p).div_(1 - p)
+    return a.mul_(noise) if in_place else a * noise
+
+
+def _feature_dropout(a: Tensor, p: float, train: bool, in_place: bool = False) -> Any:
+    if not (train and 0 < p < 1 and a.numel() and a.ndim >= 2):
         return NotImplemented
-    return aten.slice.Tensor(input, dim, first, first + length, 1)
+    noise = a.new_empty((*a.shape[:2], *[1] * (a.ndim - 2))).bernoulli_(1 - p).div_(1 - p)
+    return a.mul_(noise) if in_place else a * noise
 
 
-def _diff(
-    input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None, **out: Any
-) -> Any:
-    if out or n != 1 or not input.ndim:
+def _batch_norm(a: Tensor, *arguments: Any) -> Any:
+    *tensors, training, momentum, eps, _cudnn = arguments
+    if not (
+        is_symbolic(momentum) and a.numel() and all(t is None or t.numel() == a.shape[1] for t in tensors)
+    ):
         return NotImplemented
-    parts = [part for part in (prepend, input, append) if part is not None]
-    whole = torch.cat(parts, dim) if len(parts) > 1 else input
-    later, earlier = aten.slice.Tensor(whole, dim, 1), aten.slice.Tensor(whole, dim, 0, -1)
-    return later ^ earlier if whole.dtype is torch.bool else later - earlier
+    return torch.native_batch_norm(a, *tensors, training, momentum, float(eps))[0]
 
 
-def _tensor(data: Any, **options: Any) -> Any:
-    if not is_symbolic(data) or not {"dtype", "device"}.issuperset(options):
+def _upsample(plain: Any, a: Tensor, sizes: Any, *arguments: Any) -> Any:
+    *options, factors = arguments
+    if (sizes is None) == (factors is None) or len(sizes or factors) != a.ndim - 2:
         return NotImplemented
-    return torch.full((), data, **options)
+    if sizes is None:
+        pairs = zip(a.shape[2:], factors)
+        sizes = [size * int(by) if by.is_integer() else math.trunc(size * by) for size, by in pairs]
+    return plain(a, sizes, *options, *(factors or ()))
 
 
-# Each returns NotImplemented to let torch's own function run. They run with the function mode on.
-RESTATED: dict[Any, Callable[..., Any]] = {
-    Tensor.__getitem__: _getitem,
-    Tensor.__setitem__: _setitem,
-    Tensor.narrow: _narrow,
-    torch.narrow: _narrow,
-    Tensor.diff: _diff,
-    torch.diff: _diff,
-    torch.tensor: _tensor,
-    torch.as_tensor: _tensor,
+RESTATED_OPERATORS: dict[Any, Callable[..., Any]] = {
+    aten.dropout.default: _dropout,
+    aten.dropout_.default: functools.partial(_dropout, in_place=True),
+    aten.feature_dropout.default: _feature_dropout,
+    aten.feature_dropout_.default: functools.partial(_feature_dropout, in_place=True),
+    aten.batch_norm.default: _batch_norm,
 }
+for _packet in (
+    *(aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d),
+    *(aten._upsample_nearest_exact1d, aten._upsample_nearest_exact2d, aten._upsample_nearest_exact3d),
+    *(aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_bicubic2d, aten.upsample_trilinear3d),
+):
+    RESTATED_OPERATORS[_packet.vec] = functools.partial(_upsample, _packet.default)

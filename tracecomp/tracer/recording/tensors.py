@@ -164,6 +164,12 @@ class TensorTable:
             ref.buffer.frozen = "a tensor that it has made require grad"
         return leaf
 
+    def pin_offset(self, tensor: torch.Tensor) -> int:
+        """Proxies have no offsets, and that of a view may follow from any number."""
+        if self.ref(tensor).parent is not None:
+            self.snapshot.variables.sizes.pin_all()
+        return int(tensor.storage_offset())
+
     def prepare_write(self, tensor: torch.Tensor, check_saved: bool = True) -> None:
         buffer = self.ref(tensor).buffer
         if buffer.frozen:

@@ -30,10 +30,7 @@ def finish_prologue(
     source = snapshot.source
     variables, last = snapshot.variables, ""
     if variables.expressions:
-        source.statements += [
-            f"sizes = [{', '.join(variables.expressions)}]",
-            variables.sizes.unpacking("sizes"),
-        ]
+        source.statements += variables.statements()
         source.constants.update(FUNCTIONS)
         last = "sizes, "
     for found in inputs:

@@ -1,0 +1,274 @@
+"""Runs a torch function on symbolic sizes, so that torch itself says how it got each number.
+
+A shadow is a tensor that answers questions about its sizes from a proxy. Torch's composites compute on those
+answers, and what they hand to an operator is exact. That operator then runs on the real tensors and the
+hints, under autograd, and is recorded with the expressions.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from tracecomp import torch_internals
+from tracecomp.ir import Proxy, layout
+from tracecomp.ir.builder import no_builder
+from tracecomp.ir.proxy import tensors_in
+from tracecomp.ir.sizes import LEAST_SIZE, hint, is_symbolic, map_symbolic, numbers_in, pin, simplest, varies
+from tracecomp.ir.torch_numbers import FLOAT_CARRIER, LazyNode, from_torch
+from tracecomp.ops.aten import aten
+from tracecomp.tracer.dynamic import is_contiguous, pin_sizes
+from tracecomp.tracer.errors import Raised, Untraceable
+from tracecomp.tracer.recording.argument_guards import map_arguments
+from tracecomp.tracer.recording.handlers import map_parts
+from tracecomp.tracer.recording.operators import RETURN_LENGTHS
+from tracecomp.tracer.recording.size_calls import RESTATED_OPERATORS
+from tracecomp.tracer.recording.unseen_writes import WRITE_INSIDE, written_places
+
+if TYPE_CHECKING:
+    from tracecomp.tracer.recording.recorder import Recorder
+
+_FIRST_CARRIER = math.ldexp(math.pi, 1000)  # No program has a use for this number, or those just above it.
+_FAILED: Any = object()
+
+
+class Shadow(Tensor):
+    __torch_function__ = torch_internals.no_torch_function
+    actual: Tensor
+    proxy: Proxy
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, *_: Any, **_options: Any) -> Any:
+        raise TypeError(f"{op} was given a tensor with symbolic sizes outside the call that it was made for")
+
+    # Torch's Python gets the numbers that the user's would, which count as instances of `int`.
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return torch.Size(self.proxy.shape)
+
+    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+        return self.shape if dim is None else self.proxy.shape[dim]
+
+    def numel(self) -> int:
+        return self.proxy.numel()
+
+
+class _NeedsPlainSizes(Exception):
+    """Torch's code for this composite was not written for symbolic sizes."""
+
+
+def _is_laid_out_like(proxy: Proxy, memory_format: Any) -> bool:
+    """Torch's test for channels-last strides, which allows gaps."""
+    shape, strides, least = proxy.shape, proxy.strides, 0
+    if proxy.ndim != {torch.channels_last: 4, torch.channels_last_3d: 5}.get(memory_format) or not strides[1]:
+        return False
+    for dim in (1, *range(proxy.ndim - 1, 1, -1), 0):
+        if not shape[dim] or strides[dim] < least or (dim == 0 and least == strides[1]):
+            return False
+        least = strides[dim] * shape[dim]
+    return True
+
+
+_QUESTIONS: dict[Any, Callable[..., Any]] = {
+    aten.dim: lambda proxy: proxy.ndim,
+    aten.sym_size: lambda proxy: proxy.shape,
+    aten.sym_stride: lambda proxy: proxy.strides,
+    aten.sym_numel: Proxy.numel,
+    aten.is_contiguous: is_contiguous,
+    aten.sym_is_contiguous: is_contiguous,
+    aten.is_strides_like_format: _is_laid_out_like,
+    aten.is_non_overlapping_and_dense: lambda proxy: layout.is_dense(proxy.shape, proxy.strides),
+}
+_PLAIN_QUESTIONS = {aten.size: aten.sym_size, aten.stride: aten.sym_stride, aten.numel: aten.sym_numel}
+_OFFSETS = (aten.storage_offset, aten.sym_storage_offset)
+
+
+class ShadowCall(torch_internals.DispatchMode):
+    """For one call of a torch function. As a mode it stands above autograd, and the recorder's below it."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder, self.tensors = recorder, recorder.tensors
+        self._dispatch, self._casts = (
+            torch_internals.Dispatch.current(),
+            torch_internals.any_autocast_enabled(),
+        )
+        self._shadows: dict[int, Shadow] = {}  # by the id of the real tensor
+        self._carried: dict[float, Any] = {}
+        self._delivered: set[float] = set()
+        self._draws = self._depth = 0
+        self._can_stay_whole = False  # whether a composite that is running could be recorded as one step
+
+    def run(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        token = FLOAT_CARRIER.set(self._carry)
+        try:
+            result = self._attempt(fn, args, kwargs)
+        finally:
+            FLOAT_CARRIER.reset(token)
+            self._shadows.clear()
+        if result is _FAILED:
+            self._pin(args, kwargs)
+            return fn(*map_symbolic(hint, args), **map_symbolic(hint, kwargs))
+        if len(self._delivered) != len(self._carried):
+            raise Untraceable("torch computes with a changing float before it calls an operator")
+        return result
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        packet = op.overloadpacket
+        if args and type(args[0]) is Shadow:
+            if packet in _QUESTIONS:
+                return _QUESTIONS[packet](args[0].proxy, *args[1:])
+            if packet in _PLAIN_QUESTIONS or packet in _OFFSETS:
+                return self._answer_plainly(packet, args[0])
+        with self.recorder.builder:
+            args, kwargs = map_parts(self._unwrap, (args, kwargs or {}))
+            on_cuda = any(tensor.is_cuda for tensor in tensors_in(args))
+            expand = torch_internals.composite_kernel(op, on_cuda)
+            result = (
+                self._expand(op, expand, args, kwargs, on_cuda) if expand else self._record(op, args, kwargs)
+            )
+            return map_parts(self._wrap, result)
+
+    def _answer_plainly(self, question: Any, shadow: Shadow) -> Any:
+        if question in _OFFSETS:
+            offset = functools.partial(self.tensors.pin_offset, shadow.actual)
+            return offset() if question is aten.storage_offset else torch.SymInt(LazyNode(offset))
+        answer = _QUESTIONS[_PLAIN_QUESTIONS[question]](shadow.proxy)
+        if self._can_stay_whole and varies(answer):
+            raise _NeedsPlainSizes
+        return map_symbolic(pin, answer)
+
+    def _carry(self, number: Any) -> float:
+        carrier = _FIRST_CARRIER + len(self._carried) * math.ulp(_FIRST_CARRIER)
+        self._carried[carrier] = number
+        return carrier
+
+    def _wrap(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        proxy, shadow = self.tensors.ref(value).read(), self._shadows.get(id(value))
+        for size in filter(is_symbolic, proxy.shape):
+            if not size >= LEAST_SIZE:  # As for inputs. This also keeps out sizes for which torch raises.
+                size.pin()
+        if shadow is None:
+            if not varies((proxy.shape, proxy.strides)):
+                return value
+            shadow = self._shadows[id(value)] = torch_internals.with_sizes_in_python(Shadow, value)
+        shadow.actual, shadow.proxy = value, proxy
+        if value.requires_grad:
+            shadow.requires_grad = True
+        return shadow
+
+    def _unwrap(self, value: Any) -> Any:
+        if type(value) is Shadow:
+            if value.requires_grad and not value.actual.requires_grad:  # A factory sets it with no operator.
+                value.actual.requires_grad = True
+            return value.actual
+        if type(value) is float and value in self._carried:
+            self._delivered.add(value)
+            value = self._carried[value]
+        value = from_torch(value)
+        return simplest(value) if is_symbolic(value) else value
+
+    def _pin(self, args: Any, kwargs: Any) -> None:
+        pin_sizes((args, kwargs, [self.tensors.ref(tensor).read() for tensor in tensors_in((args, kwargs))]))
+
+    def _effects(self, tensors: list[Tensor]) -> Any:
+        return self._draws, [self.tensors.ref(tensor).buffer.version for tensor in tensors]
+
+    def _attempt(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """`fn` on shadows, or _FAILED if it raises before it has done anything that would show."""
+        given, carried = tensors_in((args, kwargs)), dict(self._carried)
+        before, (args, kwargs) = self._effects(given), map_parts(self._wrap, (args, kwargs))
+        try:
+            with self._dispatch.restored(autograd=False, autocast=self._casts), self, no_builder():
+                return map_parts(self._unwrap, fn(*args, **kwargs))
+        except Exception as error:
+            if self._effects(given) != before:
+                raise Raised(f"on symbolic sizes, torch raised {error!r}", "Check its arguments") from None
+            self._delivered.update(self._carried.keys() - carried.keys())
+            return _FAILED
+
+    def _expand(self, op: Any, kernel: Callable[..., Any], args: Any, kwargs: Any, on_cuda: bool) -> Any:
+        outer = self._casts, self._can_stay_whole, self._depth
+        self._casts = self._casts and not torch_internals.has_autocast_rule(op, on_cuda)
+        stays_whole = not self._casts and torch_internals.returns_new_tensors(op) and op not in WRITE_INSIDE
+        self._can_stay_whole, self._depth = self._can_stay_whole or stays_whole, self._depth + 1
+        try:
+            result = self._attempt(functools.partial(_in_parts, op, kernel), args, kwargs)
+            if result is _FAILED and stays_whole:
+                result = self._record_whole(op, args, kwargs)
+            if result is _FAILED and outer[1]:
+                raise _NeedsPlainSizes
+            if result is _FAILED:
+                self._pin(args, kwargs)
+                result = self._run(op, args, kwargs)
+            return result
+        finally:
+            self._casts, self._can_stay_whole, self._depth = outer
+
+    def _run(self, op: Any, args: Any, kwargs: Any, may_cast: bool = True) -> Any:
+        self._draws += torch.Tag.nondeterministic_seeded in op.tags
+        with self._dispatch.restored(autograd=True, autocast=self._casts and may_cast):
+            return op(*map_symbolic(hint, args), **map_symbolic(hint, kwargs))
+
+    def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
+        operators = self.recorder.operators
+        operators.exact = op, args, kwargs
+        try:
+            result = self._run(op, args, kwargs, may_cast=False)
+            # Its autograd kernel may have called something else, and lengths come back as hints.
+            if operators.exact is not None or (op in RETURN_LENGTHS and not self._depth):
+                self._pin(args, kwargs)
+            return result
+        finally:
+            operators.exact = None
+
+    def _record_whole(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """As one opaque step, whose results are measured. Gives _FAILED if they are not all new tensors."""
+        storage_id, given = torch_internals.storage_id, tensors_in((args, kwargs))
+        old, saved, (pack, unpack) = (
+            set(map(storage_id, given)),
+            set(),
+            torch_internals.top_saved_tensor_hooks(),
+        )
+
+        def observe(inner: Any, inner_args: Any, _kwargs: Any) -> None:
+            written = [inner_args[at] for at in written_places(inner, inner_args) if isinstance(at, int)]
+            if not old.isdisjoint(map(storage_id, tensors_in(written))):
+                raise Untraceable(f"{op} writes to an operand, which its schema does not say")
+
+        def note_saved(tensor: Tensor) -> Any:
+            saved.add(storage_id(tensor))
+            return pack(tensor)
+
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self.recorder, "observer", None)
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(note_saved, unpack))
+            self.recorder.observer = observe
+            result = self._run(op, args, kwargs)
+        results = tensors_in(result)
+        new = set(map(storage_id, results)) - old
+        if not results or len(new) != len(results) or next(numbers_in(result), None) is not None:
+            return _FAILED
+        self.recorder.operators.record_whole(op, args, kwargs, result)
+        for ref in (self.tensors.ref(tensor) for tensor in (*given, *results) if storage_id(tensor) in saved):
+            ref.buffer.saved.add(ref.piece)
+        return result
+
+
+def _in_parts(op: Any, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    result = RESTATED_OPERATORS[op](*args, **kwargs) if op in RESTATED_OPERATORS else NotImplemented
+    if result is not NotImplemented:
+        return result
+    args, kwargs = map_arguments(
+        op, lambda kind, number: pin(number) if kind == "float" else number, args, kwargs
+    )
+    return kernel(*args, **kwargs)
