@@ -354,6 +354,13 @@ copy_each: Callable[[Any, Any], Any] = torch._foreach_copy_
 current_cuda_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 
 
+def fake_tensor_mode() -> Any:
+    """Its first use imports Dynamo."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_fallback_kernels=False)
+
+
 def version(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 

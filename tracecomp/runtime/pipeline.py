@@ -16,6 +16,7 @@ from tracecomp.runtime.call_mode import CallMode
 from tracecomp.runtime.options import Options
 from tracecomp.runtime.passes import Pass, Passes, Pipeline
 from tracecomp.runtime.program import Program
+from tracecomp.runtime.streams import hand_over_values, keeping_callers_streams
 from tracecomp.tracer import Recording, Untraceable
 from tracecomp.tracer.watching.prologue import add_size_guards
 from tracecomp.transforms import stages
@@ -55,6 +56,7 @@ PIPELINE = Pipeline(
     ],
     # The trace that calls the parts, and that of each checkpointed block in it.
     linking=[
+        Pass("order streams", lambda t, _: hand_over_values(t)),
         Pass("torch executor", lambda t, c: torch_executor.claim(t, c.log)),
         Pass("free after last use", lambda t, _: free_after_last_use(t)),
     ],
@@ -101,7 +103,9 @@ def compile_recording(recording: Recording, mode: CallMode, options: Options, lo
         reason = "it reads a tensor's value after saving others, which saved-tensor hooks would see twice"
         raise Untraceable(reason, "Read the value first", prologue=recording.prologue)
     linked = program.link(recomputed).replace(sizes=sizes)
-    run = mode.adapt(program.callable(linked), differentiable=bool(flow.reaches))
+    run = mode.adapt(
+        keeping_callers_streams(program.callable(linked), linked), differentiable=bool(flow.reaches)
+    )
     if sizes is not None:  # Every pass has added its guards by now.
         sizes.settle()
         recording.prologue = add_size_guards(recording.prologue, sizes)

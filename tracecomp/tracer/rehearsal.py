@@ -19,6 +19,7 @@ from tracecomp.tracer.dynamic import SizeHistory, Variables
 from tracecomp.tracer.errors import FilledCache, NeedsAutograd, Raised, Unsupported, Untraceable
 from tracecomp.tracer.modes import RandomState
 from tracecomp.tracer.recording.autograd_parts import AutogradParts
+from tracecomp.tracer.recording.captured import without_launching
 from tracecomp.tracer.recording.commit import commit
 from tracecomp.tracer.recording.memory import Input
 from tracecomp.tracer.recording.module_calls import ModuleCalls
@@ -71,7 +72,7 @@ def record(
     """Raises Untraceable if the call has to run eagerly."""
     full_autograd, caches_filled = False, False
     spans: dict[int, Span] = {}
-    with _one_at_a_time:
+    with _one_at_a_time, without_launching():
         while True:  # Each thing that is learnt too late costs one more rehearsal.
             try:
                 rehearsal = _Rehearsal(may_log, history, full_autograd, spans, wanted_whole)
@@ -170,7 +171,9 @@ class _Rehearsal:
                 failure.prologue = add_size_guards(prologue, self.sizes)
             raise
         finally:
+            self.recorder.streams.settle()
             self.tensors.restore()
+            self.recorder.streams.settle()  # Other streams must not overtake that.
             self.snapshot.restore()
             if self.recorder.drew:  # Otherwise it would only undo other threads' draws.
                 random_state.restore()
@@ -191,7 +194,9 @@ class _Rehearsal:
             with torch_internals.apply_with_a_frame() as apply_code, self.recorder.recording():
                 AutogradParts(self.recorder, apply_code)
                 self.watcher.interceptors |= self.recorder.collectives.interceptors(self.recorder)
-                self.watcher.interceptors |= self.modules.interceptors()
+                self.watcher.interceptors |= (
+                    self.modules.interceptors() | self.recorder.streams.interceptors()
+                )
                 result = self.watcher.run(fn, args, kwargs)
         except InvalidTrace:
             raise
@@ -233,7 +238,8 @@ class _Rehearsal:
             raise Untraceable("it returns a view of a tensor whose .data it has replaced", "Return a clone")
         if new_values and any(bsym.scope is not None for bsym in self.builder.bound_symbols):
             self._check_no_write_in_scope(new_values)
-        self.views |= commit(inputs, self.tensors.packs)
+        with self.recorder.streams.around_writes():
+            self.views |= commit(inputs, self.tensors.packs)
 
         # Before `operand` renames one: the new name is a view, and it is the old one that owns the memory.
         bases = dict.fromkeys(ref.buffer.value for ref in refs if ref.buffer.input is None)

@@ -77,6 +77,7 @@ DEVICE_EXCHANGERS = _present(
     *("_cuda_exchangeDevice", "_cuda_maybeExchangeDevice", "_cuda_setDevice"),
     *("_accelerator_exchangeDevice", "_accelerator_maybeExchangeDevice"),
 )
+STREAM_SETTERS = _present("_cuda_setStream", "_accelerator_setStream")
 # Each getter with its setter.
 GRAD_SWITCHES = [
     (torch.is_grad_enabled, _C._set_grad_enabled),

@@ -29,6 +29,7 @@ from tracecomp.tracer.recording.graph_edits import GraphEdits
 from tracecomp.tracer.recording.handlers import HANDLERS, TorchCall, map_parts
 from tracecomp.tracer.recording.operators import OperatorRecorder, run_operator
 from tracecomp.tracer.recording.shadows import ShadowCall
+from tracecomp.tracer.recording.streams import Streams
 from tracecomp.tracer.recording.tensors import TensorTable, with_dummy_history
 from tracecomp.tracer.recording.unseen_writes import written_places
 from tracecomp.tracer.watching.watcher import Watcher
@@ -53,6 +54,7 @@ class Recorder:
         self.sizes = tensors.snapshot.variables.sizes
         self.keeps_saved, self.edits = keeps_saved, GraphEdits(tensors)
         self.collectives = Collectives(builder, watcher, tensors)
+        self.streams = Streams(self)
         self.calls: list[Call] = []
         # While set, operators belong to something that is recorded whole, and are only shown to this.
         self.observer: Callable[[Any, Any, Any], None] | None = None
@@ -81,6 +83,8 @@ class Recorder:
                 self.builder.source = self.watcher.user_line()
                 self.operators.where = str(self.builder.source)
             with self.builder:
+                if hook is not None and not self.unrecorded:
+                    self.streams.follow()
                 yield
             self.collectives.check_nothing_is_read()
             if len(self.builder.bound_symbols) > MAX_TRACE_LENGTH:

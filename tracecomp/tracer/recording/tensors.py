@@ -11,6 +11,7 @@ from tracecomp import torch_internals
 from tracecomp.ir import Proxy, layout
 from tracecomp.ops import boundary, prims
 from tracecomp.tracer.errors import NeedsAutograd, Untraceable
+from tracecomp.tracer.knowledge.catalogue import is_capturing
 from tracecomp.tracer.recording.memory import Allocation, Input, Ref
 from tracecomp.tracer.recording.overlap import Span, flat_around
 from tracecomp.tracer.watching.snapshot import Snapshot
@@ -186,7 +187,8 @@ class TensorTable:
         found.packs_at_writes.add(self.packs)
         if found.backup is None:
             with torch_internals.dispatch_modes_disabled():
-                found.backup = found.node.value.data.clone()
+                data = found.node.value.data  # Inside a capture, nothing writes to it.
+                found.backup = data if data.is_cuda and is_capturing() else data.clone()
 
     def restore(self) -> None:
         for found in reversed(self.all_inputs()):
