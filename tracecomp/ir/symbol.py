@@ -36,6 +36,7 @@ class Effect(enum.Flag):
     GUARDS = enum.auto()  # what it raises means that the trace does not fit; comes with RAISES
     WRITES = enum.auto()  # changes what the caller can see; these come after all that raises
     COMMUNICATES = enum.auto()  # other processes take part; comes with WRITES, but keeps its place
+    PYTHON = enum.auto()  # runs Python that has effects of its own, so exactly once in each call
 
 
 @dataclass(eq=False, repr=False)

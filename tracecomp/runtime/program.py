@@ -145,7 +145,8 @@ class Program:
 def _can_run_twice(part: Part) -> bool:
     """Writes, and views of the caller's tensors, have to be made once and on the tensors themselves."""
     bsyms = part.segment.bound_symbols
-    return not any(Effect.WRITES in b.effects or (part.segment.by_torch and b.sym.aliases) for b in bsyms)
+    once = Effect.WRITES | Effect.PYTHON
+    return not any(b.effects & once or (part.segment.by_torch and b.sym.aliases) for b in bsyms)
 
 
 def _on_copies(run: Callable[..., Any], changing: list[bool], block: Any, *tensors: torch.Tensor) -> Any:

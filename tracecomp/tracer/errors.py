@@ -35,3 +35,7 @@ class FilledCache(Raised):
 
 class NeedsAutograd(Untraceable):
     """The function turns autograd on, or runs it, so it is rehearsed again with everything kept."""
+
+
+class NeedsText(Raised):
+    """Text that was taken for a part of a message is used otherwise, so the next rehearsal spells it out."""

@@ -16,7 +16,7 @@ from tracecomp.ir.builder import ACTIVE_BUILDER
 from tracecomp.ir.printer import as_written
 from tracecomp.ir.sizes import Sizes
 from tracecomp.tracer.dynamic import SizeHistory, Variables
-from tracecomp.tracer.errors import FilledCache, NeedsAutograd, Raised, Unsupported, Untraceable
+from tracecomp.tracer.errors import FilledCache, NeedsAutograd, NeedsText, Raised, Unsupported, Untraceable
 from tracecomp.tracer.modes import RandomState
 from tracecomp.tracer.recording.autograd_parts import AutogradParts
 from tracecomp.tracer.recording.captured import without_launching
@@ -27,7 +27,7 @@ from tracecomp.tracer.recording.operators import BORROWED
 from tracecomp.tracer.recording.overlap import InputsOverlap, Span
 from tracecomp.tracer.recording.recorder import Recorder, group_calls
 from tracecomp.tracer.recording.tensors import TensorTable
-from tracecomp.tracer.watching import reflection  # noqa: F401  It adds rows to the table.
+from tracecomp.tracer.watching import messages
 from tracecomp.tracer.watching.epilogue import Epilogue
 from tracecomp.tracer.watching.prologue import add_size_guards, finish_prologue
 from tracecomp.tracer.watching.snapshot import Snapshot
@@ -75,12 +75,14 @@ def record(
     with _one_at_a_time, without_launching():
         while True:  # Each thing that is learnt too late costs one more rehearsal.
             try:
-                rehearsal = _Rehearsal(may_log, history, full_autograd, spans, wanted_whole)
+                rehearsal = _Rehearsal(history, full_autograd, spans, wanted_whole)
                 return contextvars.copy_context().run(rehearsal.run, fn, args, kwargs, on_result)
             except NeedsAutograd:
                 if full_autograd:
                     raise
                 full_autograd = True
+            except NeedsText:
+                pass
             except FilledCache:
                 if caches_filled:
                     raise
@@ -99,16 +101,16 @@ def _line_being_compiled() -> str:
 class _Rehearsal:
     def __init__(
         self,
-        may_log: bool,
         history: SizeHistory,
         full_autograd: bool,
         spans: dict[int, Span],
         wanted_whole: Collection[Any],
     ) -> None:
         self.builder, self.snapshot = Builder(), Snapshot(Variables(history))
-        self.watcher = Watcher(self.snapshot, may_log)
+        self.watcher = Watcher(self.snapshot)
         self.tensors = TensorTable(self.snapshot, full_autograd or torch.is_grad_enabled(), spans)
         self.recorder = Recorder(self.builder, self.watcher, self.tensors, keeps_saved=full_autograd)
+        self.watcher.recorder = self.recorder
         self.modules = ModuleCalls(self.recorder, wanted_whole)
         self.views: set[Proxy] = set()
         self.sizes = self.snapshot.variables.sizes
@@ -121,10 +123,12 @@ class _Rehearsal:
         on_result: OnResult | None,
     ) -> Recording:
         with self._leaving_no_mark():
+            messages.listen(self.watcher)
             args, kwargs = self.snapshot.add_arguments(args, kwargs)
             fn = self.snapshot.add_root(fn, "self" if hasattr(fn, "__self__") else "function")
             epilogue = Epilogue(self.snapshot, self.tensors.original)
             result = self._call(fn, args, kwargs)
+            epilogue.repeat_messages(self.watcher.messages)
             epilogue_trace = epilogue.write(result, self.recorder.edits.finish())
             if on_result is not None:
                 on_result(self.snapshot, self.tensors, result, epilogue.tensors)
@@ -148,7 +152,7 @@ class _Rehearsal:
                 parameters,
                 differentiable,
                 generators,
-                self.watcher.logged,
+                False,
                 self.sizes,
                 self.modules.refused,
                 self.snapshot.seen,
@@ -181,7 +185,7 @@ class _Rehearsal:
                 generator.set_state(state)
             self.watcher.switch_back()
             torch.clear_autocast_cache()
-            self.watcher.interceptors, self.watcher.failure = {}, None
+            self.watcher.release()
             self.recorder.edits.release()
             self.snapshot.release()
             self.tensors.release()
@@ -213,6 +217,8 @@ class _Rehearsal:
         finally:
             _thread.recording = self.sizes.recording = False
             self.sizes.where = _line_being_compiled
+            if self.watcher.texts.learn():
+                raise NeedsText("it makes text of a changing value")
         if self.watcher.failure is not None:
             raise self.watcher.failure
         if self.watcher.filled_cache:

@@ -6,6 +6,7 @@ from tracecomp.tracer.knowledge.facts import (
     Code,
     Instances,
     InstancesReplaced,
+    Prepared,
     Reads,
     Replaced,
     Switches,
@@ -14,4 +15,4 @@ from tracecomp.tracer.knowledge.origins import Origin
 from tracecomp.tracer.knowledge.table import know, known, once_loaded
 
 __all__ = ["Call", "Code", "Instances", "InstancesReplaced", "Origin", "Reads", "Replaced", "Switches"]
-__all__ += ["know", "known", "of_python", "of_torch", "once_loaded"]
+__all__ += ["Prepared", "know", "known", "of_python", "of_torch", "once_loaded"]

@@ -45,6 +45,12 @@ class InstancesReplaced(NamedTuple):
     by: Callable[..., Any] | None = None
 
 
+class Prepared(NamedTuple):
+    """Of a code object: `by(function)` is called on each function with that code, as soon as it is found."""
+
+    by: Callable[[Any], None]
+
+
 class Code(enum.IntEnum):
     """Of a module or a package: how far its Python is trusted. Each level includes those before it."""
 

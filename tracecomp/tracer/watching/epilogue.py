@@ -4,13 +4,13 @@ import collections
 import enum
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Size, Tensor
 
-from tracecomp.ir import Trace
+from tracecomp.ir import SourceLine, Trace
 from tracecomp.ir.sizes import FUNCTIONS, is_symbolic
 from tracecomp.tracer.errors import Untraceable
 from tracecomp.tracer.watching import kinds, objects
@@ -40,6 +40,17 @@ def _outlives_calls(value: Any) -> bool:
             "<locals>" not in value.__qualname__ and objects.is_importable(value)
         )
     return isinstance(value, (types.ModuleType, enum.Enum))
+
+
+def _as_made_in(inference_mode: bool, tensor: Tensor) -> Tensor:
+    if tensor.is_inference() == inference_mode:  # A view of an input is of that input's kind.
+        return tensor
+    with torch.inference_mode(inference_mode):
+        layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+        twin = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(
+            tensor.untyped_storage(), *layout
+        )
+        return twin.requires_grad_(tensor.requires_grad)
 
 
 _FUNCTION_SLOTS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
@@ -93,8 +104,12 @@ class Epilogue:
             self.source.constants.update(FUNCTIONS)
         return self.source.as_trace("epilogue", "tensors, objects", returned)
 
-    def _replay(self, replay: Replay) -> None:
-        self._place = "gives autograd"
+    def repeat_messages(self, messages: Iterable[tuple[Replay, SourceLine | None]]) -> None:
+        for message, line in messages:
+            self._replay(message, f"writes a message ({line}) with")
+
+    def _replay(self, replay: Replay, place: str = "gives autograd") -> None:
+        self._place = place
         call = f"{self.source.constant(replay.fn)}{self._items(replay.args)}"
         if replay.result is None:
             self._fill_all()
@@ -125,6 +140,8 @@ class Epilogue:
             self.source.statements.append(f"{self.source.constant(fields)}({owner}).set({key}, {item})")
 
     def _value(self, value: Any) -> str:
+        if type(value) is Replay:  # Its result stands for a part of a message.
+            return f"{self.source.constant(value.fn)}{self._items(value.args)}"
         if type(value) is Substitute:
             return self.source.constant(original_of(value))
         if isinstance(value, Tensor):
@@ -149,6 +166,7 @@ class Epilogue:
             made = f"tensors[{len(self.tensors) - 1}]"
             if kind is not Tensor:
                 raise Untraceable(f"it {self._place} a new {kind.__name__}", "Make it beforehand")
+            made = self._in_its_mode(value, made)
         elif _outlives_calls(value):
             return constant(value)
         elif kind is types.BuiltinFunctionType:
@@ -174,6 +192,14 @@ class Epilogue:
             made = self.source.assign(self._empty_instance(value))
         self._unfilled.append((value, made))
         return made
+
+    def _in_its_mode(self, tensor: Tensor, made: str) -> str:
+        """The trace runs in the caller's inference mode, whatever blocks the function has."""
+        if torch.is_inference_mode_enabled() and tensor.grad_fn is not None:
+            raise Untraceable(f"it leaves inference mode and {self._place} a tensor that has a history")
+        if tensor.is_inference() == torch.is_inference_mode_enabled():
+            return made
+        return self.source.assign(f"{self.source.constant(_as_made_in)}({tensor.is_inference()}, {made})")
 
     def _function(self, function: types.FunctionType) -> str:
         """A closure made during the call gets this call's values."""

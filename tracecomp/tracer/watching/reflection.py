@@ -56,7 +56,10 @@ def _through_cache(watcher: Watcher, cached: Any, /, *args: Any, **kwargs: Any) 
         watcher.open_caches -= 1
     with watcher.paused():
         if objects.is_atom(result):
-            _ask_again(snapshot, functools.partial(cached, *args, **kwargs), result)
+            lasting = (objects.is_atom(value) or snapshot.node_of(value) for value in (*args, *values))
+            if all(lasting) and not tensors_in((args, values)):  # The cache may yet lose the entry.
+                ask = functools.partial(cached, *args, **kwargs)
+                snapshot.guard_call(ask, result, f"{cache.__qualname__}()")
         elif _holds(cache, result):
             is_new = watcher.filled_cache or cache.cache_info().misses != misses
             if is_new and any(isinstance(part, torch.Tensor) for part in _new_parts(snapshot, result)):
@@ -92,16 +95,6 @@ def _new_parts(snapshot: Snapshot, result: Any) -> Iterator[Any]:
             pending += (
                 gc.get_referents(part) if objects.is_plain(type(part)) and not is_symbolic(part) else ()
             )
-
-
-def _ask_again(snapshot: Snapshot, ask: functools.partial[Any], result: Any) -> None:
-    """The cache may lose the entry, and the function then give another."""
-    given = (*ask.args, *ask.keywords.values())
-    key = ask.func, *(value if objects.is_atom(value) else id(value) for value in given)
-    lasting = (objects.is_atom(value) or snapshot.node_of(value) for value in given)
-    if all(lasting) and not tensors_in(given) and key not in snapshot.asked:
-        snapshot.asked.add(key)
-        snapshot.guard_equal(f"{snapshot.source.constant(ask)}()", result, f"{ask.func.__qualname__}()")
 
 
 def _adopt(snapshot: Snapshot, cache: Any, result: Any) -> None:

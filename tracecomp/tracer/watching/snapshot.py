@@ -1,6 +1,7 @@
 """The Python state that a call has reached: what the call changes in it, and how it is put back."""
 
 import builtins
+import functools
 import sys
 import types
 from collections.abc import Container, Iterable, Iterator, Sequence
@@ -10,9 +11,8 @@ from tracecomp.tracer.dynamic import Variables
 from tracecomp.tracer.knowledge import Replaced, known
 from tracecomp.tracer.watching import kinds, objects
 from tracecomp.tracer.watching.found import Found, Namespace
-from tracecomp.tracer.watching.objects import MISSING, same
+from tracecomp.tracer.watching.objects import MISSING, is_atom, same
 from tracecomp.tracer.watching.source import guard_line
-from tracecomp.tracer.watching.substitutes import Substitute
 from tracecomp.tracer.watching.walk import Walk
 
 __all__ = ["Snapshot", "guard_line"]
@@ -22,7 +22,7 @@ class Snapshot(Walk):
     def __init__(self, variables: Variables) -> None:
         super().__init__(variables)
         self.compared: set[Any] = set()  # objects, and the names of objects, that may meet in an `is`
-        self.asked: set[Any] = set()  # the calls of cached functions that the prologue repeats
+        self._asked: set[Any] = set()
         self._modules: set[str] = set()
 
     # What the watcher reports
@@ -78,15 +78,22 @@ class Snapshot(Walk):
                 store.before[name] = MISSING
                 store.substitutes[name] = namespace[name] = self._substitute(builtin)
 
-    def substitute_method(self, cls: type, name: str) -> None:
-        node = self.nodes.setdefault(id(cls), Found(cls, self.source.constant(cls), cls.__name__, False))
-        if type(method := vars(cls)[name]) is not Substitute:
-            shown = {name: self._substitute(method)}
-            store = Namespace(
-                node, objects.ClassFields(cls), node.expression, {name: method}, substitutes=shown
-            )
-            node.stores.append(store)
-            store.fields.set(name, shown[name])
+    def substitute_methods(self, cls: type, names: Sequence[str]) -> None:
+        self.add_root(cls, cls.__name__)
+        node, methods = self.nodes[id(cls)], {name: vars(cls)[name] for name in names}
+        store = Namespace(node, objects.ClassFields(cls), node.expression, methods)
+        node.stores.append(store)
+        for name, method in methods.items():
+            store.substitutes[name] = self._substitute(method)
+            store.fields.set(name, store.substitutes[name])
+
+    def guard_call(self, ask: functools.partial[Any], answer: Any, path: str) -> None:
+        """Requires that a call whose arguments outlast this one gives the same atom again."""
+        given = (*ask.args, *ask.keywords.values())
+        key = ask.func, *(value if is_atom(value) else id(value) for value in given)
+        if key not in self._asked:
+            self._asked.add(key)
+            self.guard_equal(f"{self.source.constant(ask)}()", answer, path)
 
     def open_whole(self, values: Iterable[Any], through: Container[str] | None) -> None:
         """Counts every attribute as read, on `values` and on all that their items and the names `through`
@@ -164,6 +171,6 @@ class Snapshot(Walk):
         for node in self.nodes.values():
             node.stores.clear()
         self.compared.clear()
-        self.asked.clear()
+        self._asked.clear()
         for holder in (self.nodes, self.arrays, self._waiting, self._work, self._unread, self._substitutes):
             holder.clear()

@@ -5,6 +5,7 @@ threads, and to our own code, a substitute only passes the call on.
 """
 
 import functools
+import operator
 import sys
 import threading
 import types
@@ -74,12 +75,15 @@ def substitute_for(value: Any) -> Any:
 
 def _rewrapped(wrapper: Any) -> Any:
     kind = type(wrapper)
-    inner = getattr(wrapper, kinds.PARTS[kind][0])
-    if (substitute := substitute_for(inner)) is inner:
+    parts = (
+        (wrapper.func, *wrapper.args)
+        if kind is functools.partial
+        else (getattr(wrapper, kinds.PARTS[kind][0]),)
+    )
+    shown = [substitute_for(part) for part in parts]
+    if all(map(operator.is_, shown, parts)):
         return wrapper
-    if kind is functools.partial:
-        return kind(substitute, *wrapper.args, **wrapper.keywords)
-    return wrapper.getter(substitute) if kind is property else kind(substitute)
+    return wrapper.getter(*shown) if kind is property else kind(*shown, **getattr(wrapper, "keywords", {}))
 
 
 def original_of(value: Any) -> Any:

@@ -11,6 +11,7 @@ import contextvars
 import enum
 import functools
 import gc
+import logging
 import operator
 import re
 import sys
@@ -25,7 +26,7 @@ from tracecomp import torch_internals
 from tracecomp.ir.sizes import is_symbolic
 from tracecomp.tracer.dynamic import Variables
 from tracecomp.tracer.errors import Untraceable
-from tracecomp.tracer.knowledge import Call, Instances, Origin, catalogue, known, origins
+from tracecomp.tracer.knowledge import Call, Instances, Origin, Prepared, catalogue, known, origins
 from tracecomp.tracer.watching import kinds, objects, substitutes
 from tracecomp.tracer.watching.bytecode import as_value
 from tracecomp.tracer.watching.found import Found, Namespace
@@ -237,6 +238,8 @@ class Walk:
         elif key == "__dataclass_fields__":  # Fixed when the class is made.
             self._guard_identity(node)
         elif kind is types.FunctionType:
+            if prepared := known(Prepared, value.__code__):
+                prepared.by(value)
             self._visit_function(node)
         elif callable(value) and not known(Call, value) and type(substitute_for(value)) is Substitute:
             raise Untraceable(
@@ -326,6 +329,12 @@ class Walk:
         elif kinds.is_output(value):  # A direct call of these gives an event, but one that C makes does not.
             for name in ("write", "writelines"):
                 self._when(as_value(name), functools.partial(_refuse, f"it can pass {node.path}.{name} on"))
+        elif issubclass(kind, logging.Logger):  # Its methods are followed as they are called.
+            self._when(
+                "level",
+                lambda: self.guard_equal(f"{node.expression}.level", value.level, f"{node.path}.level"),
+            )
+            self._visit_part(node, kind, "")
         elif value is sys.modules:  # See `add_module`.
             pass
         elif kind in kinds.VIEWS:
@@ -370,6 +379,8 @@ class Walk:
         elif kinds.has_fixed_members(cls):
             if patches := {name: member for name, member in members.items() if kinds.is_patch(member)}:
                 self._add_store(node, objects.ClassFields(cls), patches)
+            for base in cls.__bases__:
+                self._visit_part(node, base, "")
         else:
             self._visit_members(node)
 
@@ -435,7 +446,7 @@ class Walk:
                 self._child(node, key, constant(key), "'s key")
             literal = self._literal(key)
             fetch = f"{name}[{literal}]" if exact else f"dict.__getitem__({name}, {literal})"
-            places.append((key, fetch, f"[{key!r:.40}]" if is_atom(key) else "[...]"))
+            places.append((key, fetch, f"[{key!r:.40}]" if is_atom(key) else f"[key {len(places)}]"))
         self._visit_items(node, base, values, places, whole)
 
     def _visit_sequence(self, node: Found) -> None:

@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import inspect
-import logging
 import sys
+import warnings
 from collections.abc import Callable
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple, NoReturn, Protocol
@@ -17,11 +17,12 @@ from tracecomp.ir import SourceLine
 from tracecomp.tracer.errors import Raised, Untraceable
 from tracecomp.tracer.knowledge import Call, Code, Origin, Reads, Switches, known, origins, table
 from tracecomp.tracer.watching.bytecode import CodeFacts, facts_about
+from tracecomp.tracer.watching.epilogue import Replay
 from tracecomp.tracer.watching.snapshot import Snapshot
 from tracecomp.tracer.watching.substitutes import cannot_repeat, this_thread
+from tracecomp.tracer.watching.texts import Texts
 
 _NEW_MODULE = torch.nn.Module.__init__.__code__  # It names every table of a module, but reads none.
-_LOG = logging.Logger.handle.__code__
 _CUDNN_FLAGS = inspect.unwrap(torch.backends.cudnn.flags).__code__
 _UNSEEN_APPLY = (
     "it calls an autograd.Function through a stored `apply`, which hides the arguments",
@@ -60,9 +61,12 @@ class _Pause:
 
 
 class Watcher:
-    def __init__(self, snapshot: Snapshot, may_log: bool) -> None:
+    def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
-        self.may_log, self.logged = may_log, False
+        self.recorder: Any = None  # for substitutes that add steps to the trace
+        self.texts = Texts()
+        self.messages: list[tuple[Replay, SourceLine | None]] = []
+        self.stdout, self.warning_filters = sys.stdout, warnings.filters  # as the call found them
         self.interceptors: dict[CodeType, Interceptor] = {}
         self.settings_read: dict[Any, None] = {}
         self.switched: dict[Switches, Any] = {}  # with their values from before the call
@@ -79,14 +83,14 @@ class Watcher:
         self._modules: dict[int, _Module] = {}
         self._nested_code: set[CodeType] = set()
         self._returns: list[tuple[FrameType, OnReturn]] = []
-        self._base: FrameType | None = None
+        self.base: FrameType | None = None
 
     def run(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         profiler, tracer = sys.getprofile(), sys.gettrace()
         if profiler is not None and not callable(profiler):
             raise Raised("another profiler is running", "Make the first call outside it")
         table.enter_loaded_modules()
-        self._base, this_thread.watcher = sys._getframe(), self
+        self.base, this_thread.watcher = sys._getframe(), self
         sys.setprofile(self.on_event)
         try:
             return fn(*args, **kwargs)
@@ -94,13 +98,13 @@ class Watcher:
             if self.failure is not None:
                 sys.settrace(tracer)
             sys.setprofile(profiler)
-            self._base = self.muted = this_thread.watcher = None
+            self.base = self.muted = this_thread.watcher = None
             self._returns.clear()
 
     def user_line(self, frame: FrameType | None = None) -> SourceLine | None:
         """The innermost line of the program outside torch, or else its innermost line in a torch module."""
         frame, fallback = frame or sys._getframe(), None
-        while frame is not None and frame is not self._base:
+        while frame is not None and frame is not self.base:
             module = self._module_of(frame)
             if module.origin in (Origin.USER, Origin.NUMPY):
                 return SourceLine(frame.f_code.co_filename, frame.f_lineno)
@@ -125,7 +129,7 @@ class Watcher:
     def trusts_caller(self) -> bool:
         """Whether the code that has called a substitute may call any C function."""
         frame = sys._getframe(3)
-        trusted = frame is not self._base and self._module_of(frame).trust >= Code.TRUSTED
+        trusted = frame is not self.base and self._module_of(frame).trust >= Code.TRUSTED
         return trusted or self.muted is not None
 
     def note_attribute(self, owner: Any, name: str) -> None:
@@ -139,6 +143,20 @@ class Watcher:
                 if is_module and not torch_internals.is_operator_namespace(owner):
                     caller = self._facts.get(sys._getframe(3).f_code, CodeFacts())
                     self.snapshot.add_globals(vars(owner), [name], caller.attributes)
+
+    def check_runs_once(self, doing: str) -> None:
+        """For an effect that is replayed once for each call."""
+        scope = self.recorder.builder.scope
+        if self.recorder.observer is not None or (scope is not None and scope.name == "checkpoint"):
+            self.give_up(Untraceable(f"it {doing} inside an autograd.Function or a checkpointed block"))
+
+    def add_message(self, message: Replay) -> None:
+        self.messages.append((message, self.user_line()))
+
+    def release(self) -> None:
+        """Breaks our cycles, so that the caller's objects do not wait for the collector."""
+        self.interceptors, self.messages, self.texts = {}, [], Texts()
+        self.failure = self.recorder = None
 
     def left_switched(self) -> bool:
         return any(switch.get() != before for switch, before in self.switched.items())
@@ -194,19 +212,15 @@ class Watcher:
         """Python removes a hook that raises. A trace hook puts it back, for the `finally` blocks."""
 
         def rearm(frame: FrameType, event: str, arg: Any) -> None:
-            if self._base is not None:
+            if self.base is not None:
                 sys.setprofile(self.on_event)
 
         sys.settrace(rearm)
-        while frame is not None and frame is not self._base:
+        while frame is not None and frame is not self.base:
             frame.f_trace, frame = rearm, frame.f_back
 
     def _on_call(self, frame: FrameType) -> None:
         code = frame.f_code
-        if code is _LOG:
-            if not self.may_log:
-                raise Untraceable("it writes to a log on every call")
-            self.logged = True
         if self.muted is not None:
             return
         if code is _CUDNN_FLAGS:  # A generator: entered to set the flags, and again to put them back.
@@ -224,6 +238,8 @@ class Watcher:
             self.snapshot.open_whole(
                 _values_in(frame) if facts.follows_paths else frame.f_locals.values(), through
             )
+        if self.texts.expected and self._module_of(frame).trust < Code.PLUMBING:
+            self.texts.follow_into(frame)
         if facts.compares_identity and self._module_of(frame).origin is Origin.USER:
             self.snapshot.note_comparison(facts.attributes, frame.f_locals.values())
         if facts.looks_up_modules and self.snapshot.node_of(sys.modules):
