@@ -26,6 +26,7 @@ PARTS: dict[type, tuple[str, ...]] = {
 VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
 MODULE_TABLES = {name for name, value in vars(torch.nn.Module()).items() if isinstance(value, (dict, set))}
 _BOOKKEEPING = {name for name in vars(torch.nn.Module()) if "hook" in name or "persistent" in name}
+_BARE = {"__new__", "__init__", "__doc__", "__module__"}  # all that the base of pybind11's classes has
 _METHODS = (types.MethodDescriptorType, types.ClassMethodDescriptorType)
 _SLOTS = (types.WrapperDescriptorType, types.MethodWrapperType)
 
@@ -86,8 +87,8 @@ def has_structure(value: Any) -> bool:
 
 def is_foreign(cls: type) -> bool:
     """Whether it is, or extends, a class of a compiled extension that the table does not hold."""
-    written_in_c = filter(origins.is_written_in_c, cls.__mro__[:-1])
-    return any(origins.origin_of_class(base) is Origin.USER for base in written_in_c)
+    bases = (base for base in cls.__mro__[:-1] if origins.is_written_in_c(base) and vars(base).keys() - _BARE)
+    return any(origins.origin_of_class(base) is Origin.USER for base in bases)
 
 
 def hides_changes(value: Any) -> bool:
