@@ -5,7 +5,6 @@ from tracecomp.collector import collector_paused
 with collector_paused():
     from tracecomp.report import CheckFailed, check, dataflow, diff, explain, memory_plot, overview, profile
     from tracecomp.runtime.api import jit
-    from tracecomp.runtime.budget import BudgetError
     from tracecomp.runtime.gradients import grad, value_and_grad, vjp
     from tracecomp.runtime.history import (
         last_backward_traces,
@@ -20,6 +19,7 @@ with collector_paused():
     from tracecomp.transforms.autocast import Autocast
     from tracecomp.transforms.offload import Offload
     from tracecomp.transforms.quantize import Int8Weights
+    from tracecomp.transforms.stages import BudgetError
 
 __all__ = [
     "Autocast",

@@ -77,6 +77,11 @@ def saved_tensor_hooks_hidden() -> Iterator[None]:
             _C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
+def backward_reaches_modes() -> bool:
+    """Whether a function mode is shown `torch.autograd.backward`, as it is in newer versions."""
+    return "handle_torch_function" in torch.autograd.backward.__code__.co_names
+
+
 def checkpoint_generator_code() -> Any:
     module, name = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
     return getattr(module, f"{name}_impl", getattr(module, name)).__code__  # `_impl` is from torch 2.14
@@ -146,20 +151,26 @@ def has_plain_memory(tensor: torch.Tensor) -> bool:
 is_zero_tensor: Callable[[torch.Tensor], bool] = _C.TensorBase._is_zerotensor  # It has no memory.
 
 
-def has_backward_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks)
+def gradient_hooks(tensor: torch.Tensor) -> tuple[tuple[Any, ...], tuple[Any, ...], bool] | None:
+    """Those that run before `.grad` is filled and those that run after, and whether `.grad` is retained."""
+    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    if not (before or after or tensor.retains_grad):
+        return None
+    return tuple((before or {}).values()), tuple((after or {}).values()), tensor.retains_grad
 
 
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+@functools.cache
+def _may_save(kind: type) -> bool:
+    return kind.__name__ == "CopySlices" or any(name.startswith("_raw_saved_") for name in dir(kind))
+
+
+def saves_tensors(node: Any) -> bool:
+    """Whether a second backward through this autograd node raises, unless the graph was retained."""
+    return bool(node._raw_saved_tensors) if isinstance(node, _C._FunctionBase) else _may_save(type(node))
 
 
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
-
-
-def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._post_accumulate_grad_hooks)
 
 
 def is_registered(handle: Any) -> bool:

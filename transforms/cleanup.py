@@ -1,11 +1,11 @@
 """The last passes before a trace runs."""
 
 from tracecomp.ir import BoundSymbol, Proxy, Symbol, Trace, Uses, proxies_in, substitute
-from tracecomp.ops import prims
+from tracecomp.ops import differentiation, prims
 from tracecomp.transforms.dce import live_part
 from tracecomp.transforms.flatten import to_primitives
 
-_MARKS = (prims.alias, prims.stop_gradient, prims.with_history)
+_MARKS = (prims.alias, prims.stop_gradient, prims.with_history, differentiation.edge)
 DELETE = Symbol("del", statement=lambda bsym: "del " + ", ".join(proxy.name for proxy in bsym.inputs))
 
 

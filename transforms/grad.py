@@ -28,9 +28,14 @@ def gradient_inputs(bsym: BoundSymbol) -> Sequence[Proxy]:
 
 def active_values(bsyms: Iterable[BoundSymbol], wrt: Iterable[Proxy]) -> set[Proxy]:
     """The values that vary, differentiably, with `wrt`."""
-    active = set(wrt)
+    bsyms = list(bsyms)
+    return spread(bsyms, {*wrt, *(bsym.output for bsym in bsyms if bsym.sym in boundary.LEAF_MAKERS)})
+
+
+def spread(bsyms: Iterable[BoundSymbol], active: set[Proxy]) -> set[Proxy]:
+    """Adds to `active` what `bsyms` compute from it."""
     for bsym in bsyms:
-        if bsym.sym in boundary.LEAF_MAKERS or not active.isdisjoint(gradient_inputs(bsym)):
+        if not active.isdisjoint(gradient_inputs(bsym)):
             active.update(proxy for proxy in bsym.outputs if is_differentiable(proxy.dtype))
     return active
 
@@ -61,22 +66,22 @@ def augmented_forward(trace: Trace, wrt: Iterable[Proxy]) -> AugmentedForward:
             if active.isdisjoint(bsym.outputs):  # So is one whose outputs are all literals.
                 builder.bound_symbols.append(bsym)
                 continue
-            record = _augment(bsym)
+            record = augment(bsym)
             builder.bound_symbols += record.steps
-            residuals.update(dict.fromkeys(_made_by(record.bsym), record))
+            residuals.update(dict.fromkeys(made_by(record.bsym), record))
     active = active_values(to_primitives(builder.bound_symbols), active)
     return AugmentedForward(
         trace.replace(name="grad", bound_symbols=builder.bound_symbols), residuals, active
     )
 
 
-def _made_by(bsym: BoundSymbol) -> list[Proxy]:
+def made_by(bsym: BoundSymbol) -> list[Proxy]:
     """Its outputs, without the inputs that it passes through: their gradient needs no rule."""
     inputs = set(bsym.inputs)
     return [proxy for proxy in bsym.outputs if proxy not in inputs]
 
 
-def _augment(bsym: BoundSymbol) -> Residuals:
+def augment(bsym: BoundSymbol) -> Residuals:
     sym = bsym.sym
     if sym.augmented_forward is None:
         bsym = bsym.with_all_outputs()  # The rule may read an output that nothing else does.
@@ -91,19 +96,19 @@ def _augment(bsym: BoundSymbol) -> Residuals:
 
 def backward(forward: AugmentedForward, cotangents: dict[Proxy, Proxy]) -> dict[Proxy, Proxy]:
     """Emits the backward, and returns the gradients of the forward's arguments. A missing one is absent."""
-    gradients, done = _Gradients(forward.active, cotangents), set()
-    with _rules_see(forward.active):
+    gradients, done = Gradients(forward.active, cotangents), set()
+    with rules_see(forward.active):
         for bsym in reversed(forward.trace.bound_symbols):
-            record = next((forward.residuals[p] for p in _made_by(bsym) if p in forward.residuals), None)
+            record = next((forward.residuals[p] for p in made_by(bsym) if p in forward.residuals), None)
             if record is not None and record not in done:
                 done.add(record)
                 current_builder().follow(bsym)
-                _pull_back(record, gradients)
+                pull_back(record, gradients)
     return {arg: total for arg in forward.trace.args if (total := gradients.take(arg)) is not None}
 
 
 @contextlib.contextmanager
-def _rules_see(active: set[Proxy]) -> Iterator[None]:
+def rules_see(active: set[Proxy]) -> Iterator[None]:
     token = ACTIVE.set(active)
     try:
         yield
@@ -111,12 +116,18 @@ def _rules_see(active: set[Proxy]) -> Iterator[None]:
         ACTIVE.reset(token)
 
 
-class _Gradients:
+class Gradients:
     def __init__(self, active: set[Proxy], cotangents: dict[Proxy, Proxy]) -> None:
         self.active, self.totals = active, dict(cotangents)
+        self._passed_on: dict[Proxy, Proxy | None] = {}
 
     def take(self, value: Proxy) -> Proxy | None:
-        return self.totals.pop(value, None)
+        total = self.totals.pop(value, None)
+        self._passed_on.setdefault(value, total)
+        return total
+
+    def of(self, value: Proxy) -> Proxy | None:
+        return self.totals.get(value, self._passed_on.get(value))
 
     def add(self, value: Proxy, gradient: Proxy) -> None:
         self.totals[value] = self.totals[value] + gradient if value in self.totals else gradient
@@ -135,7 +146,7 @@ class _Gradients:
                 self.add(arg, lang.convert(gradient, arg.dtype))
 
 
-def _pull_back(record: Residuals, gradients: _Gradients) -> None:
+def pull_back(record: Residuals, gradients: Gradients) -> None:
     bsym, sym = record.bsym, record.bsym.sym
     covered = bsym.output[: -sym.auxiliary_outputs] if sym.auxiliary_outputs else bsym.output
     covered = covered[0] if sym.auxiliary_outputs and len(covered) == 1 else covered
@@ -148,10 +159,8 @@ def _pull_back(record: Residuals, gradients: _Gradients) -> None:
     cotangent = map_proxies(lambda proxy: None if proxy in passed_through else gradients.take(proxy), covered)
     if bsym.subsymbols or record.rule_output is not None:
         _pull_back_inner_values(record, gradients)
-    elif any(proxy in gradients.totals for proxy in _made_by(bsym)):
-        raise NotImplementedError(
-            f"a gradient reaches an auxiliary output of {sym}, which its rule does not cover"
-        )
+    elif not gradients.totals.keys().isdisjoint(made_by(bsym)):
+        raise NotImplementedError(f"the gradient rule of {sym} does not cover all of its outputs")
     if not proxies_in(cotangent):
         return
     if sym.vjp is not None and sym.backward is None:
@@ -169,13 +178,13 @@ def _pull_back(record: Residuals, gradients: _Gradients) -> None:
     gradients.distribute(bsym, bsym.args if len(result) == len(bsym.args) else tensors, result)
 
 
-def _pull_back_inner_values(record: Residuals, gradients: _Gradients) -> None:
+def _pull_back_inner_values(record: Residuals, gradients: Gradients) -> None:
     """In a second derivative, cotangents also arrive at saved values from inside a rule's forward."""
     steps = record.steps if record.rule_output is not None else record.bsym.subsymbols
     for step in reversed(to_primitives(steps)):
         if gradient_inputs(step) and not gradients.totals.keys().isdisjoint(step.outputs):
             values = step.args if step.sym.vjp is None else (step.output, *step.args)
-            _pull_back(Residuals(step.replace(subsymbols=()), values, ()), gradients)
+            pull_back(Residuals(step.replace(subsymbols=()), values, ()), gradients)
 
 
 def _flat(output: Any) -> list[Any]:

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 
-from tracecomp.ir import BoundSymbol, Kind, Proxy, Trace, substitute
+from tracecomp.ir import BoundSymbol, Kind, Proxy, Trace
 from tracecomp.ops import prims
 from tracecomp.transforms.dce import live_part
 from tracecomp.transforms.flatten import to_primitives
-from tracecomp.transforms.simplify import Producers, Simplifier
+from tracecomp.transforms.simplify import Producers
 
 _CHEAP = (Kind.POINTWISE, Kind.VIEW, Kind.INDEXING, Kind.FACTORY)
 _SMALLEST_SAVED_REDUCTION = 4  # A result this many times smaller than its operand is worth keeping.
@@ -54,22 +54,23 @@ def _values_read(backward: Trace) -> tuple[list[Proxy], set[Proxy]]:
     return _saveable(needed, producers, early), early
 
 
+def residuals_of(backward: Trace) -> list[Proxy]:
+    return [proxy for proxy in _values_read(backward)[0] if proxy.dtype is not torch.bool]
+
+
 def choose_saved(
-    as_written: Trace,
-    simplified: Trace,
-    simplifier: Simplifier,
+    backward: Trace,
+    producers: Producers,
     free: Collection[Proxy],
-    must_copy: Collection[Proxy],
+    must_copy: Collection[Proxy] = (),
+    in_reach: Sequence[Proxy] = (),
 ) -> list[Proxy]:
     """`free` values are alive anyway. Saving one of `must_copy` takes a copy, which the cut tries to avoid.
 
-    The residuals that the rules asked for stay within reach, also where the simplified backward has found
-    a way around them: a second derivative needs them.
+    The values `in_reach` can be computed from what is saved, whether or not `backward` reads them.
     """
-    producers = simplifier.producers
-    read, early = _values_read(simplified)
-    residuals = [proxy for proxy in _values_read(as_written)[0] if proxy.dtype is not torch.bool]
-    sinks = _saveable([*read, *substitute(residuals, simplifier.replacements)], producers, early)
+    read, early = _values_read(backward)
+    sinks = _saveable([*read, *in_reach], producers, early)
     operands: dict[Proxy, list[Proxy] | None] = {}  # None: it cannot be recomputed
     pending = list(sinks)
     for proxy in pending:
@@ -188,3 +189,13 @@ def computing(
             known.update(bsym.outputs)
     provide(results)
     return ordered
+
+
+def next_to_producers(bsyms: list[BoundSymbol], first_added: int) -> list[BoundSymbol]:
+    """Moves what was added at the end up to its inputs, so that they die as early as they did."""
+    place = {proxy: at for at, bsym in enumerate(bsyms[:first_added]) for proxy in bsym.outputs}
+    ranks = list(range(first_added))
+    for bsym in bsyms[first_added:]:
+        ranks.append(max((place.get(proxy, -1) for proxy in bsym.inputs), default=-1))
+        place.update(dict.fromkeys(bsym.outputs, ranks[-1]))
+    return [bsyms[at] for at in sorted(range(len(bsyms)), key=ranks.__getitem__)]

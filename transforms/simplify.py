@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tracecomp.ir import BoundSymbol, Kind, Proxy, Symbol, Trace, layout
-from tracecomp.ops import prims
+from tracecomp.ops import boundary, prims
 from tracecomp.ops.dtypes import HALVES
 from tracecomp.transforms.dce import live_part
 from tracecomp.transforms.flatten import to_primitives
@@ -45,6 +45,7 @@ def _is_one(value: Any) -> bool:
 
 REWRITES = [
     Rewrite(prims.alias, None, lambda x: x),
+    Rewrite(boundary.new_leaf, None, lambda x: x),  # Torch runs those that a gradient can still reach.
     Rewrite(prims.reshape, prims.reshape, lambda x, _, to: x if layout.same_shape(x.shape, to) else (x, to)),
     Rewrite(prims.permute, prims.permute, _permuted_twice),
     Rewrite(

@@ -11,6 +11,14 @@ _LEAST_OFFLOAD_STAGE_BYTES = 2 << 20
 _GRADIENT_BUCKET_BYTES = 25 << 20  # DistributedDataParallel's default
 
 
+class BudgetError(ValueError):
+    """No amount of recomputation fits `memory_budget`."""
+
+    @classmethod
+    def below(cls, budget: float, least: int) -> "BudgetError":
+        return cls(f"memory_budget={budget} is too small: the least possible for this call is {least} bytes")
+
+
 def _is_expensive(bsym: BoundSymbol) -> bool:
     return any(leaf.sym.kind is Kind.CALL for leaf in bsym.leaves())
 
@@ -34,9 +42,8 @@ def _gradient_bytes(flow: Dataflow) -> list[int]:
     return sizes
 
 
-def _live_bytes(flow: Dataflow) -> list[int]:
+def _live_bytes(bsyms: Sequence[BoundSymbol]) -> list[int]:
     """For each position, the size of the intermediates that would cross a cut made just before it."""
-    bsyms = flow.trace.bound_symbols
     uses = Uses(bsyms)
     changes = [0] * (len(bsyms) + 1)
     for at, bsym in enumerate(bsyms):
@@ -48,9 +55,9 @@ def _live_bytes(flow: Dataflow) -> list[int]:
     return list(itertools.accumulate(changes))
 
 
-def cuts_every(flow: Dataflow, weights: Sequence[int], step: float) -> set[int]:
+def cuts_every(bsyms: Sequence[BoundSymbol], weights: Sequence[int], step: float) -> set[int]:
     """A cut near each multiple of `step` in the running total of `weights`."""
-    live, total = _live_bytes(flow), sum(weights)
+    live, total = _live_bytes(bsyms), sum(weights)
     best: dict[int, tuple[int, float, int]] = {}
     for position, before in enumerate(itertools.accumulate(weights, initial=0)):
         multiple = round(before / step)
@@ -63,9 +70,11 @@ def cuts_every(flow: Dataflow, weights: Sequence[int], step: float) -> set[int]:
 def cuts_for_offloading(flow: Dataflow) -> set[int]:
     """A node unpacks all of its saved tensors at once."""
     weights = activation_bytes(flow)
-    return cuts_every(flow, weights, max(sum(weights) / _OFFLOAD_STAGES, _LEAST_OFFLOAD_STAGE_BYTES))
+    return cuts_every(
+        flow.trace.bound_symbols, weights, max(sum(weights) / _OFFLOAD_STAGES, _LEAST_OFFLOAD_STAGE_BYTES)
+    )
 
 
 def cuts_for_overlap(flow: Dataflow) -> set[int]:
     """A node hands over all of its gradients at once, and only then can they be sent."""
-    return cuts_every(flow, _gradient_bytes(flow), _GRADIENT_BUCKET_BYTES)
+    return cuts_every(flow.trace.bound_symbols, _gradient_bytes(flow), _GRADIENT_BUCKET_BYTES)

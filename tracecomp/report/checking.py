@@ -17,6 +17,7 @@ from tracecomp.executors.torch_executor import restride, torch_executor
 from tracecomp.ir import BoundSymbol, Effect, Proxy, proxies_in, substitute
 from tracecomp.ir.proxy import tensors_in
 from tracecomp.ir.sizes import Sizes, in_running_call
+from tracecomp.ops import differentiation
 from tracecomp.ops.dtypes import is_differentiable
 from tracecomp.report import steps
 from tracecomp.report.comparing import Computation, copied, first_difference, seeded_noise
@@ -204,7 +205,8 @@ class _Checker(Spectator):
     def replay(self, bsyms: Sequence[BoundSymbol], active: set[Proxy]) -> None:
         """Runs the trace as it was before executors saw it, to give each replaced call its real inputs."""
         for bsym in bsyms:
-            if Effect.WRITES in bsym.effects or not self.at_start.keys() >= set(bsym.inputs):
+            skipped = Effect.WRITES in bsym.effects or bsym.sym is differentiation.grad
+            if skipped or not self.at_start.keys() >= set(bsym.inputs):
                 continue
             if Effect.RANDOM not in bsym.effects:
                 self._check_call(bsym, self.function.log.replacements.get(bsym), active)
@@ -246,7 +248,9 @@ def check(fn: Any, /, *args: Any, **kwargs: Any) -> CheckReport:
     checker.watch(fn, args, kwargs)
     in_kernel, checker.failure = checker.failure, None
     traces = last_entry(fn).history
-    unclaimed = next(trace for trace in reversed(traces) if not trace.name.endswith(" executor"))
+    unclaimed = next(
+        trace for trace in reversed(traces) if not trace.name.endswith((" executor", " gradients"))
+    )
     primitives = to_primitives(unclaimed.bound_symbols)
     if function.log.replacements or any(map(is_claimed, primitives)):
         active = active_values(primitives, [arg for arg in unclaimed.args if arg.requires_grad])

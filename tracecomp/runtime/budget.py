@@ -7,13 +7,9 @@ from tracecomp.ir import BoundSymbol, Proxy, Scope
 from tracecomp.runtime.program import Part, Program
 from tracecomp.tracer.recording.autograd_parts import checkpoint_scope
 from tracecomp.transforms.segments import Dataflow, boundaries
-from tracecomp.transforms.stages import activation_bytes, cuts_every
+from tracecomp.transforms.stages import BudgetError, activation_bytes, cuts_every
 
 _MOST_STAGES = 64
-
-
-class BudgetError(ValueError):
-    """No amount of recomputation fits `memory_budget`."""
 
 
 def _size(proxies: Iterable[Proxy], weights: Collection[Proxy]) -> int:
@@ -42,15 +38,13 @@ def fit(
     flow = program.flow
     least = _size(_stage_inputs(flow, ())[0], weights)
     if least > budget:
-        raise BudgetError(
-            f"memory_budget={budget} is too small: the least possible for this call is {least} bytes"
-        )
+        raise BudgetError.below(budget, least)
     sizes = activation_bytes(flow, count_cheap=True)
     # More stages keep more boundaries, but hold less at once in backward. The square root balances the two.
     count = min(_MOST_STAGES, round(sum(map(bool, sizes)) ** 0.5) + 1)
     cuts: Collection[int] = ()
     for stages in range(count, 1, -1):
-        attempt = cuts_every(flow, sizes, max(sum(sizes), 1) / stages)
+        attempt = cuts_every(flow.trace.bound_symbols, sizes, max(sum(sizes), 1) / stages)
         if _size((proxy for inputs in _stage_inputs(flow, attempt) for proxy in inputs), weights) <= budget:
             cuts = attempt
             break

@@ -22,7 +22,6 @@ from tracecomp.ir import Effect, InvalidTrace, SourceLine
 from tracecomp.ops import collectives
 from tracecomp.ops.prims import GuardFailed
 from tracecomp.runtime import progress, switch
-from tracecomp.runtime.budget import BudgetError
 from tracecomp.runtime.call_mode import CallMode, current_mode
 from tracecomp.runtime.descent import Descent
 from tracecomp.runtime.extensions import wanted_whole, warn_of_unmatched
@@ -41,6 +40,7 @@ from tracecomp.runtime.shortfalls import (
 from tracecomp.tracer import Raised, Recording, Untraceable, is_recording, record
 from tracecomp.tracer.dynamic import SizeHistory
 from tracecomp.tracer.modes import RandomState
+from tracecomp.transforms.stages import BudgetError
 
 MAX_TRACES = 64
 MAX_TRACES_FOR_VALUES = 12  # with equal guards on everything but the values in tensors

@@ -6,14 +6,14 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tracecomp.ir import BoundSymbol, Proxy, Shape, Trace, layout
+from tracecomp.ir import BoundSymbol, Proxy, Shape, Trace, layout, substitute
 from tracecomp.ops import lang, prims
 from tracecomp.runtime.passes import Passes
 from tracecomp.transforms.cleanup import drop_gradient_marks
 from tracecomp.transforms.dce import live_part
 from tracecomp.transforms.grad import augmented_forward, backward
 from tracecomp.transforms.ownership import Bases, detach_aliases, give_own_memory
-from tracecomp.transforms.rematerialize import choose_saved, computing
+from tracecomp.transforms.rematerialize import choose_saved, computing, next_to_producers, residuals_of
 from tracecomp.transforms.simplify import Simplifier, simplify
 
 Pattern = tuple[Shape | None, ...]  # the strides of each output's cotangent, or None if it has none
@@ -108,7 +108,9 @@ class Node:
     def _save_for(self, forward: Trace, emitted: list[Trace]) -> Trace:
         memory, differentiable = self.memory, self._differentiable
         producers, free = self._simplifier.producers, memory.free.intersection(forward.args)
-        self._residuals = choose_saved(emitted[0], emitted[1], self._simplifier, free, memory.unsaved)
+        # A second derivative needs what the rules asked for, also where simplifying has gone around it.
+        asked_for = substitute(residuals_of(emitted[0]), self._simplifier.replacements)
+        self._residuals = choose_saved(emitted[1], producers, free, memory.unsaved, asked_for)
         bsyms = computing(forward.bound_symbols, self._residuals, forward.args, producers)
         memory.follow_views(bsyms, forward.outputs)
         with forward.builder() as builder:
@@ -122,7 +124,7 @@ class Node:
         self.outputs, self._shown = [*forward.outputs, *hidden], len(forward.outputs)
         self._seeded = [hidden.get(proxy, proxy) for proxy in self.outputs]
         self.constant_outputs = [at for at, p in enumerate(forward.outputs) if p not in differentiable]
-        bsyms = _next_to_producers(bsyms + builder.bound_symbols, len(forward.bound_symbols))
+        bsyms = next_to_producers(bsyms + builder.bound_symbols, len(forward.bound_symbols))
         trace = forward.replace(bound_symbols=bsyms, output=(tuple(self.outputs), tuple(self.saved)))
         return detach_aliases(trace, self.outputs)
 
@@ -199,13 +201,3 @@ def _closed(trace: Trace) -> Trace:
     made = {*trace.args, *(proxy for bsym in trace.bound_symbols for proxy in bsym.outputs)}
     residuals = dict.fromkeys(p for bsym in trace.bound_symbols for p in bsym.inputs if p not in made)
     return trace.replace(args=[*residuals, *trace.args])
-
-
-def _next_to_producers(bsyms: list[BoundSymbol], first_added: int) -> list[BoundSymbol]:
-    """Moves what was added at the end up to its inputs, so that they die as early as they did."""
-    place = {proxy: at for at, bsym in enumerate(bsyms[:first_added]) for proxy in bsym.outputs}
-    ranks = list(range(first_added))
-    for bsym in bsyms[first_added:]:
-        ranks.append(max((place.get(proxy, -1) for proxy in bsym.inputs), default=-1))
-        place.update(dict.fromkeys(bsym.outputs, ranks[-1]))
-    return [bsyms[at] for at in sorted(range(len(bsyms)), key=ranks.__getitem__)]

@@ -47,6 +47,7 @@ class Passes:
     executors: Sequence[Executor]
     log: ClaimLog
     sizes: Sizes | None = None  # if any are symbolic
+    has_inner_gradients: bool = False
     seconds: collections.defaultdict[str, float] = field(
         default_factory=lambda: collections.defaultdict(float)
     )

@@ -22,7 +22,10 @@ from tracecomp.tracer.watching.prologue import add_size_guards
 from tracecomp.transforms import stages
 from tracecomp.transforms.cleanup import drop_gradient_marks, free_after_last_use
 from tracecomp.transforms.dce import dce
+from tracecomp.transforms.early_writes import write_early
 from tracecomp.transforms.fused_rng import fuse_random_draws
+from tracecomp.transforms.inner_gradients import expand_inner_gradients
+from tracecomp.transforms.recompute import recompute_activations
 from tracecomp.transforms.segments import Dataflow
 from tracecomp.transforms.simplify import simplify
 
@@ -31,6 +34,7 @@ PIPELINE = Pipeline(
         Pass("dce", lambda t, _: dce(t)),
         Pass("{}", lambda t, _, transform: transform.transform_trace(t), each="transforms"),
         Pass("{} executor", lambda t, c, executor: executor.claim_calls(t, c.log), each="executors"),
+        Pass("expand inner gradients", lambda t, _: expand_inner_gradients(t)),
         Pass("fuse random draws", lambda t, c: fuse_random_draws(t) if c.options.rng == "fused" else t),
     ],
     # The call is then split into parts: autograd nodes, plain parts, and operators that torch runs itself.
@@ -42,14 +46,16 @@ PIPELINE = Pipeline(
     ],
     each_plain_part=[
         Pass("simplify", lambda t, _: simplify(t)),
-        Pass("", lambda t, program: program.memory.isolate(t)),
+        Pass("rematerialize", lambda t, p: recompute_activations(t, p.passes.options.memory_budget)),
+        Pass("", lambda t, p: p.memory.isolate(t)),
         Pass("choose layouts", lambda t, _, executor: executor.choose_layouts(t), each="executors"),
-        Pass("", lambda t, program: program.hide_history(t)),
+        Pass("", lambda t, p: p.hide_history(t)),
     ],
     # Each plain part, each node's forward, and each backward at its first run.
     lowering=[
         Pass("{}", lambda t, _, transform: transform.transform_after_autodiff(t), each="transforms"),
         Pass("", lambda t, _: drop_gradient_marks(t)),
+        Pass("write early", lambda t, c: write_early(t) if c.has_inner_gradients else t),
         Pass("{} executor", lambda t, c, executor: executor.claim(t, c.log), each="executors"),
         Pass("tune library calls", lambda t, _, executor: executor.tune(t), each="executors"),
         Pass("free after last use", lambda t, _: free_after_last_use(t)),
@@ -85,6 +91,7 @@ def compile_recording(recording: Recording, mode: CallMode, options: Options, lo
     sizes = recording.sizes if recording.sizes.variables else None
     devices = {proxy.device.type for bsym in trace.bound_symbols for proxy in (*bsym.inputs, *bsym.outputs)}
     passes = Passes(PIPELINE, options, resolve_executors(options.executors, devices), log, sizes)
+    passes.has_inner_gradients = recording.has_inner_gradients
     passes.keep(history, "record", trace)
     passes.run(PIPELINE.whole_call, history)
 
@@ -94,7 +101,8 @@ def compile_recording(recording: Recording, mode: CallMode, options: Options, lo
         raise Untraceable(reason, "Detach it", prologue=recording.prologue)
     cuts = stages.cuts_for_offloading(flow) if mode.saved_tensor_hooks else set()
     cuts |= stages.cuts_for_overlap(flow) if mode.distributed else set()
-    no_grad = not flow.reaches and not (mode.grad and any(arg.requires_grad for arg in trace.args))
+    has_leaves = recording.has_inner_gradients or any(arg.requires_grad for arg in trace.args)
+    no_grad = not flow.reaches and not (mode.grad and has_leaves)
     plan = functools.partial(Program, flow, unsaved=recording.unsaved, passes=passes, no_grad=no_grad)
     program, recomputed = plan(cuts), None
     if options.memory_budget is not None:

@@ -15,13 +15,13 @@ from tracecomp.ir import BoundSymbol, Builder, Effect, InvalidTrace, Proxy, Trac
 from tracecomp.ir.builder import ACTIVE_BUILDER
 from tracecomp.ir.printer import as_written
 from tracecomp.ir.sizes import Sizes
+from tracecomp.ops import differentiation
 from tracecomp.tracer.dynamic import SizeHistory, Variables
 from tracecomp.tracer.errors import FilledCache, NeedsAutograd, NeedsText, Raised, Unsupported, Untraceable
 from tracecomp.tracer.modes import RandomState
 from tracecomp.tracer.recording.autograd_parts import AutogradParts
 from tracecomp.tracer.recording.captured import without_launching
 from tracecomp.tracer.recording.commit import commit
-from tracecomp.tracer.recording.memory import Input
 from tracecomp.tracer.recording.module_calls import ModuleCalls
 from tracecomp.tracer.recording.operators import BORROWED
 from tracecomp.tracer.recording.overlap import InputsOverlap, Span
@@ -52,6 +52,7 @@ class Recording:
     generators: list[torch.Generator]
     logged: bool  # the rehearsal wrote to a log, so this call may use the trace but no later one may
     sizes: Sizes
+    has_inner_gradients: bool
     not_whole: list[tuple[BoundSymbol, str]]  # calls that were wanted as one bound symbol, and why not
     seen: dict[str, Any]  # the atoms that guards expect, by the paths that the prologue returns
 
@@ -154,6 +155,7 @@ class _Rehearsal:
                 generators,
                 False,
                 self.sizes,
+                self.recorder.edits.has_inner_gradients,
                 self.modules.refused,
                 self.snapshot.seen,
             )
@@ -234,29 +236,30 @@ class _Rehearsal:
 
     def _finish_trace(self, results: list[Tensor]) -> tuple[Trace, set[Proxy]]:
         self.builder.source = None
+        edits = self.recorder.edits
+        results, used_up = edits.without_dead_history(results)
         refs = [self.tensors.ref(tensor) for tensor in results]
         inputs = self.tensors.all_inputs()
-        new_values = {found: found.buffer.value for found in inputs if found.write_modes}
         if any(ref.buffer.frozen == BORROWED for ref in refs):
             raise Untraceable(f"it returns {BORROWED}", "Return a clone")
         new_data = {self.tensors.ref(found.stand_in).buffer for found in inputs if found.gets_new_data}
         if any(ref.buffer in new_data for ref in refs):
             raise Untraceable("it returns a view of a tensor whose .data it has replaced", "Return a clone")
-        if new_values and any(bsym.scope is not None for bsym in self.builder.bound_symbols):
-            self._check_no_write_in_scope(new_values)
+        edits.check_checkpoints_see_no_write(also_finished=any(t.requires_grad for t in results))
         with self.recorder.streams.around_writes():
             self.views |= commit(inputs, self.tensors.packs)
 
         # Before `operand` renames one: the new name is a view, and it is the old one that owns the memory.
         bases = dict.fromkeys(ref.buffer.value for ref in refs if ref.buffer.input is None)
         outputs = []
-        for tensor, ref in zip(results, refs):
+        for tensor, ref, is_used_up in zip(results, refs, used_up):
             current = ref.read()
             # A view of a parameter, made under no_grad, says that it requires grad but has no history.
             proxy = self.tensors.operand(tensor, grad_enabled=torch.is_grad_enabled() or not tensor.is_leaf)
             is_new_leaf = tensor.is_leaf and proxy.requires_grad and ref.parent is None
             if is_new_leaf and proxy not in self.tensors.new_leaves:
                 raise Untraceable("it changes a leaf that it has made, and hands it out", "Detach it")
+            proxy = differentiation.used_up(proxy) if is_used_up else proxy
             if proxy is not current:
                 self.views.add(proxy)
             self.views.update(step.read() for step in ref.chain()[:-1] if step.take is not None)
@@ -276,14 +279,3 @@ class _Rehearsal:
         return Trace(
             list(labels), bsyms, tuple(outputs), "record", names=self.builder.names, labels=labels
         ), unsaved
-
-    def _check_no_write_in_scope(self, new_values: dict[Input, Proxy]) -> None:
-        """Eager mode would repeat the write, or see it, when it recomputes."""
-        targets = {found.proxy for found in new_values}
-        for bsym in self.builder.bound_symbols:
-            if (
-                bsym.scope is not None
-                and bsym.scope.name == "checkpoint"
-                and not targets.isdisjoint(bsym.inputs)
-            ):
-                raise Untraceable("it writes to a tensor that a checkpointed block uses", source=bsym.source)

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import inspect
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint as torch_checkpoint
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 
 from tracecomp import torch_internals
@@ -29,8 +32,8 @@ from tracecomp.tracer.watching.objects import is_atom, is_importable, same
 from tracecomp.tracer.watching.watcher import OnReturn
 
 
-def checkpoint_scope(preserve_rng_state: bool = True) -> Scope:
-    options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": preserve_rng_state}
+def checkpoint_scope(preserve_rng_state: bool = True, use_reentrant: bool = False) -> Scope:
+    options: dict[str, Any] = {"use_reentrant": use_reentrant, "preserve_rng_state": preserve_rng_state}
     return Scope("checkpoint", functools.partial(torch_checkpoint.checkpoint, **options))
 
 
@@ -105,10 +108,13 @@ class AutogradParts:
         self.recorder, self.tensors, self.watcher = recorder, recorder.tensors, recorder.watcher
         self.builder, self.snapshot = recorder.builder, recorder.tensors.snapshot
         self._scope_owner: Any = None
+        self._is_reentrant = False  # the checkpoint that is about to start
+        self._saving = saved_tensors_hooks(*torch_internals.top_saved_tensor_hooks())
         self._state_before_checkpoint: tuple[Any, ...] = ()
         self.watcher.interceptors = {
             apply_code: self._on_function,
             torch_internals.checkpoint_generator_code(): self._on_checkpoint,
+            inspect.unwrap(torch_checkpoint.checkpoint).__code__: self._on_any_checkpoint,
             torch.autograd.backward.__code__: self._on_backward,
             saved_tensors_hooks.__enter__.__code__: self._on_hooks_entered,
             saved_tensors_hooks.__exit__.__code__: self._on_hooks_left,
@@ -116,7 +122,6 @@ class AutogradParts:
 
     def _open_scope(self, owner: Any, scope: Scope) -> None:
         """The outermost scope decides, since all that is saved inside it passes through it."""
-        self.recorder.opaque_to_inner_grad = scope.name
         if self._scope_owner is None and self.recorder.observer is None:
             self._scope_owner, self.builder.scope = owner, scope
 
@@ -126,19 +131,53 @@ class AutogradParts:
         self._scope_owner = self.builder.scope = None
         return True
 
-    def _on_checkpoint(self, frame: FrameType) -> None:
+    def _on_any_checkpoint(self, frame: FrameType) -> OnReturn | None:
+        """A reentrant block is recorded like the other kind. Where they would differ, it stays a Function."""
+        options = frame.f_locals
+        with torch_internals.function_modes_disabled():
+            tracked = any(isinstance(arg, Tensor) and arg.requires_grad for arg in options["args"])
+        plain = options["kwargs"].keys() <= {"preserve_rng_state"} and not options["debug"]
+        if options["use_reentrant"] is not True or not (tracked and plain) or self.recorder.unrecorded:
+            return None
+        options["use_reentrant"] = False
+        if not torch.is_grad_enabled():
+            return None
+        self._is_reentrant = self.recorder.edits.has_reentrant_checkpoint = True
+        was_read = self.watcher.settings_read.pop(torch.is_grad_enabled, False) is None
+        return functools.partial(self._check_reentrant_block, was_read)
+
+    def _check_reentrant_block(self, was_read: bool, result: Any) -> None:
+        """Eager mode takes its values from a run with no gradients, and then gives all of them a history."""
+        results = [item for item in (result if type(result) is tuple else [result]) if tensors_in(item)]
+        with torch_internals.function_modes_disabled():
+            usual = all(
+                isinstance(t, Tensor) and t.requires_grad == is_differentiable(t.dtype) for t in results
+            )
+        if not usual or torch.is_grad_enabled in self.watcher.settings_read:
+            reason = (
+                "a reentrant checkpoint's block looks at the grad mode, or returns constants or containers"
+            )
+            raise Untraceable(reason, "Set use_reentrant=False")
+        self.watcher.settings_read.update({torch.is_grad_enabled: None} if was_read else {})
+
+    def _on_checkpoint(self, frame: FrameType) -> OnReturn | None:
         """The generator behind checkpoint runs once before the user's function and once after it."""
         self.watcher.muted = frame
         options = frame.f_locals
         if "new_frame" in options:
+            if self.recorder.keeps_saved:
+                self._saving.__exit__()
             if self._close_scope(frame) and torch.is_grad_enabled():
                 self._check_block_left_python_alone()
-        elif options["context_fn"] is not torch_checkpoint.noop_context_fn:
+            return None
+        if options["context_fn"] is not torch_checkpoint.noop_context_fn:
             raise Untraceable("it calls checkpoint with a context_fn", "Use memory_budget= instead")
-        else:
-            if self._scope_owner is None:
-                self._state_before_checkpoint = self._changes_so_far()
-            self._open_scope(frame, checkpoint_scope(options["preserve_rng_state"]))
+        if self._scope_owner is None:
+            self._state_before_checkpoint = self._changes_so_far()
+        self._open_scope(frame, checkpoint_scope(options["preserve_rng_state"], self._is_reentrant))
+        self._is_reentrant = False
+        # An inner backward must not run the block again, so the rehearsal keeps what the block saves.
+        return (lambda _: self._saving.__enter__()) if self.recorder.keeps_saved else None
 
     def _changes_so_far(self) -> tuple[Any, ...]:
         containers = [items for _, items in self.snapshot.changed_containers()]
@@ -150,13 +189,14 @@ class AutogradParts:
             raise Untraceable("a checkpointed block changes Python state, and would do so again in backward")
 
     def _on_backward(self, frame: FrameType) -> None:
-        if self.recorder.observer is None:
+        if self.recorder.observer is None and not torch_internals.backward_reaches_modes():
             raise Untraceable("it calls torch.autograd.backward", "Call the tensor's backward method")
 
     def _on_hooks_entered(self, frame: FrameType) -> None:
         hooks = frame.f_locals["self"]
         if type(hooks) is not save_on_cpu:
             raise Untraceable("it opens saved-tensor hooks", "Open them around the jitted call")
+        self.recorder.edits.obstacle = "save_on_cpu"
         self._open_scope(hooks, Scope("save_on_cpu", functools.partial(_run_saving_on_cpu, hooks)))
 
     def _on_hooks_left(self, frame: FrameType) -> None:
@@ -183,12 +223,15 @@ class AutogradParts:
 
     def _on_module_hooks(self, call: "_FunctionCall", caller: Any, results: Any) -> None:
         """A module's backward hooks go on the node of an identity Function, by a callback of its caller's."""
-        call.finish(results)
+        call.finish(results, watch_backward=False)
         if self.watcher.failure is None:
             self.watcher.muted = caller
             with self.recorder.emitting(), torch_internals.function_modes_disabled():
                 carrier = next(tensor for tensor in results if tensor.requires_grad)
                 self.recorder.edits.add_node_hooks(caller.f_locals["fn"], carrier)
+                values = [self.tensors.operand(tensor, grad_enabled=True) for tensor in results]
+                run = self.recorder.edits.current_run
+                carrier.grad_fn.register_prehook(lambda gradients: run().enter_node(values, gradients))
 
     def _pin(self, value: Any) -> None:
         """`value` is kept in the trace, so later calls must mean the same object by it."""
@@ -219,6 +262,50 @@ class AutogradParts:
             raise Untraceable(f"an autograd.Function gets a {type(value).__name__} made during the call")
         for part in parts:
             self._pin(part)
+
+
+def _check_uses_no_changed_state(recorder: Recorder, function: str, names: set[str]) -> None:
+    """A Function runs again on every call, and finds Python's state as it was before that call."""
+    snapshot = recorder.tensors.snapshot
+    changed = [node.key for node, _ in snapshot.changed_containers()]
+    changed += [
+        k if isinstance(k, str) else s.node.key for s, keys in snapshot.changed_fields() for k in keys
+    ]
+    if shared := names.intersection(changed):
+        raise Untraceable(f"{function} uses `{shared.pop()}`, which the call changes")
+
+
+class _FunctionBackward:
+    """Watches a Function's backward when an inner backward runs it. It may do nothing but compute."""
+
+    def __init__(self, recorder: Recorder, function: str, node: Any) -> None:
+        self.recorder, self.name, self.node = recorder, f"the backward of {function}", weakref.ref(node)
+        self.kept: set[int] = set()  # storages
+        node.register_prehook(self._enter)
+        node.register_hook(self._leave)
+
+    def _enter(self, _gradients: Any) -> None:
+        recorder, run = self.recorder, self.recorder.edits.current_run()
+        saved = tensors_in(getattr(self.node(), "saved_tensors", ()))
+        inputs = [found.stand_in for found in recorder.tensors.all_inputs()]
+        self.kept = set(map(torch_internals.storage_id, (*saved, *inputs)))
+        recorder.watcher.names_seen = set()
+        run.turn.enter_context(run.users_turn(self._observe))
+
+    def _observe(self, op: Any, args: Any, kwargs: Any) -> None:
+        targets = tensors_in([argument_at(args, kwargs, place) for place in written_places(op, args)])
+        refs = filter(None, map(self.recorder.tensors.find, tensors_in((args, kwargs))))
+        inputs = [ref.buffer.input for ref in refs if ref.buffer.input is not None]
+        self.kept.update(torch_internals.storage_id(found.stand_in) for found in inputs)
+        if not self.kept.isdisjoint(map(torch_internals.storage_id, targets)):
+            raise Untraceable(f"{self.name} writes to a tensor that is older than it", "Write to a clone")
+        if any(found.buffer.version for found in inputs):
+            raise Untraceable(f"{self.name} reads a tensor that the call has changed")
+
+    def _leave(self, *_gradients: Any) -> None:
+        self.recorder.edits.current_run().turn.close()
+        names, self.recorder.watcher.names_seen = self.recorder.watcher.names_seen, None
+        _check_uses_no_changed_state(self.recorder, self.name, names or set())
 
 
 class _FunctionCall:
@@ -258,27 +345,27 @@ class _FunctionCall:
                 if torch_internals.storage_id(tensor) == storage:
                     self.tensors.prepare_write(tensor)
 
-    def finish(self, result: Any) -> None:
+    def finish(self, result: Any, watch_backward: bool = True) -> None:
         recorder, names = self.recorder, self.recorder.watcher.names_seen or set()
         recorder.observer = recorder.watcher.names_seen = None
-        recorder.opaque_to_inner_grad = f"the autograd.Function {self.function.__name__}"
         if recorder.watcher.failure is not None:
             return
         with recorder.emitting(), torch_internals.function_modes_disabled():
             recorder.builder.source = self.source
-            snapshot = self.tensors.snapshot
-            changed = [node.key for node, _ in snapshot.changed_containers()]
-            changed += [
-                k if isinstance(k, str) else s.node.key for s, keys in snapshot.changed_fields() for k in keys
-            ]
-            if shared := names.intersection(changed):
-                raise Untraceable(f"{self.function.__name__} uses `{shared.pop()}`, which the call changes")
+            _check_uses_no_changed_state(recorder, self.function.__name__, names)
             filled = [(a, b) for a, b in zip(self.args, self.operands) if type(b) in (list, dict)]
             if any(len(now) != len(before) for now, before in filled):
                 raise Untraceable(f"{self.function.__name__} adds to a container that it is given")
             if result is None:
                 raise Untraceable(f"{self.function.__name__} raised or returned nothing")
             self._emit(result)
+            nodes = [tensor.grad_fn for tensor in tensors_in(result) if tensor.grad_fn is not None]
+            if not (recorder.keeps_saved and watch_backward and nodes):
+                return
+            if all(isinstance(node, FunctionCtx) for node in nodes):
+                _FunctionBackward(recorder, self.function.__name__, nodes[0])
+            else:
+                recorder.edits.obstacle = f"{self.function.__name__} has written to a view"
 
     def _lend(self, dirty: list[int], result: Any) -> dict[int, Input]:
         """The inputs, by their place, that the call changes and that the backward has to find as they are."""

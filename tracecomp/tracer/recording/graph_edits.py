@@ -1,24 +1,20 @@
-"""Calls that change a tensor object and not its values: hooks, `.grad`, `.data`, and `backward`.
+"""Calls that change a tensor object and not its values: hooks, `.grad` and `.data`.
 
 Each is made on the rehearsal's tensors, and repeated by the epilogue on the real ones. That makes the tensor
 an output of the trace, so an autograd node ends at it and its hooks get the whole gradient.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from tracecomp import torch_internals
-from tracecomp.ir.proxy import Proxy, tensors_in
+from tracecomp.ir import Builder, Proxy
 from tracecomp.ops import prims
 from tracecomp.tracer.errors import Untraceable
 from tracecomp.tracer.recording.tensors import TensorTable, with_dummy_history
 from tracecomp.tracer.watching.epilogue import Replay
-from tracecomp.tracer.watching.snapshot import guard_line
-
-HOOKS = ("register_hook", "retain_grad")
 
 
 class _Hooked(NamedTuple):
@@ -33,33 +29,92 @@ def _call_with_node(install: Callable[[Any], None], tensor: Tensor) -> None:
     install(tensor.grad_fn)
 
 
-def leaves_of(tensors: list[Tensor]) -> list[Tensor]:
-    """The tensors into whose `.grad` a backward from `tensors` would accumulate."""
+def nodes_behind(tensors: Sequence[Tensor]) -> list[Any]:
+    """The nodes of autograd's graph that a backward from `tensors` can reach, their own first."""
     with torch_internals.function_modes_disabled():
-        pending: list[Any] = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
-    seen = set(pending)
+        found = dict.fromkeys(tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None)
+    pending: list[Any] = list(found)
     for node in pending:
         for parent, _ in node.next_functions:
-            if parent is not None and parent not in seen:
-                seen.add(parent)
+            if parent is not None and parent not in found:
+                found[parent] = None
                 pending.append(parent)
-    return [node.variable for node in pending if hasattr(node, "variable")]
+    return pending
+
+
+def leaves_of(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors into whose `.grad` a backward from `tensors` would accumulate, apart from themselves."""
+    return [node.variable for node in nodes_behind(tensors) if hasattr(node, "variable")]
 
 
 class GraphEdits:
     """The tensors that it is given are stand-ins."""
 
-    def __init__(self, tensors: TensorTable) -> None:
-        self.tensors = tensors
+    def __init__(self, tensors: TensorTable, builder: Builder) -> None:
+        self.tensors, self.builder = tensors, builder
+        self.run: Any = None  # the inner backward whose engine is running
+        self.freed: set[Any] = set()  # the nodes whose saved tensors an inner backward has released
+        self.nodes_with_hooks: list[Any] = []  # of modules
+        self.obstacle = ""  # something that has run, and that no inner backward can go through
+        self.has_reentrant_checkpoint = False
+        self._checked = 0  # the steps before this one have been through an inner backward
         self._replays: list[Replay] = []
         self._hooked: dict[int, _Hooked] = {}  # by the position of the replay
         self._grads: dict[int, Tensor | None] = {}  # by the id of their owner, which a replay keeps alive
 
+    def current_run(self) -> Any:
+        if self.run is None:
+            raise Untraceable("a hook is run by a backward that cannot be seen")
+        return self.run
+
+    def is_used_up(self, tensor: Tensor) -> bool:
+        """Whether a backward from `tensor` would raise, since an inner one has freed its graph."""
+        return bool(self.freed) and not self.freed.isdisjoint(nodes_behind([tensor]))
+
     def finish(self) -> list[Replay]:
         for place, hooked in self._hooked.items():
-            if self.tensors.ref(hooked.tensor).buffer.version != hooked.version:
-                self._replays[place] = self._on_old_value(self._replays[place], hooked)
-        return [r for r in self._replays if r.result is None or torch_internals.is_registered(r.result)]
+            replay = self._replays[place]
+            if self.is_used_up(hooked.tensor):  # The hook has run, and cannot run again.
+                self._replays[place] = replay._replace(
+                    args=replay.args if replay.fn is not _call_with_node else (), only_if_seen=True
+                )
+            elif self.tensors.ref(hooked.tensor).buffer.version != hooked.version:
+                self._replays[place] = self._on_old_value(replay, hooked)
+        replays = [replay for replay in self._replays if replay.args]
+        return [r for r in replays if r.result is None or torch_internals.is_registered(r.result)]
+
+    def without_dead_history(self, results: list[Tensor]) -> tuple[list[Tensor], list[bool]]:
+        """Detaches the results that are used up, and tells which. Their memory then keeps no graph alive."""
+        used_up = [self.is_used_up(tensor) and id(tensor) not in self.tensors.inputs for tensor in results]
+        refs = [self.tensors.ref(tensor) for tensor in results]
+        results = [tensor.detach() if dead else tensor for tensor, dead in zip(results, used_up)]
+        live = {ref.buffer for tensor, ref in zip(results, refs) if tensor.requires_grad}
+        for tensor, ref, dead in zip(results, refs, used_up):
+            memory = ref.buffer
+            if dead:
+                self.tensors.refs[tensor] = ref
+            if self._checked and memory.value.requires_grad and memory.input is None and memory not in live:
+                memory.value, memory.version = prims.stop_gradient(memory.value), memory.version + 1
+        return results, used_up
+
+    @property
+    def has_inner_gradients(self) -> bool:
+        return bool(self._checked)
+
+    def check_checkpoints_see_no_write(self, also_finished: bool = False) -> None:
+        """Eager mode would repeat the write, or see it, when it runs the block again in backward."""
+        targets = {found.proxy for found in self.tensors.all_inputs() if found.write_modes}
+        for bsym in self.builder.bound_symbols[0 if also_finished else self._checked :] if targets else ():
+            if bsym.scope and bsym.scope.name == "checkpoint" and not targets.isdisjoint(bsym.inputs):
+                raise Untraceable("it writes to a tensor that a checkpointed block uses", source=bsym.source)
+
+    def before_backward(self) -> None:
+        self.check_checkpoints_see_no_write()
+        self._checked = len(self.builder.bound_symbols)
+
+    def retaining_grad(self) -> list[Tensor]:
+        tensors = [hooked.tensor for hooked in self._hooked.values() if hooked.tensor.retains_grad]
+        return list({id(tensor): tensor for tensor in tensors}.values())
 
     def _on_old_value(self, replay: Replay, hooked: _Hooked) -> Replay:
         """After a write, a hook stays with the value that it was put on."""
@@ -71,16 +126,17 @@ class GraphEdits:
         return replay._replace(args=(old, *replay.args[1:]))
 
     def release(self) -> None:
-        for holder in (self._replays, self._hooked, self._grads):
+        for holder in (self._replays, self._hooked, self._grads, self.freed, self.nodes_with_hooks):
             holder.clear()
 
-    def add_hook(self, register: Callable[..., Any], tensor: Tensor, *hook: Any) -> Any:
-        handle = register(tensor, *hook)
-        self._repeat_on(tensor, Replay(register, (tensor, *hook), handle))
-        return handle
+    def repeat_hook(
+        self, register: Any, tensor: Tensor, args: Sequence[Any] = (), handle: Any = None
+    ) -> None:
+        self._repeat_on(tensor, Replay(register, (tensor, *args), handle))
 
     def add_node_hooks(self, install: Callable[[Any], None], tensor: Tensor) -> None:
         """`install` puts a module's backward hooks on the autograd node that made `tensor`."""
+        self.nodes_with_hooks.append(tensor.grad_fn)
         self._repeat_on(tensor, Replay(_call_with_node, (install, tensor)))
 
     def _repeat_on(self, tensor: Tensor, replay: Replay) -> None:
@@ -124,29 +180,3 @@ class GraphEdits:
         if found := self.tensors.inputs.get(id(tensor)):
             found.gets_new_data = True
             self._replays.append(Replay(setattr, (tensor, "data", data)))
-
-    def leaves_to_accumulate(self, root: Tensor, inputs: Any) -> list[Tensor]:
-        """For a `backward` inside the call, which can be repeated if it only fills their `.grad`."""
-        leaves = leaves_of([root]) if inputs is None else tensors_in(inputs)
-        if not leaves or not all(leaf.is_leaf and self.tensors.find(leaf) for leaf in leaves):
-            raise Untraceable("its backward() goes into a graph made outside it")
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            raise Untraceable("its backward() may have to run the hooks of distributed training")
-        for found in filter(None, (self.tensors.inputs.get(id(leaf)) for leaf in leaves)):
-            node, has_hooks = found.node, torch_internals.has_accumulation_hooks
-            if has_hooks(node.value):
-                raise Untraceable(f"its backward() would run the hooks on {node.path}")
-            failure = f"{self.tensors.snapshot.source.constant(has_hooks)}({node.expression})"
-            node.later_guards.append(guard_line(failure, f"the hooks on {node.path}"))
-        return leaves
-
-
-def accumulate_gradients(root: Tensor, leaves: list[Tensor], gradient: Any, retain_graph: Any) -> None:
-    """`root.backward(gradient)`, in calls that can be recorded."""
-    found = torch.autograd.grad(root, leaves, gradient, retain_graph, allow_unused=True)
-    with torch.no_grad():
-        for leaf, grad in zip(leaves, found):
-            if grad is not None and leaf.grad is not None:
-                leaf.grad.add_(grad)
-            elif grad is not None:
-                leaf.grad = torch.empty_like(leaf).copy_(grad)

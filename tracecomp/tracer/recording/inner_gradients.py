@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,9 +12,10 @@ from torch import Tensor
 from tracecomp import torch_internals
 from tracecomp.ir.proxy import tensors_in
 from tracecomp.tracer.errors import NeedsAutograd, Untraceable
-from tracecomp.tracer.recording.graph_edits import HOOKS, accumulate_gradients
+from tracecomp.tracer.recording.backward_run import BackwardRun, as_recorded_hook
+from tracecomp.tracer.recording.graph_edits import leaves_of, nodes_behind
 from tracecomp.tracer.recording.handlers import TorchCall, handles, spellings
-from tracecomp.tracer.watching.snapshot import guard_line
+from tracecomp.tracer.watching.source import guard_line
 
 if TYPE_CHECKING:
     from tracecomp.tracer.recording.recorder import Recorder
@@ -23,59 +26,107 @@ def _read_grad(recorder: Recorder, call: TorchCall) -> Tensor | None:
     return recorder.edits.read_grad(call.args[0])
 
 
-@handles(*spellings(*HOOKS))
-def _add_hook(recorder: Recorder, call: TorchCall) -> Any:
-    recorder.opaque_to_inner_grad = call.name
-    return recorder.edits.add_hook(call.fn, *call.args, *call.kwargs.values())
+@handles(Tensor.register_hook)
+def _register_hook(recorder: Recorder, call: TorchCall) -> Any:
+    tensor, hook = *call.args, *call.kwargs.values()
+    handle = tensor.register_hook(as_recorded_hook(recorder, tensor, hook))
+    recorder.edits.repeat_hook(call.fn, tensor, (hook,), handle)
+    return handle
 
 
-@handles(Tensor.backward)
+@handles(Tensor.retain_grad)
+def _retain_grad(recorder: Recorder, call: TorchCall) -> None:
+    call.run()
+    recorder.edits.repeat_hook(call.fn, call.args[0])
+
+
+@handles(Tensor.backward, torch.autograd.backward)
 def _backward(recorder: Recorder, call: TorchCall) -> None:
-    (root,), options = call.args, call.kwargs
-    if options["create_graph"]:
-        raise Untraceable("it calls backward(create_graph=True)", "Use torch.autograd.grad")
-    leaves = recorder.edits.leaves_to_accumulate(root, options["inputs"])
-    with recorder.function_mode:
-        accumulate_gradients(root, leaves, options["gradient"], options["retain_graph"])
+    options, roots = call.kwargs, tensors_in(call.args[0])
+    inputs = options["inputs"]
+    _check_recordable(recorder, (call.args[0], inputs), is_partial=inputs is not None)
+    inputs = [*(root for root in roots if root.is_leaf), *leaves_of(roots)] if inputs is None else inputs
+    leaves = list({id(tensor): tensor for tensor in tensors_in(inputs)}.values())
+    if not leaves or not all(leaf.is_leaf and recorder.tensors.find(leaf) for leaf in leaves):
+        raise Untraceable("its backward() goes into a graph made outside it")
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        raise Untraceable("its backward() may have to run the hooks of distributed training")
+    run = BackwardRun(recorder, roots, options.get("gradient", options.get("grad_tensors")), options)
+    later = {id(leaf): _install_hooks(recorder, run, leaf) for leaf in leaves}
+    for leaf in leaves:
+        if later[id(leaf)]:
+            run.on_gradient(leaf, functools.partial(_accumulate_and_call, run, leaf, later[id(leaf)]))
+    found = [pair for pair in zip(leaves, run.differentiate(leaves)) if not later[id(pair[0])]]
+    for leaf, gradient in run.adopt(found, as_grad=True):
+        run.accumulate(leaf, gradient)
+
+
+def _accumulate_and_call(run: BackwardRun, leaf: Tensor, hooks: Sequence[Any], gradient: Tensor) -> None:
+    run.accumulate(leaf, gradient)
+    with run.users_turn():
+        for hook in hooks:
+            if hook(run.tensors.original(leaf)) is not None:
+                raise RuntimeError("Tensor post accumulate grad hooks should return None.")
 
 
 @handles(torch.autograd.grad)
-def _inner_grad(recorder: Recorder, call: TorchCall) -> Any:
-    """Torch's engine runs, and its operators are recorded like any others."""
-    _check_inner_grad(recorder, call.args, call.kwargs)
-    recorder.sizes.pin_all()  # Torch's backward formulas have kept sizes as integers.
-    return recorder.record_call(call, is_one_step=False)
+def _grad(recorder: Recorder, call: TorchCall) -> tuple[Tensor | None, ...]:
+    (roots, inputs), options = call.args, call.kwargs
+    _check_recordable(recorder, call.args, is_partial=True)
+    if options["is_grads_batched"]:
+        raise Untraceable("it calls torch.autograd.grad with is_grads_batched", "Use torch.func.vmap")
+    _check_stays_inside(recorder, inputs)
+    run = BackwardRun(recorder, roots, options["grad_outputs"], options)
+    for tensor in {id(tensor): tensor for tensor in inputs}.values():
+        _install_hooks(recorder, run, tensor)
+    found = run.differentiate(inputs, options["allow_unused"])
+    adopted = (gradient for _, gradient in run.adopt(list(zip(inputs, found))))
+    with recorder.function_mode:
+        zeros = functools.partial(torch.zeros_like, requires_grad=run.create_graph)
+        missing = zeros if options["materialize_grads"] else lambda _: None
+        return tuple(missing(tensor) if g is None else next(adopted) for tensor, g in zip(inputs, found))
 
 
-def _check_inner_grad(recorder: Recorder, args: Any, kwargs: Any) -> None:
-    tensors = recorder.tensors
+def _check_recordable(recorder: Recorder, given: Any, is_partial: bool) -> None:
     if not recorder.keeps_saved:
-        raise NeedsAutograd("it calls torch.autograd.grad")
-    if recorder.opaque_to_inner_grad:
-        raise Untraceable(f"it calls torch.autograd.grad after {recorder.opaque_to_inner_grad}")
+        raise NeedsAutograd("it computes gradients")
+    groups = (group for group in given if type(group) in (tuple, list))
+    if not all(isinstance(item, Tensor) for group in groups for item in group):
+        raise Untraceable("it differentiates a GradientEdge", "Pass tensors")
+    if torch.is_anomaly_enabled():
+        raise Untraceable("it computes gradients in anomaly mode")
+    recorder.watcher.settings_read[torch.is_anomaly_enabled] = None
+    if recorder.edits.obstacle:
+        raise Untraceable(f"it computes gradients after {recorder.edits.obstacle}")
+    if is_partial and recorder.edits.has_reentrant_checkpoint:
+        raise Untraceable(
+            "it asks for some gradients after a reentrant checkpoint", "Set use_reentrant=False"
+        )
+
+
+def _check_stays_inside(recorder: Recorder, wanted: Sequence[Tensor]) -> None:
+    tensors = recorder.tensors
     with torch_internals.function_modes_disabled():
-        wanted = tensors_in(args[1] if len(args) > 1 else kwargs["inputs"])
+        earlier = [tensors.original(t) for t in wanted if id(t) in tensors.inputs]
+        goals = {torch.autograd.graph.get_gradient_edge(t).node for t in earlier if t.requires_grad}
         for found in tensors.all_inputs():
-            tensor, asked = found.node.value, any(found.stand_in is other for other in wanted)
-            earlier = [tensors.original(t) for t in wanted if id(t) in tensors.inputs]
-            if _has_ancestor_among(tensor, earlier):
+            if goals and not goals.isdisjoint(nodes_behind([found.node.value])[1:]):
                 raise Untraceable(f"torch.autograd.grad would go through the history of {found.node.path}")
-            if asked:
-                failure = f"{found.node.expression}._backward_hooks"
-                found.node.later_guards.append(guard_line(failure, f"the hooks on {found.node.path}"))
-                if torch_internals.has_backward_hooks(tensor):
-                    raise Untraceable(f"torch.autograd.grad would run the hooks on {found.node.path}")
 
 
-def _has_ancestor_among(tensor: Tensor, candidates: list[Tensor]) -> bool:
-    """Whether the autograd history of `tensor` leads to one of `candidates`."""
-    if tensor.grad_fn is None:
-        return False
-    goals = {torch.autograd.graph.get_gradient_edge(t).node for t in candidates if t.requires_grad}
-    pending = [tensor.grad_fn]
-    seen: set[Any] = set()
-    for node in pending:
-        following = {parent for parent, _ in node.next_functions if parent is not None} - seen
-        seen |= following
-        pending += following
-    return not goals.isdisjoint(seen)
+def _install_hooks(recorder: Recorder, run: BackwardRun, tensor: Tensor) -> Sequence[Any]:
+    """Puts the hooks of the caller's tensor on its stand-in. Returns those that follow accumulation."""
+    found, snapshot = recorder.tensors.inputs.get(id(tensor)), recorder.tensors.snapshot
+    if found is None:
+        return ()
+    node, hooks_of = found.node, torch_internals.gradient_hooks
+    fetch, path = f"{snapshot.source.constant(hooks_of)}({node.expression})", f"the hooks on {node.path}"
+    if (hooks := hooks_of(node.value)) is None:
+        node.later_guards.append(guard_line(fetch, path))
+        return ()
+    snapshot.add_root(hooks, path, parameter=fetch)
+    before, after, retains_grad = hooks
+    if retains_grad or hooks_of(tensor) is not None or recorder.edits.has_reentrant_checkpoint:
+        raise Untraceable(f"it cannot tell when {path} would run")
+    run.handles += [tensor.register_hook(as_recorded_hook(recorder, tensor, hook)) for hook in before]
+    return after

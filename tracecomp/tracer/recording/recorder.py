@@ -52,13 +52,12 @@ class Recorder:
         self.builder, self.watcher, self.tensors = builder, watcher, tensors
         self.operators = OperatorRecorder(tensors)
         self.sizes = tensors.snapshot.variables.sizes
-        self.keeps_saved, self.edits = keeps_saved, GraphEdits(tensors)
+        self.keeps_saved, self.edits = keeps_saved, GraphEdits(tensors, builder)
         self.collectives = Collectives(builder, watcher, tensors)
         self.streams = Streams(self)
         self.calls: list[Call] = []
         # While set, operators belong to something that is recorded whole, and are only shown to this.
         self.observer: Callable[[Any, Any, Any], None] | None = None
-        self.opaque_to_inner_grad = ""
         self.drew = False
         self._grad_enabled_at_call = True
         self.function_mode, self._dispatch_mode = _FunctionMode(self), _DispatchMode(self)
@@ -264,7 +263,8 @@ class Recorder:
             output = sym(*operands, **options)
         args, kwargs = map_symbolic(hint, (args, kwargs))
         self.drew |= Effect.RANDOM in sym.effects
-        with torch_internals.dispatch_modes_disabled(), torch.no_grad(), no_builder():
+        follows = torch.set_grad_enabled(grad_enabled and self.keeps_saved)  # An inner backward will run it.
+        with follows, torch_internals.dispatch_modes_disabled(), no_builder():
             with self.collectives.forbidden_in(sym):
                 result = sym.fn(*args, **kwargs)
             carries = any(proxy.requires_grad for proxy in proxies_in((operands, options)))
@@ -274,11 +274,10 @@ class Recorder:
                 proxy = next(proxies)
                 proxy.requires_grad = carries and is_differentiable(proxy.dtype)
                 tensor = prims.run_copy(tensor, map_symbolic(hint, proxy.strides))
-                tensor = with_dummy_history(tensor) if proxy.requires_grad else tensor
+                tensor = with_dummy_history(tensor) if proxy.requires_grad > tensor.requires_grad else tensor
                 self.tensors.add(tensor, proxy)
                 return tensor
 
-            self.opaque_to_inner_grad = f"the custom operator {sym.name}"
             return map_leaves(Tensor, adopt, result)
 
 
