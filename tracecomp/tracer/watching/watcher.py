@@ -15,7 +15,7 @@ from torch.autograd.function import FunctionCtx
 from tracecomp import torch_internals
 from tracecomp.ir import SourceLine
 from tracecomp.tracer.errors import Raised, Untraceable
-from tracecomp.tracer.knowledge import Call, Code, Origin, Reads, Switches, known, origins, table
+from tracecomp.tracer.knowledge import Call, Code, Origin, Reads, Switches, catalogue, known, origins, table
 from tracecomp.tracer.watching.bytecode import CodeFacts, facts_about
 from tracecomp.tracer.watching.epilogue import Replay
 from tracecomp.tracer.watching.snapshot import Snapshot
@@ -90,6 +90,8 @@ class Watcher:
         if profiler is not None and not callable(profiler):
             raise Raised("another profiler is running", "Make the first call outside it")
         table.enter_loaded_modules()
+        # C++ turns these off with no event, as for a Function, so their first setter may find them changed.
+        self.switched.update({Switches(get, put): get() for get, put in catalogue.GRAD_SWITCHES})
         self.base, this_thread.watcher = sys._getframe(), self
         sys.setprofile(self.on_event)
         try:
