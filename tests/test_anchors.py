@@ -119,6 +119,32 @@ def test_narrow_weights_are_read_as_they_are(dtype, rows):
     assert len(calls(jitted)) == 1
 
 
+@pytest.mark.parametrize("width", [5, 64])
+def test_messages_are_gathered_scaled_and_added_in_one_call(width, monkeypatch):
+    def fn(x, sources, targets, weights):
+        mixed = torch.zeros_like(x).index_add(0, targets, x[sources] * weights[:, None])
+        return mixed, x.scatter_add(0, targets[:, None].expand(-1, width), x[sources].sin())
+
+    def call(nodes, edges):
+        ends = torch.randint(nodes, (edges, 2))
+        return leaf(nodes, width), ends[:, 0] - nodes // 2, ends[:, 1], torch.randn(edges)
+
+    monkeypatch.setattr(methods, "_LEAST_MOVED_BYTES", 0)
+    jitted = matches_eager(fn, call(40, 2000), call(50, 700), call(2, 3))
+    assert {"scattering_index_add_mul", "scattering_index_add"} <= set(calls(jitted))
+    x, sources, targets, weights = call(40, 900)
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        jitted(x, sources, targets + 1, weights)
+
+
+def test_upsampling_runs_channels_last():
+    def fn(x, weight):
+        return F.conv2d(F.interpolate(x, scale_factor=1.5, mode="bilinear"), weight)
+
+    jitted = matches_eager(fn, (leaf(2, 19, 47, 45), leaf(4, 19, 1, 1)))
+    assert calls(jitted)[:3] == ["blocked_copy", "upsample_bilinear2d", "blocked_copy"]
+
+
 def random_convolution(rng, method):
     channels = rng.choice([32, 35, 70, 128] if method == "winograd" else [3, 16, 37, 70])
     filters = channels if method == "depthwise" else rng.choice([32, 50, 130])
@@ -144,10 +170,10 @@ def test_convolutions_of_any_geometry(method, takeovers, monkeypatch):
     rng, name = random.Random(0), method.replace("pointwise", "blocked")
     for _ in range(12):
         fn, tensors = random_convolution(rng, method)
-        assert any(call.startswith(name) for call in calls(matches_eager(fn, tensors)))
+        assert any(call.startswith(name) and "copy" not in call for call in calls(matches_eager(fn, tensors)))
         jitted = matches_eager(fn, [tensor.requires_grad_() for tensor in tensors])
         backward = calls(jitted, tracecomp.last_backward_traces)
-        assert method == "blocked" or sum(call.startswith(name) for call in backward) == 2
+        assert method == "blocked" or sum(c.startswith(name) and "copy" not in c for c in backward) == 2
     assert not takeovers
 
 

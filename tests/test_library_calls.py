@@ -129,6 +129,20 @@ def test_bias_is_added_by_the_kernel_that_reads_the_product(torch_multiplies):
     assert products == ["pooled.mm", "pooled.addmm"]
 
 
+def test_recurrent_weight_gradient_is_few_products_and_its_turns_share_kernels():
+    def fn(steps, weight):
+        state = steps[0]
+        for step in steps[1:]:
+            state = (F.linear(state, weight) + step).tanh()
+        return state
+
+    jitted = matches_eager(fn, (torch.randn(22, 3, 8), leaf(8, 8) / 3))
+    assert steps(tracecomp.last_backward_traces(jitted)).count("aten.mm") == 20 + 2
+    assert (
+        len({bsym.sym for bsym in tracecomp.last_traces(jitted)[-1].bound_symbols if bsym.sym.is_fusion}) <= 2
+    )
+
+
 def test_dropout_draws_eager_masks():
     jitted = matches_eager(lambda x: F.dropout(F.dropout(x, 0.1).T, 0.6), (leaf(101, 67),), (leaf(101, 67),))
     assert steps(tracecomp.last_traces(jitted)).count("vectorized.bernoulli_mask") == 2

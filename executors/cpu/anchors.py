@@ -24,9 +24,8 @@ from tracecomp.transforms.dce import live_part
 
 _RANK = 4
 _FILES = {"matrix_product": "matrix_product.h", "convolve": "matrix_product.h"}
-_FILES |= {
-    f"{name}{end}": f"{name}.h" for name in ("depthwise", "winograd") for end in ("", "_weight_gradient")
-}
+_FILES |= {name + end: f"{name}.h" for name in ("depthwise", "winograd") for end in ("", "_weight_gradient")}
+_FILES |= {"relayout": "moves.h", "scatter_rows": "moves.h"}
 
 
 class _View(NamedTuple):
@@ -55,9 +54,10 @@ class _Call(NamedTuple):
     """`struct anchor` of products.h, and the function that takes it."""
 
     function: str
-    tensors: Sequence[_View]  # the result, `a` and `b`
+    tensors: Sequence[_View | None]  # the result, `a` and `b`
     window: Sequence[Size] = (0,) * 8  # stride, padding, dilation and spread
     matrix: Shape | None = None  # the result as its epilogue sees it, if it can have one
+    vectors: Sequence[tuple[Proxy | None, Size]] = ()  # its own `operands`, each with a stride
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ class AnchoredRegion(Region):
 
     @property
     def name(self) -> str:
-        anchor = next(bsym for bsym in self.bound_symbols if bsym.sym.kind is Kind.CALL)
+        anchor = next(bsym for bsym in self.bound_symbols if bsym.sym in _PLANS)
         after = [b for b in self.bound_symbols if b.sym.kind is Kind.POINTWISE]
         rest = f"_{Region((), after, ()).name}" if after else ""
         return f"{anchor.sym.module}_{anchor.sym.name}{rest}"
@@ -148,9 +148,38 @@ class _Planner:
         matrix = None if method == "winograd" else (batch * height * width, channels)
         return _Call(function, [self.out, image, weight], window, matrix)
 
+    def relayout(self) -> _Call:
+        return _Call("relayout", [self.out, self.view(self.bsym.args[0]), None])
+
+    def _column(self, proxy: Proxy) -> tuple[Proxy, Size]:
+        return self.view(proxy).memory, proxy.strides[0]
+
+    def scatter(self) -> _Call:
+        """The rows that are added may be gathered and scaled on the way, so that they are never in memory."""
+        start, _, targets, rows = self.bsym.args
+        sources = factors = (None, 0)
+        if (step := self.graph.maker(rows, self.place)) and step.sym is prims.mul and len(step.inputs) == 2:
+            for left, right in (step.inputs, step.inputs[::-1]):
+                if layout.same_shape((left.strides[1], right.strides[1]), (1, 0)):
+                    self.copied.append(step)
+                    rows, factors = left, self._column(right)
+        if (step := self.graph.maker(rows, self.place)) and step.sym is prims.gather and step.args[1] == 0:
+            table, _, index = step.args
+            if layout.same_shape((table.strides[1], index.strides[1]), (1, 0)):
+                self.copied.append(step)
+                rows, sources = table, self._column(index)
+        self.copied += filter(None, [zeros := self._zeros(start)])
+        tensors = [
+            self.out,
+            self.view(rows)._replace(shape=(*rows.shape, *targets.shape)),
+            None if zeros else self.view(start),
+        ]
+        return _Call("scatter_rows", tensors, vectors=[self._column(targets), sources, factors])
+
 
 _PLANS = dict.fromkeys((methods.MM, methods.BMM, methods.SUMMED_BMM), _Planner.product)
 _PLANS |= dict.fromkeys((*methods.FORWARD.values(), *methods.BACKWARD.values()), _Planner.convolution)
+_PLANS |= {methods.RELAYOUT: _Planner.relayout, methods.INDEX_ADD: _Planner.scatter}
 
 
 def with_anchored_regions(trace: Trace) -> tuple[Trace, dict[Symbol, AnchoredRegion]]:
@@ -160,11 +189,11 @@ def with_anchored_regions(trace: Trace) -> tuple[Trace, dict[Symbol, AnchoredReg
     graph, regions = Graph(trace), {}
     places = {bsym: place for place, bsym in enumerate(graph.steps)}
     replaced: dict[BoundSymbol, BoundSymbol | None] = {}
-    for place, bsym in enumerate(graph.steps):
-        if bsym.sym not in _PLANS:
-            continue
-        planner = _Planner(graph, place)
-        call = _PLANS[bsym.sym](planner)
+    planners = [_Planner(graph, place) for place, bsym in enumerate(graph.steps) if bsym.sym in _PLANS]
+    calls = [_PLANS[planner.bsym.sym](planner) for planner in planners]
+    graph.in_memory.update(view.memory for call in calls for view in call.tensors[1:] if view)
+    for planner, call in zip(planners, calls):
+        place, bsym = planner.place, planner.bsym
         chain, epilogue = [], None
         if (
             call.matrix
@@ -189,6 +218,10 @@ def with_anchored_regions(trace: Trace) -> tuple[Trace, dict[Symbol, AnchoredReg
     return trace.replace(bound_symbols=live_part(bsyms, trace.outputs)), regions
 
 
+def _padded(sizes: Shape) -> Shape:
+    return (*sizes, *[0] * (_RANK - len(sizes)))
+
+
 def _address(function: Any) -> int | None:
     return ctypes.cast(function, ctypes.c_void_p).value
 
@@ -200,21 +233,15 @@ def start_anchored(region: AnchoredRegion) -> Callable[[], Fused]:
         *([build.submit(epilogue.source)] if epilogue else []),
     ]
     names = {proxy: f"in{place}" for place, proxy in enumerate(region.inputs)}
+    addresses = {proxy: f"{name}.data_ptr()" for proxy, name in names.items()}
     fields: list[Any] = []
     for view in call.tensors:
-        start = f"{names[view.memory] if fields else 'out'}.data_ptr()"
-        missing = [0] * (_RANK - len(view.shape))
-        fields += [
-            f"{start} + 4 * {view.offset}" if view.offset else start,
-            *view.shape,
-            *missing,
-            *view.strides,
-            *missing,
-        ]
-    fields += [methods.ELEMENT_TYPES.index(view.memory.dtype) for view in call.tensors[1:]]
+        start = f"{addresses.get(view.memory, 'out.data_ptr()')} + {4 * view.offset}" if view else 0
+        fields += [start, *_padded(view.shape if view else ()), *_padded(view.strides if view else ())]
+    fields += [methods.ELEMENT_TYPES.index(view.memory.dtype) if view else 0 for view in call.tensors[1:]]
     fields += [*call.window, "epilogue()" if epilogue else 0]
-    for operand, row in epilogue.operands if epilogue else ():
-        fields += [f"{names[operand]}.data_ptr()", row]
+    for operand, stride in epilogue.operands if epilogue else call.vectors:
+        fields += [0 if operand is None else addresses[operand], stride]
     allocate, given = buffers.allocator_call(result.shape, result.strides, result.dtype)
     lines = [f"out = allocate({given})", f"if kernel(pack('{len(fields)}q', {', '.join(map(str, fields))})):"]
     lines += [f"    return by_torch({', '.join(names.values())})", "return (out,)"]

@@ -50,6 +50,15 @@ class Graph:
             proxy = bsym.args[0]
         return proxy
 
+    def is_at_hand(self, proxy: Proxy, anchor: int) -> bool:
+        """Whether reading it is cheap. Otherwise its reader had better join the region that makes it."""
+        base = self.base(proxy, anchor, [])
+        maker = self.maker(base, anchor)
+        is_made = (
+            not maker or maker.sym.kind in (Kind.CALL, Kind.VIEW, Kind.FACTORY) or base in self.in_memory
+        )
+        return is_made or base.nbytes < proxy.nbytes
+
 
 def _is_simple(bsym: BoundSymbol) -> bool:
     if bsym.sym.kind is not Kind.POINTWISE or prims.PRIMITIVES.get(bsym.sym.name) is not bsym.sym:
@@ -80,7 +89,7 @@ def find_chain(graph: Graph, anchor: int, matrix: Shape, taken: Container[BoundS
             fits = all(
                 layout.same_layout(out.shape, p.strides, out.strides)
                 if p in values
-                else _as_matrix(p, out, matrix)
+                else graph.is_at_hand(p, anchor) and _as_matrix(p, out, matrix)
                 for p in bsym.inputs
             )
         else:

@@ -21,13 +21,16 @@ from tracecomp.executors.fusion.specialize import define_launcher, sizes_of
 from tracecomp.ir import Trace
 from tracecomp.ir.sizes import Sizes, naming
 from tracecomp.transforms.library_calls import rewrite_library_calls, widen_emulated_halves
+from tracecomp.transforms.loops import keep_slices_outside, merge_summed_products
 
 _REWRITES = (
     fuse_vector_products,
     widen_emulated_halves,
+    merge_summed_products,
     choose_methods,
     use_handwritten_kernels,
     rewrite_library_calls,
+    keep_slices_outside,
 )
 
 

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from tracecomp.executors.cpu import toolchain
-from tracecomp.ir import BoundSymbol, Kind, Proxy, Symbol, Trace, layout
+from tracecomp.ir import BoundSymbol, Kind, Proxy, Shape, Symbol, Trace, layout
 from tracecomp.ir.sizes import hint, hints
-from tracecomp.ops import lang, linalg, prims
+from tracecomp.ops import indexing, lang, linalg, pooling, prim_gradients, prims
 from tracecomp.ops.attention import cpu_attention
 from tracecomp.ops.convolution import convolution, convolution_backward, per_dimension
 from tracecomp.transforms.channels_last import channels_last, use_channels_last
@@ -26,6 +26,7 @@ _LEAST_WORK = 1 << 24  # products in a trace; fewer do not repay a kernel's buil
 _LEAST_WINOGRAD_WORK = 1 << 25  # in one convolution
 _LEAST_WINOGRAD_CHANNELS = 32
 _LEAST_WINOGRAD_TILES = 4
+_LEAST_MOVED_BYTES = 1 << 18
 _LEAST_PLANE = 32  # pixels, for a product that has them side by side in its vectors
 
 
@@ -41,6 +42,8 @@ SUMMED_BMM = Symbol(
     "blocked",
     exact_strides=True,
 )
+RELAYOUT = dataclasses.replace(prims.copy, module="blocked", kind=Kind.CALL)
+INDEX_ADD = _own(indexing.index_add, "scattering")
 _METHODS = ("blocked", "depthwise", "winograd")
 FORWARD = {method: _own(convolution, method) for method in _METHODS}
 BACKWARD = {method: _own(convolution_backward, method) for method in _METHODS}
@@ -82,13 +85,26 @@ def _method(image: Proxy, weight: Proxy, geometry: Sequence[Any]) -> str | None:
     return "winograd" if is_plain and is_full and is_deep and is_large else "blocked"
 
 
+def _scatters_rows(bsym: BoundSymbol) -> bool:
+    """Of many rows, such as a graph's messages. A few are better added in place."""
+    if bsym.sym is not indexing.index_add and bsym.sym is not prim_gradients.scatter_add:
+        return False
+    a, dim, index, source = bsym.args
+    if dim or a.ndim != 2 or not _is_usable(a, source) or source.nbytes < max(a.nbytes, _LEAST_MOVED_BYTES):
+        return False
+    is_whole = index.ndim == 1 or (
+        layout.same_shape(index.strides[1:], (0,)) and layout.same_shape(index.shape[1:], a.shape[1:])
+    )
+    return is_whole and index.dtype is torch.int64
+
+
 def _work(bsym: BoundSymbol) -> int:
     if bsym.sym in (linalg.mm, linalg.addmm, linalg.bmm):
         return hint(bsym.output.numel() * bsym.args[-1].shape[-2])
     if bsym.sym is convolution or bsym.sym is convolution_backward:
         result, weight = (bsym.output, bsym.args[1]) if bsym.sym is convolution else bsym.args[:3:2]
         return hint(result.numel() * math.prod(weight.shape[1:]))
-    return 0
+    return 4 * bsym.args[3].nbytes if _scatters_rows(bsym) else 0
 
 
 def _has_enough_work(trace: Trace) -> bool:
@@ -99,7 +115,7 @@ def _has_enough_work(trace: Trace) -> bool:
 
 _COMPARISONS = (prims.eq, prims.ne, prims.lt, prims.le, prims.gt, prims.ge, prims.maximum, prims.minimum)
 _SMOOTH_CALLS = (linalg.mm, linalg.addmm, linalg.bmm, linalg.baddbmm, convolution, convolution_backward)
-_SMOOTH_CALLS += (cpu_attention,)
+_SMOOTH_CALLS += (cpu_attention, *pooling.UPSAMPLING)
 
 
 def _values_before_comparisons(trace: Trace) -> set[Proxy]:
@@ -165,13 +181,25 @@ def _convolve(bsym: BoundSymbol, keeps_ties: bool) -> Proxy | None:
     elif method in ("depthwise", "winograd") or (method == "blocked" and _has_channels_inside(bsym.output)):
         like = channels_last(bsym.output)
         result = FORWARD[method].emit((_as_channels_last(image), weight, None, *geometry), {}, like)
+        result = _laid_out(result, bsym.output.strides)
     else:
         return None
     return result if bias is None else result + lang.along(bias, 1, 4)
 
 
+def _laid_out(image: Proxy, strides: Shape) -> Proxy:
+    """Fused into a kernel with several sweeps, a change of layout is slower than it is alone."""
+    layouts = [hints(each) for each in (layout.contiguous_strides(image.shape), channels_last(image).strides)]
+    is_turned = (
+        sorted(layouts) == sorted([hints(image.strides), hints(strides)]) and min(hints(image.shape[1:])) > 1
+    )
+    if is_turned and image.nbytes >= _LEAST_MOVED_BYTES and layout.is_dense(image.shape, image.strides):
+        return RELAYOUT(image, strides)
+    return lang.with_strides(image, strides)
+
+
 def _as_channels_last(image: Proxy) -> Proxy:
-    return lang.with_strides(image, channels_last(image).strides)
+    return _laid_out(image, channels_last(image).strides)
 
 
 def _convolve_backward(bsym: BoundSymbol) -> Any:
@@ -195,12 +223,24 @@ def _convolve_backward(bsym: BoundSymbol) -> Any:
             strides = for_weight.strides if method == "winograd" else layout.contiguous_strides(weight.shape)
             for_weight = gradient(1, _as_channels_last(image), weight.like(strides=strides))
         if for_image is not None:  # Only the image's shape matters here, so its memory may go.
-            for_image = gradient(0, lang.full_like(image, 0), channels_last(image))
+            for_image = _laid_out(
+                gradient(0, lang.full_like(image, 0), channels_last(image)), for_image.strides
+            )
     else:
         return None
     if for_bias is not None:
         for_bias = lang.reshape(lang.sum(g, (0, 2, 3)), for_bias.shape)
     return for_image, for_weight, for_bias
+
+
+def _suits_channels_last(image: Proxy) -> bool:
+    """Only in that layout does torch upsample with vectors."""
+    return (
+        image.ndim == 4
+        and _is_usable(image)
+        and hint(image.shape[1]) >= 16
+        and not _has_channels_inside(image)
+    )
 
 
 def choose_methods(trace: Trace, has_backward: bool = True) -> Trace:
@@ -217,6 +257,12 @@ def choose_methods(trace: Trace, has_backward: bool = True) -> Trace:
             return _convolve(bsym, bsym.output in tied)
         if bsym.sym is convolution_backward:
             return _convolve_backward(bsym)
+        if _scatters_rows(bsym):
+            a, _, index, source = bsym.args
+            index = lang.reshape(lang.narrow(index, 1, 0, 1), index.shape[:1]) if index.ndim > 1 else index
+            return INDEX_ADD.emit((a, 0, index, lang.contiguous(source)), {}, a.like(a.shape))
+        if bsym.sym in pooling.UPSAMPLING and _suits_channels_last(bsym.args[0]):
+            return _laid_out(bsym.sym(_as_channels_last(bsym.args[0]), *bsym.args[1:]), bsym.output.strides)
         if bsym.sym not in (linalg.mm, linalg.addmm, linalg.bmm) or bsym.kwargs:
             return None
         *addend, a, b = bsym.args

@@ -145,7 +145,7 @@ TILES_OF_WIDTH(1) TILES_OF_WIDTH(2) TILES_OF_WIDTH(3)
 OUTLINE void multiply(i64 rows, i64 columns, i64 depth, const f32 *a, i64 a_row, i64 a_step, const f32 *b,
                       i64 b_row, f32 *c, i64 c_row, int adds) {
   for (i64 width; columns > 0; columns -= width, b += width, c += width) {
-    width = tile_width(columns);
+    width = rows == TILE_ROWS(1) && rows % TILE_ROWS(PANEL) ? LANES : tile_width(columns);
     (width == LANES ? multiply_1 : width == 2 * LANES ? multiply_2 : multiply_3)(
         rows, LESSER(width, columns), depth, a, a_row, a_step, b, b_row, c, c_row, adds);
   }

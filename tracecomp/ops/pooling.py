@@ -263,6 +263,9 @@ def _repeated(a: Proxy, sizes: Sequence[Size], *scales: float | None) -> Proxy |
     return lang.reshape(laid_out, (*a.shape[:2], *sizes))
 
 
+UPSAMPLING: set[Symbol] = set()  # Torch runs these, forward and backward, in their operand's layout.
+
+
 def _register_upsampling(
     forward: Any, backward_overload: Any, fused: Callable[..., Any] | None = None
 ) -> None:
@@ -270,6 +273,7 @@ def _register_upsampling(
     gradient(backward)(lambda along, out, g, sizes, shape, *rest: symbol_for(forward)(along, sizes, *rest))
     whole = _whole(forward, meta=lambda a, sizes, *_: image_like((*a.shape[:2], *sizes), a))
     gradient(whole)(lambda g, out, a, sizes, *rest: backward(g, sizes, a.shape, *rest))
+    UPSAMPLING.update((whole, backward))
 
     @composite(forward)
     def decomposition(*args: Any) -> Proxy:
