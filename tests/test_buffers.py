@@ -141,6 +141,16 @@ def test_a_size_that_is_not_asked_for_again_is_not_kept():
     assert buffers.idle_bytes() == buffers.POOLED_BYTES
 
 
+def test_a_huge_block_waits_for_the_next_call_unless_the_pool_would_grow():
+    busy = warmed(LARGE)
+    warmed(40 * LARGE)
+    for _ in range(100):
+        busy()
+    assert buffers.idle_bytes() == 41 * buffers.POOLED_BYTES
+    held = [busy() for _ in range(60)]
+    assert buffers.idle_bytes() == 0 and held
+
+
 def test_idle_memory_is_bounded():
     allocate = warmed(LARGE)
     held = [allocate() for _ in range(40)]

@@ -2,7 +2,8 @@
  *
  * It wraps torch's CPU allocator and only delays giving blocks back, so a storage made with it is resizable, and
  * a block returns here exactly when its storage dies. An idle block is memory that torch's own operators cannot
- * use. So a size is kept only while it keeps being asked for again soon after it was freed. */
+ * use. So a size is kept only while it keeps being asked for again soon after it was freed. A huge block,
+ * which malloc would not keep, may wait for the next call, but then the pool does not grow for its sake. */
 #include "vector.h"
 
 typedef __SIZE_TYPE__ byte_count;
@@ -11,6 +12,9 @@ extern int madvise(void *, byte_count, int), pthread_mutex_trylock(void *), pthr
 enum {
   HEADER_BYTES = 64, /* holds the block's size, and keeps torch's alignment */
   SOON = 16,         /* allocations */
+  NEXT_CALL = 1024,
+  HUGE_BYTES = 16 << 20,
+  SLIGHT_BYTES = 96 << 20, /* The pool may always hold this much, in use or not. */
   MOST_IDLE_BLOCKS = 16,
   MOST_IDLE_BYTES = 512 << 20,
   SIZE_CLASSES = 64 * 16,
@@ -36,7 +40,7 @@ static struct {
   struct allocator self, *inner;
   struct allocator_methods methods, inner_methods;
   void (*inner_free)(void *);
-  byte_count least_bytes, idle_bytes;
+  byte_count least_bytes, idle_bytes, used_bytes, most_used_bytes;
   i64 now; /* counts allocations */
   int idle_count;
   struct idle_block idle[MOST_IDLE_BLOCKS]; /* oldest first */
@@ -58,21 +62,29 @@ static char *take_idle(int position) {
   return start;
 }
 
-static void drop_oldest(void) { pool.inner_free(take_idle(0)); }
+static void drop(int position) { pool.inner_free(take_idle(position)); }
+static i64 patience(byte_count size) { return size < HUGE_BYTES ? SOON : NEXT_CALL; }
 
 static char *reuse(byte_count size) {
   pool.now++;
-  while (pool.idle_count && pool.now - pool.idle[0].freed_at > SOON) {
-    record_of(pool.idle[0].size)->credit = -MOST_CREDIT; /* It was kept for nothing. */
-    drop_oldest();
-  }
+  for (int i = pool.idle_count - 1; i >= 0; i--)
+    if (pool.now - pool.idle[i].freed_at > patience(pool.idle[i].size)) {
+      record_of(pool.idle[i].size)->credit = -MOST_CREDIT; /* It was kept for nothing. */
+      drop(i);
+    }
   struct size_record *record = record_of(size);
-  if (record->freed_at && pool.now - record->freed_at <= SOON && record->credit < MOST_CREDIT) record->credit++;
+  if (record->freed_at && pool.now - record->freed_at <= patience(size) && record->credit < MOST_CREDIT) record->credit++;
   for (int i = pool.idle_count - 1; i >= 0; i--)
     if (pool.idle[i].size == size) return take_idle(i);
   /* Make room rather than grow, unless this is one more block of a loop that is still filling the pool. */
   byte_count target = record->credit > 0 ? pool.idle_bytes : pool.idle_bytes > size ? pool.idle_bytes - size : 0;
-  while (pool.idle_bytes > target) drop_oldest();
+  byte_count used = __atomic_load_n(&pool.used_bytes, __ATOMIC_RELAXED) + size;
+  pool.most_used_bytes = GREATER(pool.most_used_bytes, used);
+  for (int i = 0; i < pool.idle_count;) {
+    int is_waiting = pool.idle[i].size >= HUGE_BYTES && (pool.now - pool.idle[i].freed_at > SOON || record->credit <= 0);
+    if (is_waiting ? used + pool.idle_bytes > GREATER(pool.most_used_bytes, SLIGHT_BYTES) : pool.idle_bytes > target) drop(i);
+    else i++;
+  }
   return 0;
 }
 
@@ -80,7 +92,7 @@ static int keep(char *start, byte_count size) {
   struct size_record *record = record_of(size);
   record->freed_at = pool.now;
   if (record->credit <= 0 || size > MOST_IDLE_BYTES) return 0;
-  while (pool.idle_count == MOST_IDLE_BLOCKS || pool.idle_bytes + size > MOST_IDLE_BYTES) drop_oldest();
+  while (pool.idle_count == MOST_IDLE_BLOCKS || pool.idle_bytes + size > MOST_IDLE_BYTES) drop(0);
   pool.idle[pool.idle_count++] = (struct idle_block){start, size, pool.now};
   pool.idle_bytes += size;
   return 1;
@@ -89,6 +101,7 @@ static int keep(char *start, byte_count size) {
 static void free_block(void *data) {
   char *start = (char *)data - HEADER_BYTES;
   int kept = 0;
+  __atomic_fetch_sub(&pool.used_bytes, *(byte_count *)start, __ATOMIC_RELAXED);
   if (pthread_mutex_trylock(pool.mutex) == 0) {
     kept = keep(start, *(byte_count *)start);
     pthread_mutex_unlock(pool.mutex);
@@ -114,6 +127,7 @@ static struct data_pointer allocate_block(void *self, byte_count wanted) {
     pthread_mutex_unlock(pool.mutex);
   }
   if (!start) start = new_block(size, wanted);
+  __atomic_fetch_add(&pool.used_bytes, size, __ATOMIC_RELAXED);
   struct data_pointer result = pool.inner_methods.allocate(pool.inner, 0); /* for its device */
   result.data = result.context = start + HEADER_BYTES;
   result.deleter = free_block;
@@ -139,7 +153,8 @@ void *pool_open(struct allocator *inner, byte_count least_bytes) {
 /* Whether the pool was free to be emptied. */
 int pool_release(void) {
   if (pthread_mutex_trylock(pool.mutex) != 0) return 0;
-  while (pool.idle_count) drop_oldest();
+  while (pool.idle_count) drop(0);
+  pool.most_used_bytes = 0;
   __builtin_memset(pool.sizes, 0, sizeof pool.sizes);
   pthread_mutex_unlock(pool.mutex);
   return 1;

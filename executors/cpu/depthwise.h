@@ -49,12 +49,16 @@ static const f32 *image_row(const struct depthwise_job *job, struct ring ring, i
   }
 
 #define STORE_POINT(p) store_f32(to + p * width, low##p), store_f32(to + p * width + LANES, high##p);
-static void convolve_row(const struct depthwise_job *job, i64 count, const f32 **filters, const f32 **rows, f32 *out) {
+/* Meanwhile it fetches the next row of the result, and the image from `coming` on. */
+static void convolve_row(const struct depthwise_job *job, i64 count, const f32 **filters, const f32 **rows, f32 *out, const f32 *coming) {
   const i64 channels = job->channels, side = job->weight->size[3], *size = job->result->size;
   const i64 apart = job->given->stride[1] * channels, step = job->given->dilation[1] * channels;
+  const i64 coming_step = job->given->stride[0] * job->given->stride[1] * POINTS * GROUP, out_row = size[3] * size[1];
   _Alignas(64) f32 part[POINTS * GROUP];
   for (i64 x = 0; x < size[3]; x += POINTS, out += POINTS * size[1])
     for (i64 channel = 0; channel < channels; channel += GROUP) {
+      for (const f32 *end = coming + coming_step; coming < end; coming += LINE) __builtin_prefetch(coming, 0, 2);
+      UNROLLED(line, POINTS * GROUP / LINE) __builtin_prefetch(out + out_row + POINTS * channel + line * LINE, 1, 2);
       EACH_POINT(START_POINT)
       for (i64 i = 0; i < count; i++) ADD_PRODUCTS(filters[i] + channel, rows[i] + x * apart + channel, side)
       int is_whole = x + POINTS <= size[3] && channel + GROUP <= size[1];
@@ -101,7 +105,8 @@ static void depthwise_share(void *argument, int task, int tasks) {
     for (i64 i = 0; i < down; i++)
       if ((rows[count] = image_row(job, ring, row, i))) filters[count++] = job->taps + i * filter_row;
     if (result == &c->out) {
-      convolve_row(job, count, filters, rows, at);
+      i64 coming = row % result->size[2] * c->stride[0] - c->padding[0] + job->slots;
+      convolve_row(job, count, filters, rows, at, c->a.data + row / result->size[2] * c->a.stride[0] + coming * c->a.stride[2]);
       if (c->epilogue) c->epilogue(c->operands, at, result->size[1], row * result->size[3], result->size[3], 0, result->size[1]);
     } else {
       copy_matrix(cotangents, job->channels, at, result->stride[3], 1, result->size[3], result->size[1]);

@@ -6,7 +6,7 @@
 #include "products.h"
 #include "vector.h"
 
-enum { STRIP = 2 * WHOLE_TILES, DEPTH = 384, BLOCK = 192 * 1024 }; /* rows of `a`; rows and floats of `b` */
+enum { DEPTH = 384, BLOCK = 192 * 1024 }; /* rows and floats in a block of `b` */
 enum { TURNED_ROWS = 16 * STRIP }; /* A transposed result is made so many rows at a time. */
 
 struct matrices { f32 *data; i64 batch, row, column; }; /* with their strides */
@@ -67,22 +67,26 @@ static void pack_panels(const struct product *p, const struct scratch *s, i64 at
 
 /* `count` channels of the patches of some pixels. Rows are written in order, and may spill into the next. */
 static void gather_patches(const struct anchor *c, f32 *to, i64 to_row, i64 pixel, i64 pixels, i64 channel, i64 count) {
-  const i64 *size = c->a.size, *stride = c->a.stride, across = c->out.size[3], down = c->out.size[2], side = c->b.size[3];
-  const f32 *last = c->a.data + (size[0] - 1) * stride[0] + (size[2] - 1) * stride[2] + (size[3] - 1) * stride[3] + size[1];
-  int are_adjacent = c->dilation[1] * stride[3] == count;
+  const i64 height = c->a.size[2], width = c->a.size[3], across = c->out.size[3], down = c->out.size[2];
+  const i64 lines = c->b.size[2], side = c->b.size[3], row_step = c->dilation[0] * c->a.stride[2], step = c->dilation[1] * c->a.stride[3];
+  const i64 joined = step == count ? side : 1, run = joined * count; /* taps that lie side by side, and their floats */
+  const i64 last_top = height - 1 - (lines - 1) * c->dilation[0], last_left = width - 1 - (side - 1) * c->dilation[1];
+  const f32 *end = c->a.data + (c->a.size[0] - 1) * c->a.stride[0] + (height - 1) * c->a.stride[2] + (width - 1) * c->a.stride[3];
   for (i64 x = pixel % across, y = pixel / across % down, image = pixel / across / down; pixels--; to += to_row) {
     i64 top = y * c->stride[0] - c->padding[0], left = x * c->stride[1] - c->padding[1];
-    i64 joined = are_adjacent && left >= 0 && left + side <= size[3] ? side : 1, run = joined * count;
+    const f32 *from = c->a.data + image * c->a.stride[0] + top * c->a.stride[2] + left * c->a.stride[3] + channel;
     f32 *next = to;
-    for (i64 i = 0; i < c->b.size[2]; i++)
-      for (i64 j = 0; j < side; j += joined, next += run) {
-        i64 row = top + i * c->dilation[0], column = left + j * c->dilation[1];
-        const f32 *from = c->a.data + image * stride[0] + row * stride[2] + column * stride[3] + channel;
-        if ((u64)row >= (u64)size[2] || (u64)column >= (u64)size[3])
-          for (i64 at = 0; at < run; at += LANES) store_f32(next + at, (vf32){0});
-        else
-          for (i64 at = 0; at < run; at += LANES) store_f32(next + at, load_some(from + at, last - from - at));
-      }
+    if (top >= 0 && top <= last_top && left >= 0 && left <= last_left && from + lines * row_step + side * step + LANES < end) {
+      for (i64 i = 0; i < lines; i++, from += row_step)
+        for (i64 j = 0; j < side; j += joined, next += run)
+          for (i64 at = 0; at < run; at += LANES) store_f32(next + at, load_f32(from + j * step + at));
+    } else {
+      for (i64 i = 0; i < lines; i++, from += row_step)
+        for (i64 j = 0; j < side; j++, next += count) {
+          int is_inside = (u64)(top + i * c->dilation[0]) < (u64)height && (u64)(left + j * c->dilation[1]) < (u64)width;
+          for (i64 at = 0; at < count; at += LANES) store_f32(next + at, is_inside ? load_some(from + j * step + at, count - at) : (vf32){0});
+        }
+    }
     if (++x == across) x = 0, y++;
     if (y == down) y = 0, image++;
   }

@@ -29,6 +29,7 @@ enum { PANEL = 3 };
 enum { PANEL = 2 };
 #endif
 enum { WHOLE_TILES = 24, LINE = 16 }; /* rows that every tile divides; floats in a cache line */
+enum { STRIP = 2 * WHOLE_TILES };     /* A large product takes so many rows at a time, and prefetches the next. */
 
 #define UNROLLED(name, count) _Pragma("GCC unroll 16") for (int name = 0; name < count; name++)
 
@@ -91,7 +92,7 @@ INLINE i64 tile_width(i64 columns) {
 #define START_ROW(r)                                                                                  \
   const f32 *a##r = a + LESSER(row + r, rows - 1) * a_row;                                            \
   vf32 left##r = {0}, middle##r = {0}, right##r = {0};                                                \
-  if (r < ROWS) UNROLLED(v, VECTORS) __builtin_prefetch(c + (row + r) * c_row + v * LANES, 1);
+  if (r < ROWS) UNROLLED(v, VECTORS) __builtin_prefetch(c + (row + r + STRIP) * c_row + v * LANES, 1);
 #define PREFETCH_ROW(r) if (r < ROWS) __builtin_prefetch(a##r + ahead);
 #define STEP_ROW(r)                                                                                   \
   if (r < ROWS) {                                                                                     \

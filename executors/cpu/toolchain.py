@@ -132,6 +132,8 @@ def _accepted_flags(command: tuple[str, ...]) -> tuple[str, ...]:
 def _target_flags(user_flags: list[str]) -> list[str]:
     x86 = platform.machine() == "x86_64"
     flags = ["-mprefer-vector-width=512"] if x86 else []
+    if platform.machine() == "aarch64":  # They would call libgcc, which is not linked.
+        flags.append("-mno-outline-atomics")
     # Elsewhere the headers use only the baseline instructions.
     if x86 and not any(flag.startswith("-march=") for flag in user_flags):
         flags.append("-march=native")
