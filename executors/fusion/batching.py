@@ -170,13 +170,14 @@ def _has_other_effects(step: Step) -> bool:
 
 def _can_ride_along(first: Region, second: Region, base: Bases, max_size: float) -> bool:
     def is_tiny(region: Region) -> bool:
-        counts = [proxy.numel() for proxy in (*region.inputs, *region.outputs)]
+        counts = [p.numel() for bsym in region.bound_symbols for p in (*bsym.inputs, *bsym.outputs)]
         return all(not _varies(count) and count <= _TINY for count in counts)
 
     if first.parts or second.parts or len(first.bound_symbols) + len(second.bound_symbols) > max_size:
         return False
-    if _has_other_effects(first) or _has_other_effects(second) or first.device != second.device:
-        return False
+    syms = {bsym.sym for bsym in (*first.bound_symbols, *second.bound_symbols)}
+    if syms >= {prims.require, prims.copy_} or first.device != second.device:
+        return False  # A check has to fail before anything is written.
     return (is_tiny(first) or is_tiny(second)) and not _Batch.of(first, base).precedes(
         _Batch.of(second, base)
     )

@@ -152,3 +152,28 @@ def test_threads_launch_with_their_own_arguments():
     for action in (threading.Thread.start, threading.Thread.join):
         list(map(action, threads))
     assert_close([results[x] for x in xs], [x.sin() for x in xs])
+
+
+@pytest.mark.parametrize("options", [{}, {"fused": True}, {"capturable": True}], ids=str)
+def test_adamw_updates_all_parameters_in_two_launches(options):
+    ours = [leaf(n + 2, 3) for n in range(4)]
+    theirs = copy.deepcopy(ours)
+    fast, slow = (torch.optim.AdamW(each, lr=0.1, **options).step for each in (ours, theirs))
+    fast = triton_jit(fast)
+    for _ in range(4):
+        for a, b in zip(ours, theirs):
+            a.grad = torch.randn_like(a)
+            b.grad = a.grad.clone()
+        fast(), slow()
+    assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+    assert_launches(2, fast)
+
+
+def test_checks_of_indices_ride_along_with_other_work():
+    def fn(x, rows, columns):
+        return x[rows, columns] @ x
+
+    fast, (x,), index = triton_jit(fn), tensors((4, 4)), torch.tensor([3, 0, -1, 2], device="cuda")
+    args = x, index, index.flip(0)
+    assert_close(fast(*args), fn(*args))
+    assert simulator is None or len(triton_launches(lambda: fast(*args))) == 1
