@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tracecomp.executors.base import ClaimLog, Executor
 from tracecomp.executors.foreign import checked, is_foreign
+from tracecomp.executors.portable import exported_as
 from tracecomp.ir import BoundSymbol, Proxy, Symbol, Trace, layout, map_proxies
 from tracecomp.ir.sizes import is_symbolic
 from tracecomp.ops import prims
@@ -68,7 +69,7 @@ def through_torch(
         part = Trace(args, bsyms, output, function="through_torch", names=like.names)
         return torch_executor.claim(part, ClaimLog()).python_callable()
 
-    return lambda *tensors: compiled()(*tensors)
+    return exported_as(lambda *tensors: compiled()(*tensors), compiled)
 
 
 _ANY_LAYOUT = {

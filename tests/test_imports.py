@@ -15,7 +15,7 @@ LAYERS = [
     {"executors"},
     {"extend"},
     {"runtime"},
-    {"report", "backend"},
+    {"report", "backend", "exporting"},
 ]
 KNOWN = {("transforms.quantize", "extend")}
 

@@ -3,6 +3,7 @@
 from tracecomp.collector import collector_paused
 
 with collector_paused():
+    from tracecomp.exporting import ExportError, export
     from tracecomp.report import CheckFailed, check, dataflow, diff, explain, memory_plot, overview, profile
     from tracecomp.runtime.api import jit
     from tracecomp.runtime.gradients import grad, value_and_grad, vjp
@@ -26,6 +27,7 @@ __all__ = [
     "BudgetError",
     "CheckFailed",
     "CompileError",
+    "ExportError",
     "FallbackWarning",
     "Int8Weights",
     "Offload",
@@ -36,6 +38,7 @@ __all__ = [
     "diff",
     "disabled",
     "explain",
+    "export",
     "grad",
     "jit",
     "last_backward_traces",

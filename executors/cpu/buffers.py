@@ -8,7 +8,6 @@ import math
 import sys
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 
 import torch
@@ -84,9 +83,7 @@ def _opened_pool() -> _Pool | None:
     return _pool() if _pool.cache_info().currsize else None
 
 
-@functools.cache
-def _start_pool_build() -> Future[build.Library | build.BuildError]:
-    return build.submit_file("buffer_pool.h")
+_start_pool_build = build.builder_of("buffer_pool.h")
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import ctypes
+import functools
 import hashlib
 import os
 import tempfile
@@ -28,8 +29,9 @@ import torch
 from tracecomp.executors import cache
 from tracecomp.executors.cpu import merging, toolchain
 from tracecomp.executors.cpu.toolchain import BuildError, Toolchain
+from tracecomp.executors.portable import CSource, Rebuilt, exported_as
 
-__all__ = ["BuildError", "Library", "build", "submit", "submit_file"]
+__all__ = ["BuildError", "Library", "build", "builder_of", "submit", "submit_file"]
 
 _SECTION = "cpu"
 
@@ -37,12 +39,24 @@ _SECTION = "cpu"
 class _Symbols(ctypes.CDLL):
     """One source's functions, under the names that the source gave them."""
 
-    def __init__(self, library: ctypes.CDLL, suffix: str) -> None:
-        self._suffix = suffix
+    def __init__(self, library: ctypes.CDLL, suffix: str, source: str) -> None:
+        self._suffix, self._source = suffix, source
         super().__init__(library._name, handle=library._handle)
 
     def __getitem__(self, name: str) -> Any:
-        return super().__getitem__(name + self._suffix)
+        function = super().__getitem__(name + self._suffix)
+        return exported_as(
+            function, lambda: Rebuilt(_declared, (self, name, function.argtypes, function.restype))
+        )
+
+    def for_export(self) -> Rebuilt:
+        return Rebuilt(_connected, (CSource(self._source),))
+
+
+def _declared(library: ctypes.CDLL, name: str, argtypes: Any, restype: Any) -> Any:
+    function = library[name]
+    function.argtypes, function.restype = argtypes, restype
+    return function
 
 
 @dataclass(frozen=True)
@@ -60,6 +74,19 @@ def submit_file(name: str) -> Future[Library | BuildError]:
     return submit((toolchain.HEADER_FOLDER / name).read_text(encoding="utf-8"))
 
 
+def builder_of(name: str) -> Any:
+    """A cached function that starts `submit_file(name)`. Unlike that, it can be exported."""
+    start = functools.cache(functools.partial(submit_file, name))
+    return exported_as(start, lambda: functools.partial(_as_it_is, start()))
+
+
+exported_as(builder_of, lambda: None)  # Constructors call it, and an export holds finished objects.
+
+
+def _as_it_is(future: Future[Library | BuildError]) -> Future[Library | BuildError]:
+    return future
+
+
 def build(sources: Sequence[str]) -> list[Library | BuildError]:
     return [future.result() for future in _submit_all(sources)]
 
@@ -75,7 +102,7 @@ def _submit_all(sources: Sequence[str]) -> list[Future[Library | BuildError]]:
                 future.set_result(error)
                 continue
             key = cache.key(source, tools.fingerprint)
-            if handle := _find(key):
+            if handle := _find(key, source):
                 future.set_result(Library(handle, built=False))
             else:
                 _queue.add(_Job(key, source, tools, merging.prelude(source), [future]))
@@ -96,30 +123,36 @@ def _torch_runtime() -> _Runtime:
     names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "_ZN2at15get_num_threadsEv")
     try:
         library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
-        return _Runtime(*(ctypes.cast(library[name], ctypes.c_void_p) for name in names))
+        runtime = _Runtime(*(ctypes.cast(library[name], ctypes.c_void_p) for name in names))
     except (OSError, AttributeError):
         return _Runtime()
+    # libgomp would wait for ever for threads that the child does not have.
+    os.register_at_fork(after_in_child=lambda: setattr(runtime, "fork_join", None))
+    return runtime
 
 
 _runtime = _torch_runtime()
 _loaded: dict[str, ctypes.CDLL] = {}
 
 
-def _load(name: str, path: Path) -> None:
-    library = ctypes.CDLL(str(path))
+def _connected(library: ctypes.CDLL) -> ctypes.CDLL:
     with contextlib.suppress(ValueError):  # The source did not include vector.h.
         ctypes.c_void_p.in_dll(library, "tracecomp_runtime").value = ctypes.addressof(_runtime)
-    _loaded[name] = library
+    return library
 
 
-def _find(key: str) -> ctypes.CDLL | None:
+def _load(name: str, path: Path) -> None:
+    _loaded[name] = _connected(ctypes.CDLL(str(path)))
+
+
+def _find(key: str, source: str) -> ctypes.CDLL | None:
     if (link := cache.read(_SECTION, f"{key}.link")) is None:
         return None
     name, _, suffix = link.decode().partition(" ")
     if name not in _loaded and (path := cache.find(_SECTION, name)):
         with contextlib.suppress(OSError):  # Evicted just now, or the folder is mounted noexec.
             _load(name, path)
-    return _Symbols(_loaded[name], suffix) if name in _loaded else None
+    return _Symbols(_loaded[name], suffix, source) if name in _loaded else None
 
 
 # ---- Building ----
@@ -151,7 +184,7 @@ def _build_together(jobs: list[_Job]) -> list[ctypes.CDLL]:
     cache.store(_SECTION, name, data)
     for job, suffix in zip(jobs, suffixes):
         cache.store(_SECTION, f"{job.key}.link", f"{name} {suffix}".encode())
-    return [_Symbols(_loaded[name], suffix) for suffix in suffixes]
+    return [_Symbols(_loaded[name], suffix, job.source) for job, suffix in zip(jobs, suffixes)]
 
 
 def _load_new(name: str, path: Path) -> None:
@@ -246,7 +279,6 @@ def _cores() -> int:
 def _after_fork_in_child() -> None:
     global _queue
     _queue = _Queue()
-    _runtime.fork_join = None  # libgomp would wait for ever for threads that the child does not have.
 
 
 _queue = _Queue()

@@ -1,7 +1,6 @@
 """Calls the hand-written kernels that stand in for torch's. products.h has their side of it."""
 
 import ctypes
-import functools
 import struct
 from collections.abc import Sequence
 
@@ -17,7 +16,7 @@ class Handwritten:
     """The function `kernel` of a C file. It takes one struct, of tensors and then 8-byte numbers."""
 
     def __init__(self, filename: str) -> None:
-        self.start_build = functools.cache(functools.partial(build.submit_file, filename))
+        self.start_build = build.builder_of(filename)
 
     def serving(self, sym: Symbol) -> Symbol:
         """Starts the build, for a symbol that is about to be used."""

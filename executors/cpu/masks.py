@@ -5,7 +5,6 @@ import functools
 import math
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -17,11 +16,7 @@ from tracecomp.ops.random import bernoulli_mask
 LEAST_ELEMENTS = 4096  # Below this, copying the generator's state costs more than is gained.
 _STATE_BYTES = 5056
 _lock = threading.Lock()
-
-
-@functools.cache
-def start_build() -> Future[build.Library | build.BuildError]:
-    return build.submit_file("twister.h")
+start_build = build.builder_of("twister.h")
 
 
 def _fill(draw: Callable[..., None], mask: torch.Tensor, probability: float, generator: Any) -> torch.Tensor:

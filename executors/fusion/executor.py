@@ -156,7 +156,12 @@ class FusionExecutor(Executor):
         first: Any = None
         variants = Specializations(sizes, build)
         first = variants.add()
-        return lambda: Fused(lambda *inputs: variants.get()().fn(*inputs), first().source, exact_strides=True)
+
+        def run(*inputs: Tensor) -> Sequence[Tensor]:
+            return variants.get()().fn(*inputs)
+
+        run.variants = variants  # type: ignore[attr-defined]  # An export builds them ahead.
+        return lambda: Fused(run, first().source, exact_strides=True)
 
     def _symbol(self, region: Region, fused: Fused) -> Symbol:
         # The torch executor checks all that a user's executor returns.

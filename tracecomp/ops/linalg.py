@@ -14,6 +14,8 @@ from tracecomp.ops.pointwise import promoted
 
 
 def _product_shape(a: Proxy, b: Proxy) -> Proxy:
+    if a.shape[-1] != b.shape[-2]:  # Where sizes are symbolic, this guards them.
+        raise ValueError(f"{a!r} and {b!r} cannot be multiplied")
     return a.like((*a.shape[:-1], b.shape[-1]))
 
 

@@ -288,6 +288,15 @@ class JittedFunction:
             self._note_retrace(_retrace(nearest, entry))
         return entry
 
+    def compile_for(self, args: Any, kwargs: Any) -> Entry:
+        """A new trace for this call, which is neither run nor cached. Raises Untraceable."""
+        if type(mode := current_mode()) is str:
+            raise Untraceable(f"it is called under {mode}")
+        with self._lock:
+            entry = self._record_and_compile(CallMode(*mode), args, kwargs)
+        warn_of_unmatched(self.name, entry, is_whole_call=True)
+        return entry
+
     def _note_retrace(self, retrace: Retrace) -> None:
         self.retraces.append(retrace)
         if sum(each.subject == retrace.subject for each in self.retraces) == RETRACES_TO_WARN:

@@ -55,6 +55,7 @@ class Recording:
     has_inner_gradients: bool
     not_whole: list[tuple[BoundSymbol, str]]  # calls that were wanted as one bound symbol, and why not
     seen: dict[str, Any]  # the atoms that guards expect, by the paths that the prologue returns
+    effects: list[str]  # on Python's objects, in words
 
 
 def is_recording() -> bool:
@@ -158,6 +159,7 @@ class _Rehearsal:
                 self.recorder.edits.has_inner_gradients,
                 self.modules.refused,
                 self.snapshot.seen,
+                epilogue.effects,
             )
 
     @contextlib.contextmanager

@@ -67,6 +67,7 @@ class Epilogue:
         self.snapshot, self.original = snapshot, original
         self.source = Source()
         self._place = "returns"
+        self.effects: list[str] = []  # what it does besides building the result, in words
         self.tensors: list[Tensor] = []
         self.fetched: dict[str, str] = {}  # the prologue's expression, and ours
         self._built: dict[int, tuple[Any, str]] = {}
@@ -84,6 +85,7 @@ class Epilogue:
         self._fill_all()
         for node, items in self.snapshot.changed_containers():
             self._place = f"stores in {node.path}"
+            self.effects.append(self._place)
             if node.is_unread:
                 added = self._items(node.appended_items(items))
                 self.source.statements.append(f"{self._fetch(node.expression)}.extend({added})")
@@ -93,6 +95,7 @@ class Epilogue:
         for store, changes in self.snapshot.changed_fields():
             for key, value in changes.items():
                 self._place = f"stores in {store.node.path}" + (f".{key}" if type(key) is str else "")
+                self.effects.append(self._place)
                 self._store(type(store.fields), self._fetch(store.expression), key, value)
                 self._fill_all()
         for replay in replays:
@@ -110,6 +113,7 @@ class Epilogue:
 
     def _replay(self, replay: Replay, place: str = "gives autograd") -> None:
         self._place = place
+        self.effects.append(f"{place} {getattr(replay.fn, '__name__', 'a function')}")
         call = f"{self.source.constant(replay.fn)}{self._items(replay.args)}"
         if replay.result is None:
             self._fill_all()
