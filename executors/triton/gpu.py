@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import inspect
+import re
 import struct
 import threading
 from collections.abc import Callable, Hashable
@@ -16,11 +18,12 @@ import triton.testing
 from triton.runtime import driver
 
 from tracecomp.executors.portable import TritonSource, exported_as
-from tracecomp.executors.triton import build
+from tracecomp.executors.triton import build, functions
 from tracecomp.executors.triton.device import Device, Runner
 from tracecomp.executors.triton.generator import ALIGNMENT, Launch
 from tracecomp.ir.printer import define
 from tracecomp.ir.sizes import is_symbolic
+from tracecomp.ops import prims
 
 # CUlaunchConfig: the grid's width; the rest of the grid, the block and shared memory; the stream.
 _CONFIG = "I24sP16x"
@@ -45,8 +48,14 @@ def _libcuda() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
+def _standing_alone(source: str) -> str:
+    """With the device functions in the same file."""
+    own = inspect.getsource(functions).replace("prims.RANDOM_MIXERS", repr(prims.RANDOM_MIXERS))
+    return re.sub(r"(?m)^from tracecomp.*\n|\bfn\.", "", f"{own}\n\n{source}")
+
+
 def _exported_runner(launch: Launch) -> Callable[..., None]:
-    kernel: Any = TritonSource(launch.source, launch.name)
+    kernel: Any = TritonSource(_standing_alone(launch.source), launch.name)
     numbers, options = launch.numbers, build.options_of(launch)
 
     def run(*arguments: Any) -> None:

@@ -285,7 +285,7 @@ def _is_looked_through(value: Any) -> bool:
 
 
 def _has_our_source(function: types.FunctionType) -> bool:
-    is_generated = function.__code__.co_filename.startswith("<tracecomp ")
+    is_generated = function.__code__.co_filename.startswith("<tracecomp ") or "source" in vars(function)
     return is_generated or _is_ours(function.__globals__.get("__name__"))
 
 

@@ -19,6 +19,7 @@ from tracecomp.ops import differentiation
 from tracecomp.tracer.dynamic import SizeHistory, Variables
 from tracecomp.tracer.errors import FilledCache, NeedsAutograd, NeedsText, Raised, Unsupported, Untraceable
 from tracecomp.tracer.modes import RandomState
+from tracecomp.tracer.recording import triton_launches
 from tracecomp.tracer.recording.autograd_parts import AutogradParts
 from tracecomp.tracer.recording.captured import without_launching
 from tracecomp.tracer.recording.commit import commit
@@ -205,6 +206,7 @@ class _Rehearsal:
                 self.watcher.interceptors |= (
                     self.modules.interceptors() | self.recorder.streams.interceptors()
                 )
+                self.watcher.interceptors |= triton_launches.interceptors(self.recorder)
                 result = self.watcher.run(fn, args, kwargs)
         except InvalidTrace:
             raise
