@@ -13,7 +13,7 @@ from tracecomp.ops import prims
 from tracecomp.ops.aten import AtenSymbol, symbol_for
 from tracecomp.ops.dtypes import is_differentiable
 from tracecomp.ops.whole_calls import WholeCall, as_outputs, function_of
-from tracecomp.transforms.flatten import is_claimed, to_primitives
+from tracecomp.transforms.flatten import emit_again, is_claimed, to_primitives
 from tracecomp.transforms.grad import active_values
 
 
@@ -140,7 +140,7 @@ class OperatorExecutor(Executor):
         log.replacements[bsym] = Replacement(self.name, replacement, [*operators, bsym.sym][0].name)
         lacks_gradient = any(p in active for p in bsym.outputs) and not all(map(is_differentiated, operators))
         if lacks_gradient and Effect.RANDOM not in bsym.effects:
-            return _with_gradient_of(_repeat(bsym), replacement, bsym)
+            return _with_gradient_of(emit_again(bsym), replacement, bsym)
         current_builder().bound_symbols += steps
         return output
 
@@ -170,20 +170,6 @@ def _attempt(
     random = bsym.effects & Effect.RANDOM
     steps = [step.replace(effects=step.effects | random) if is_claimed(step) else step for step in steps]
     return output, steps
-
-
-def _repeat(bsym: BoundSymbol) -> Any:
-    """Emits `bsym` again with new outputs, and returns them."""
-    renamed: dict[Proxy, Proxy] = {}
-
-    def again(step: BoundSymbol) -> BoundSymbol:
-        inner = [again(part) for part in step.subsymbols]
-        whole = step.all_output or step.output
-        renamed.update({p: p.like(strides=p.strides) for p in proxies_in(whole) if p not in renamed})
-        output = map_proxies(renamed.__getitem__, whole)
-        return step.substitute(renamed).replace(output=output, subsymbols=inner, all_output=None)
-
-    return again(bsym).emit()
 
 
 def _with_gradient_of(differentiable: Any, replacement: Callable[..., Any], bsym: BoundSymbol) -> Any:

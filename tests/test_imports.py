@@ -17,7 +17,6 @@ LAYERS = [
     {"runtime"},
     {"report", "backend", "exporting"},
 ]
-KNOWN = {("transforms.quantize", "extend")}
 
 
 def modules():
@@ -50,7 +49,7 @@ def test_a_layer_imports_only_itself_and_lower_ones():
         for ours, theirs in [(name.split(".")[0], target.split(".")[0])]
         if ours != theirs and height.get(theirs, len(LAYERS)) >= height[ours]
     }
-    assert upward <= KNOWN
+    assert not upward
 
 
 def test_the_files_of_ir_form_no_circle():

@@ -4,6 +4,7 @@ import copy
 import gc
 
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from oracle import grads, jit, leaf
@@ -11,6 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import tracecomp
+from tracecomp.exporting import loader
 from tracecomp.extend import InvalidTrace, Transform, constant, prims, replace_pattern
 from tracecomp.transforms.quantize import quantize
 
@@ -234,6 +236,29 @@ def test_int8_weights_pass_gradients(frozen):
         compiled(x)
     wrt = [[x, *(p for p in model.parameters() if not frozen)] for model in (net, twin)]
     assert_close(torch.autograd.grad(compiled(x).sum(), wrt[0]), torch.autograd.grad(twin(x).sum(), wrt[1]))
+
+
+@pytest.mark.parametrize("rows", [1, 3, 300])
+def test_int8_weights_are_never_written_out_as_floats(rows):
+    net = nn.Sequential(nn.Linear(256, 320))
+    compiled, x = jit(net, transforms=[tracecomp.Int8Weights()], executors=["cpu"]), torch.randn(rows, 256)
+    assert_close(compiled(x), rounded(net)(x), rtol=1e-4, atol=1e-4)
+    made = [proxy for bsym in tracecomp.last_traces(compiled)[-1].bound_symbols for proxy in bsym.outputs]
+    assert {proxy.dtype for proxy in made if proxy.numel() == 256 * 320} == {torch.int8}
+
+
+def test_int8_weights_round_a_tied_embedding_and_export_without_floats(tmp_path):
+    net = nn.Sequential(nn.Embedding(10, 16), nn.Tanh(), nn.Linear(16, 10, bias=False))
+    net[2].weight, tokens = net[0].weight, torch.randint(10, (3, 5))
+    twin, compiled = rounded(net), jit(net, transforms=[tracecomp.Int8Weights()], dynamic=True)
+    assert_close(*[torch.autograd.grad(model(tokens).sum(), model[0].weight) for model in (compiled, twin)])
+    folder = tracecomp.export(compiled, tokens).save(tmp_path)
+    stored = safetensors.torch.load_file(folder / "weights.safetensors")
+    assert {name: t.dtype for name, t in stored.items()} == {
+        "0.weight.codes": torch.int8,
+        "0.weight.scales": torch.float32,
+    }
+    assert_close(loader.load(folder)(tokens.t()), twin(tokens.t()).detach())
 
 
 def test_int8_weights_for_chosen_layers():

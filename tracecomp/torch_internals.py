@@ -169,6 +169,11 @@ def saves_tensors(node: Any) -> bool:
     return bool(node._raw_saved_tensors) if isinstance(node, _C._FunctionBase) else _may_save(type(node))
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """How often it has been written to. An inference tensor keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

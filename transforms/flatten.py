@@ -1,8 +1,9 @@
-"""Replaces bound symbols by their subsymbols."""
+"""Takes bound symbols apart, into their subsymbols."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
-from tracecomp.ir import BoundSymbol
+from tracecomp.ir import BoundSymbol, Proxy, map_proxies, proxies_in
 
 
 def flatten(bsyms: Iterable[BoundSymbol], keep_whole: Callable[[BoundSymbol], bool]) -> list[BoundSymbol]:
@@ -22,3 +23,17 @@ def is_claimed(bsym: BoundSymbol) -> bool:
 def to_primitives(bsyms: Iterable[BoundSymbol]) -> list[BoundSymbol]:
     """Primitives and opaque operators, and whatever an executor has claimed whole."""
     return flatten(bsyms, is_claimed)
+
+
+def emit_again(bsym: BoundSymbol) -> Any:
+    """Emits `bsym` again with new outputs, and returns them."""
+    renamed: dict[Proxy, Proxy] = {}
+
+    def again(step: BoundSymbol) -> BoundSymbol:
+        inner = [again(part) for part in step.subsymbols]
+        whole = step.all_output or step.output
+        renamed.update({p: p.like(strides=p.strides) for p in proxies_in(whole) if p not in renamed})
+        output = map_proxies(renamed.__getitem__, whole)
+        return step.substitute(renamed).replace(output=output, subsymbols=inner, all_output=None)
+
+    return again(bsym).emit()

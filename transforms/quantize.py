@@ -9,12 +9,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tracecomp.extend import BoundSymbol, OperatorExecutor, Proxy, Trace, Transform, prims
+from tracecomp import torch_internals
+from tracecomp.ir import BoundSymbol, Proxy, Symbol, Trace
+from tracecomp.ir.sizes import is_symbolic
+from tracecomp.ops import lang, linalg, prims
+from tracecomp.ops.aten import aten, symbol_for
+from tracecomp.transforms.base import Transform
+from tracecomp.transforms.flatten import emit_again
 
 _FEW_ROWS = 4  # Up to here a product is bound by reading the weight, so a fused loop over int8 wins.
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
-# For each storage and each weight in it: the weight's version, its codes and its scales.
-_quantized: weakref.WeakKeyDictionary[Any, dict[Any, tuple[int, Tensor, Tensor]]] = (
+# For each storage and each weight in it: the weight's version, and its codes and scales.
+_known: weakref.WeakKeyDictionary[Any, dict[Any, tuple[int, tuple[Tensor, Tensor]]]] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -23,61 +30,94 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Codes from -127 to 127, and a scale for each row, such that `codes * scales` is close to `weight`."""
     wide = weight.detach().float()
     scales = (wide.abs().amax(1, keepdim=True) / 127).clamp(min=torch.finfo(torch.float32).tiny)
-    return (wide / scales).round().to(torch.int8).contiguous(), scales
+    return (wide / scales).round_().to(torch.int8).contiguous(), scales
 
 
 def _quantize_once(weight: Tensor) -> tuple[Tensor, Tensor]:
-    known = _quantized.setdefault(weight.untyped_storage(), {})
+    known = _known.setdefault(weight.untyped_storage(), {})
     key = weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
-    version = 0 if weight.is_inference() else weight._version
-    if key not in known or known[key][0] != version:
+    found, version = known.get(key), torch_internals.version_of(weight)
+    if found is None or found[0] != version:
         with torch.inference_mode(False):  # A later call may have to save them for backward.
-            known[key] = version, *quantize(weight)
-    return known[key][1:]
+            found = known[key] = version, quantize(weight)
+    return found[1]
 
 
-_int8_weight = OperatorExecutor("int8").register_operator(
+# An export stores its results in place of the weight.
+quantized = Symbol(
     "quantized",
-    fn=_quantize_once,
-    meta=lambda weight: (
-        weight.like(weight.shape, torch.int8),
-        weight.like((weight.shape[0], 1), torch.float32),
-    ),
+    _quantize_once,
+    lambda weight: (weight.like(weight.shape, torch.int8), weight.like((weight.shape[0], 1), torch.float32)),
+    module="int8",
+    exact_strides=True,
 )
 
 
 class Int8Weights(Transform):
     """Runs `F.linear` with its weight rounded to int8. The rounding is redone when the weight changes.
 
-    `include` picks layers by the path of their weight, such as `self.blocks.0.fc.weight`. A weight that
-    requires grad gets the gradient of its rounded value.
+    `include` picks layers by the path of their weight, such as `self.blocks.0.fc.weight`. An embedding that
+    is tied to one of them is rounded too. A weight that requires grad gets its rounded value's gradient.
     """
+
+    targets = (F.linear,)
 
     def __init__(self, include: Callable[[str], bool] | None = None) -> None:
         self.include = include
 
     def transform_trace(self, trace: Trace) -> Trace:
-        paths = {arg: trace.labels.get(arg, "") for arg in trace.args}
-        weights = {arg for arg, path in paths.items() if self.include is None or self.include(path)}
-        weights |= {
-            b.output for b in trace.bound_symbols if b.sym is prims.stop_gradient and b.args[0] in weights
+        eligible = {
+            arg: arg
+            for arg in trace.args
+            if (self.include is None or self.include(trace.labels.get(arg, ""))) and _can_be_rounded(arg)
         }
+        for step in (leaf for bsym in trace.bound_symbols for leaf in bsym.leaves()):
+            if step.sym is prims.stop_gradient and step.args[0] in eligible:
+                eligible[step.output] = eligible[step.args[0]]
+        rounded: set[Proxy] = set()
 
-        def replace(bsym: BoundSymbol) -> Proxy | None:
-            return _linear(bsym, weights, *bsym.args, **bsym.kwargs) if bsym.sym.fn is F.linear else None
+        def linear(bsym: BoundSymbol) -> Proxy | None:
+            named = dict(zip(("input", "weight", "bias"), bsym.args)) | bsym.kwargs
+            if bsym.sym.fn is not F.linear or named["weight"] not in eligible:
+                return None
+            rounded.add(eligible[named["weight"]])
+            return _replaced(bsym, named["weight"], _linear, named["input"], named.get("bias"))
 
-        return trace.rewrite(replace, nested=True)
+        def lookup(bsym: BoundSymbol) -> Proxy | None:
+            is_tied = bsym.sym is symbol_for(aten.embedding.default) and eligible.get(bsym.args[0]) in rounded
+            return _replaced(bsym, bsym.args[0], _lookup, bsym.args[1]) if is_tied else None
+
+        return trace.rewrite(linear, nested=True).rewrite(lookup, nested=True)
 
 
-def _linear(
-    bsym: BoundSymbol, weights: set[Proxy], input: Proxy, weight: Proxy, bias: Proxy | None = None
-) -> Proxy | None:
-    supported = weight.dtype in (torch.float32, torch.bfloat16, torch.float16) and weight.ndim == 2
-    if weight not in weights or not supported or not weight.numel() or 0 in weight.strides:
-        return None
-    codes, scales = _int8_weight(prims.stop_gradient(weight))
-    if math.prod(input.shape[:-1]) <= _FEW_ROWS and not weight.requires_grad:
-        result = (input.float().unsqueeze(-2) * codes).sum(-1) * scales.squeeze(1)
-        return (result if bias is None else result + bias).to(input.dtype)
-    rounded = prims.with_history(prims.copy((codes * scales).to(weight.dtype), weight.strides), weight)
-    return bsym.substitute({weight: rounded}).emit()
+def _can_be_rounded(weight: Proxy) -> bool:
+    return weight.dtype in _FLOATS and weight.ndim == 2 and bool(weight.numel()) and 0 not in weight.strides
+
+
+def _replaced(bsym: BoundSymbol, weight: Proxy, compute: Callable[..., Proxy], *operands: Any) -> Proxy:
+    """The values come from the codes. Only the weight's own gradient needs it as floats again."""
+    codes, scales = quantized(prims.stop_gradient(weight))
+    if not weight.requires_grad:
+        return lang.convert(compute(codes, scales, *operands), weight.dtype)
+    constants = [None if operand is None else prims.stop_gradient(operand) for operand in operands]
+    result = lang.convert(compute(codes, scales, *constants), weight.dtype)
+    floats = prims.copy(lang.convert(codes * scales, weight.dtype), weight.strides)
+    history = emit_again(bsym.substitute({weight: prims.with_history(floats, weight)}))
+    return prims.with_history(result, history)
+
+
+def _linear(codes: Proxy, scales: Proxy, x: Proxy, bias: Proxy | None) -> Proxy:
+    """Executors fuse the conversion of the codes into the product."""
+    rows, (outputs, inputs) = math.prod(x.shape[:-1]), codes.shape
+    wide, flat = lang.convert(codes, torch.float32), lang.reshape(lang.widen(x), (rows, inputs))
+    if not is_symbolic(rows) and rows <= _FEW_ROWS:
+        product = lang.sum(lang.unsqueeze(flat, 1) * wide, [2])
+    else:
+        product = linalg.mm(flat, lang.transpose(wide))
+    result = lang.reshape(product, (*x.shape[:-1], outputs)) * lang.reshape(scales, (outputs,))
+    return result if bias is None else result + lang.widen(bias)
+
+
+def _lookup(codes: Proxy, scales: Proxy, index: Proxy) -> Proxy:
+    embedding = symbol_for(aten.embedding.default)
+    return embedding(codes, index) * embedding(scales, index)

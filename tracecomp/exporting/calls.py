@@ -22,6 +22,7 @@ from tracecomp.ops import prims
 from tracecomp.runtime.pipeline import Entry
 from tracecomp.transforms.cleanup import DELETE, free_after_last_use
 from tracecomp.transforms.ownership import Bases
+from tracecomp.transforms.quantize import quantized
 
 ATOMS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 # Kernels are built ahead for these values of each size. Others mostly share their code, or go to torch.
@@ -104,6 +105,11 @@ class Call:
             if sym not in self._general:
                 self._general[sym] = dataclasses.replace(sym, fn=self._for_all_sizes(bsym))
             return [bsym.replace(sym=self._general[sym])]
+        if sym is quantized and (weight := bsym.args[0]) in self.weights:
+            results = zip(bsym.all_output or bsym.output, sym.fn(self.weights[weight]), ("codes", "scales"))
+            for proxy, tensor, name in results:
+                self.weights[proxy], self.labels[proxy] = tensor, f"{self.labels[weight]}.{name}"
+            return []
         if sym is prims.guard:
             return [bsym.replace(sym=_EXPECT_VALUES)]
         args, kwargs = map_leaves(Tensor, self._constant, (bsym.args, bsym.kwargs))
