@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import marshal
 import os
 import platform
 import re
@@ -84,6 +85,9 @@ def _write(folder: Path, contents: Contents) -> None:
     texts["model.py"] = contents.model
     for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8")
+    (folder / "bytecode").mkdir()
+    for name in ("support.py", "model.py"):
+        (folder / loader.bytecode_file(name)).write_bytes(marshal.dumps(loader.compiled(name, texts[name])))
     own_memory = {
         name: torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
         for name, tensor in contents.weights.items()

@@ -10,10 +10,12 @@ import functools
 import importlib.util
 import json
 import linecache
+import marshal
 import platform
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import safetensors.torch
@@ -88,6 +90,15 @@ def fingerprint(path: Path) -> str:
     return f"{path.stat().st_size} bytes with CRC {checksum:08x}"
 
 
+def bytecode_file(name: str) -> str:
+    """Compiling the Python of a large model takes longer than all the rest of `load`."""
+    return f"bytecode/{name}.{importlib.util.MAGIC_NUMBER.hex()}"
+
+
+def compiled(name: str, text: str) -> CodeType:
+    return compile(text, f"<exported {name} {zlib.crc32(text.encode()):08x}>", "exec")
+
+
 def processor_flags() -> set[str]:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().partition("\n\n")[0].splitlines() if info.exists() else []
@@ -132,9 +143,10 @@ def _calls(folder: Path, support: str, model: str) -> Sequence[Callable[..., Any
     """Runs the texts that were checked. An import could give those of an earlier folder of this name."""
 
     def run(name: str, text: str, names: dict[str, Any]) -> dict[str, Any]:
-        path, namespace = str(folder / name), {**HELPERS, **names, "__name__": __name__}
-        linecache.checkcache(path)
-        exec(compile(text, path, "exec"), namespace)
+        stored, namespace = folder / bytecode_file(name), {**HELPERS, **names, "__name__": __name__}
+        code = marshal.loads(stored.read_bytes()) if stored.exists() else compiled(name, text)
+        linecache.cache[code.co_filename] = len(text), None, text.splitlines(True), code.co_filename
+        exec(code, namespace)
         return namespace
 
     def triton_kernel(file: str, name: str) -> Any:

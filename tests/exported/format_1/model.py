@@ -10,12 +10,14 @@ def call_0(weights, args, kwargs):
     expect('the keys of kwargs', sorted(kwargs, key=str), [])
     sizes.values = [args[0].shape[0], args[0].shape[1]]
     s0, s1, = sizes.values
-    expect('args[0].shape', tuple(args[0].shape), (s0, s1))
+    expect('args[0].shape', tuple(args[0].shape), (s0, 4))
     if not (s0 >= 2):
         raise unmet('s0 >= 2', {'s0 = args[0].shape[0]': s0})
     if not (s1 >= 2):
         raise unmet('s1 >= 2', {'s1 = args[0].shape[1]': s1})
-    t0 = with_strides('args[0]', args[0], (s1, 1), True)
+    if not (s1 == 4):
+        raise unmet('s1 == 4', {'s1 = args[0].shape[1]': s1})
+    t0 = with_strides('args[0]', args[0], (4, 1), True)
     t1 = weights['0.weight']  # f32[3, 4]
     t2 = weights['0.bias']  # f32[3]
     s0, s1, = sizes.values
@@ -37,9 +39,11 @@ def call_1(weights, args, kwargs):
     expect('the keys of kwargs', sorted(kwargs, key=str), [])
     sizes.values = [args[0].shape[1]]
     s0, = sizes.values
-    expect('args[0].shape', tuple(args[0].shape), (1, s0))
+    expect('args[0].shape', tuple(args[0].shape), (1, 4))
     if not (s0 >= 2):
         raise unmet('s0 >= 2', {'s0 = args[0].shape[1]': s0})
+    if not (s0 == 4):
+        raise unmet('s0 == 4', {'s0 = args[0].shape[1]': s0})
     t0 = with_strides('args[0]', args[0], (4, 1), True)
     t1 = weights['0.weight']  # f32[3, 4]
     t2 = weights['0.bias']  # f32[3]
