@@ -17,7 +17,7 @@ from tracecomp.ops.aten import aten, symbol_for
 from tracecomp.transforms.base import Transform
 from tracecomp.transforms.flatten import emit_again
 
-_FEW_ROWS = 4  # Up to here a product is bound by reading the weight, so a fused loop over int8 wins.
+_FEW_ROWS_ON_GPU = 4  # Up to here a fused loop over the codes serves. With more, cuBLAS gets them as floats.
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 # For each storage and each weight in it: the weight's version, and its codes and scales.
@@ -110,7 +110,7 @@ def _linear(codes: Proxy, scales: Proxy, x: Proxy, bias: Proxy | None) -> Proxy:
     """Executors fuse the conversion of the codes into the product."""
     rows, (outputs, inputs) = math.prod(x.shape[:-1]), codes.shape
     wide, flat = lang.convert(codes, torch.float32), lang.reshape(lang.widen(x), (rows, inputs))
-    if not is_symbolic(rows) and rows <= _FEW_ROWS:
+    if x.device.type != "cpu" and not is_symbolic(rows) and rows <= _FEW_ROWS_ON_GPU:
         product = lang.sum(lang.unsqueeze(flat, 1) * wide, [2])
     else:
         product = linalg.mm(flat, lang.transpose(wide))

@@ -3,6 +3,7 @@
  * Each task takes a rectangle of the result, and shares nothing. It packs a block of `b` into panels that stay in
  * the cache, and passes `a` over them a strip of rows at a time. No packed copy outlives the call.
  * For a convolution, a row of `a` is the patch that one pixel of the result reads. */
+#include "int8_product.h"
 #include "products.h"
 #include "vector.h"
 
@@ -26,9 +27,12 @@ struct scratch { f32 *panels, *strip, *wide, *turned; };
 #define WIDEN_ROWS(S)                                                                                 \
   for (const S *from = (const S *)data + at; rows--; from += from_row, to += to_row) {                \
     i64 column = 0;                                                                                   \
-    for (; column + LANES <= columns; column += LANES) store_f32(to + column, WIDE_##S(load_##S(from + column))); \
+    for (; column + LANES <= columns; column += LANES) store_f32(to + column, LOAD_##S(from + column)); \
     for (; column < columns; column++) to[column] = WIDE_##S(load_##S##_splat(from + column))[0];     \
   }
+#define LOAD_bf16 load_bf16
+#define LOAD_f16 load_f16
+#define LOAD_i8(p) (__builtin_prefetch(p + STRIP * from_row), load_codes(p))
 #define WIDE_bf16
 #define WIDE_f16
 #define WIDE_i8 f32_from_i8
@@ -127,14 +131,24 @@ static void multiply_rectangle(const struct product *p, const struct scratch *s,
     }
 }
 
+INLINE int suits_dot_products(const struct product *p) {
+  int are_rows = p->a.column == 1 && p->b.row == 1 && p->depth % LANES == 0 && !p->taps && p->terms == 1;
+  return are_rows && p->given->types[0] == INT8 && p->given->types[1] == FLOAT32 && p->columns <= MOST_DOTTED;
+}
+
 static void write_rectangle(const struct product *p, const struct scratch *s, i64 batch, struct range rows,
                             i64 column, i64 columns) {
   f32 *c = p->out.data + batch * p->out.batch + rows.first * p->out.row + column * p->out.column;
   if (p->out.column == 1) return multiply_rectangle(p, s, batch, rows, column, columns, c, p->out.row);
   for (i64 row = rows.first; row < rows.end; row += TURNED_ROWS, c += TURNED_ROWS) {
     i64 height = LESSER(TURNED_ROWS, rows.end - row), width = round_up(columns, LANES);
-    multiply_rectangle(p, s, batch, (struct range){row, row + height}, column, columns, s->turned, width);
-    copy_matrix(c, p->out.column, s->turned, 1, width, columns, height);
+    if (suits_dot_products(p)) {
+      dot_products(height, columns, p->depth, (const i8 *)p->a.data + batch * p->a.batch + row * p->a.row, p->a.row,
+                   p->b.data + batch * p->b.batch + column * p->b.column, p->b.column, c, p->out.column);
+    } else {
+      multiply_rectangle(p, s, batch, (struct range){row, row + height}, column, columns, s->turned, width);
+      copy_matrix(c, p->out.column, s->turned, 1, width, columns, height);
+    }
     finish(p, c, p->out.column, batch * p->columns + column, columns, row, height);
   }
 }
