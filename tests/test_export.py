@@ -201,6 +201,15 @@ def test_each_way_through_the_code_needs_an_example(tmp_path):
     assert_close(imported(exported.add(-x, mask).save(tmp_path)).load()(-x, mask), f(-x, mask))
 
 
+def test_sizes_and_numbers_that_data_decides(served):
+    def f(x):
+        kept = x[x > 0]
+        return kept * 2 / len(x) ** 0.5, kept.shape[0], x.sum().item()
+
+    model, x = served(jit(f, dynamic=True), torch.arange(6.0) - 1), torch.arange(11.0) - 3
+    assert_close(model(x), f(x))
+
+
 def test_writes_happen_when_served_and_not_when_exported(served):
     count = torch.zeros(())
 
@@ -254,6 +263,7 @@ LOG = []
         (lambda x: Doubled.apply(x), r"Doubled at .*test_export.py:\d+"),
         (lambda x: torch.from_numpy(x.numpy()), r"numpy.*test_export.py:\d+"),
         (lambda x: LOG.append(x + 1), "stores in .*LOG"),
+        (lambda x: print(x), r"writes a message \(.*test_export.py:\d+"),
         (lambda x: nn.Identity(), "returns a Identity"),
     ],
 )

@@ -153,6 +153,7 @@ def test_a_whole_call_is_replaced_on_changing_sizes(mine, target, autocast):
         with torch.autocast("cpu", enabled=autocast):
             assert_like_eager(compiled, net, leaf(rows, 16), 3e-2 if autocast else 1e-4)
         assert kernel.calls == before + 2
+    assert tracecomp.stats(compiled).cache_misses == 2
 
 
 def test_a_replacement_calls_children_and_obeys_autocast(mine):
@@ -162,9 +163,28 @@ def test_a_replacement_calls_children_and_obeys_autocast(mine):
     mlp = Mlp()
     net = nn.Sequential(mlp, mlp)  # The second call uses the first one's casts of the weights.
     compiled = jit(net, executors=[mine])
-    with torch.autocast("cpu"):
-        assert_like_eager(compiled, net, leaf(4, 16), 3e-2)
-    assert kernel.calls == 2
+    for length in (3, 4, 5):
+        with torch.autocast("cpu"):
+            assert_like_eager(compiled, net, leaf(2, length, 16), 3e-2)
+    assert (kernel.calls, tracecomp.stats(compiled).cache_misses) == (6, 2)
+
+
+@pytest.mark.parametrize(
+    "like",
+    [
+        lambda x: x.view(x.shape[0], -1, 2).transpose(1, 2).softmax(-1).reshape(x.shape) / x.shape[1],
+        lambda x: torch.cat([-x[:, x.shape[1] // 2 :], x[:, : x.shape[1] // 2]], 1) * x.shape[0] ** -0.5,
+        lambda x: F.layer_norm(x @ x.t(), x.shape[:1]) + torch.arange(x.shape[0], device=x.device),
+    ],
+)
+def test_like_keeps_sizes_symbolic(mine, like):
+    op = mine.register_operator("op", fn=counting(like), like=like)
+    compiled = jit(lambda x: op(x), executors=[mine], dynamic=True)
+    for shape in ((3, 8), (5, 12), (4, 10)):
+        assert_like_eager(
+            compiled, type("Net", (nn.Module,), {"forward": staticmethod(like)})(), leaf(*shape)
+        )
+    assert tracecomp.stats(compiled).cache_misses == 1
 
 
 def test_an_operator_that_is_called_directly_obeys_autocast(mine):

@@ -146,12 +146,20 @@ class Call:
         sizes, probes = self.sizes, []
         if sizes is None or any(variable.from_data for variable in sizes.variables):
             return []
-        places = [at for at, value in enumerate(self.values) if type(value) is int]
+        places = [
+            at for at, now in enumerate(self.values) if type(now) is int and not sizes.variables[at].sources
+        ]
+        named = [(at, sizes.function(each.origin)) for at, each in enumerate(sizes.variables) if each.sources]
+        fits = sizes.function(" and ".join(self._conditions(sizes)) or "True")
         for chosen in itertools.combinations(places, min(len(places), 2)):
             for picks in itertools.product(_PROBES, repeat=len(chosen)):
                 changes = dict(zip(chosen, picks))
-                probes.append([changes.get(at, value) for at, value in enumerate(self.values)])
-        return list(filter(sizes.function(" and ".join(self._conditions(sizes)) or "True"), probes))
+                values = [changes.get(at, now) for at, now in enumerate(self.values)]
+                with contextlib.suppress(ArithmeticError, ValueError):
+                    for at, evaluate in named:
+                        values[at] = evaluate(values)
+                    probes += [values] * fits(values)
+        return probes
 
     def _conditions(self, sizes: Sizes) -> dict[str, Any]:
         known = {place for place, variable in enumerate(sizes.variables) if not variable.from_data}
@@ -181,9 +189,10 @@ class Call:
             given = {*self.inputs}
             for path, proxy in self.arguments.items():
                 given.update(*[(f"{path}.shape[{d}]", f"{path}.stride({d})") for d in range(proxy.ndim)])
-            pairs = zip(sizes.variables, self.values)
-            values = [each.origin if each.origin in given else value(now) for each, now in pairs]
-            lines += [f"sizes.values = [{', '.join(values)}]", sizes.unpacking("sizes.values")]
+            for each, now in zip(sizes.variables, self.values):
+                is_computed = each.origin in given or (each.sources and not each.from_data)
+                lines.append(f"{each.name} = {each.origin if is_computed else value(now)}")
+            lines.append(f"sizes.values = [{', '.join(each.name for each in sizes.variables)}]")
         for path, proxy in self.arguments.items():
             lines.append(f"expect({f'{path}.shape'!r}, tuple({path}.shape), {value(proxy.shape)})")
         for condition, guard in ({**self._conditions(sizes), **more} if sizes else {}).items():
@@ -217,7 +226,7 @@ class Call:
             return f"{{{pairs}}}" if type(value) is dict else f"Record({{{pairs}}})"
 
         objects = (*self.objects[:-1], self.sizes.symbols) if self.sizes else self.objects
-        with self.sizes.assuming() if self.sizes else contextlib.nullcontext({}) as guards:
+        with (self.sizes or Sizes()).assuming() as guards:
             return text(self.entry.epilogue(self.trace.output, objects)), guards
 
 
@@ -232,7 +241,7 @@ def _structure_checks(path: str, item: Any, varies: bool, value: Callable[[Any],
         return [keys] if path == "kwargs" else [f"expect_type({path!r}, {path}, Mapping)", keys]
     if isinstance(item, (tuple, list)):
         length = expect(f"len({path})", str(len(item)))
-        return [length] if path == "args" else [f"expect_type({path!r}, {path}, (tuple, list))", length]
+        return [length] if path == "args" else [f"expect_type({path!r}, {path}, tuple, list)", length]
     if varies:
         return [expect(f"type({path})", type(item).__name__)]
     return [expect(f"str({path})" if type(item) is torch.device else path, value(item), path)]

@@ -212,9 +212,10 @@ class Copier:
         is_our_object = _is_ours(type(value).__module__) and not isinstance(value, ctypes.Structure)
         if not _is_ours(home.get("__name__")) or is_our_object or type(value) in (*_ATOMS, tuple):
             return None
+        node: Any
         for node in _parsed(home["__file__"]).body:
             targets = getattr(node, "targets", None) or [getattr(node, "target", None)]
-            if isinstance(node, (ast.Assign, ast.AnnAssign)) and getattr(targets[0], "id", "") == key:
+            if type(node) in (ast.Assign, ast.AnnAssign) and getattr(targets[0], "id", "") == key:
                 return lambda: self._linked(ast.Expression(copy.deepcopy(node.value)), home, {})
         return None
 
@@ -302,7 +303,10 @@ def _definition(function: types.FunctionType) -> ast.AST:
     found = None
     for node in ast.walk(_parse(source) if source else _parsed(code.co_filename)):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if min(part.lineno for part in (node, *node.decorator_list)) == code.co_firstlineno:
+            if (
+                min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
+                == code.co_firstlineno
+            ):
                 return node
         elif isinstance(node, ast.Lambda) and (code.co_name, code.co_firstlineno) == (
             "<lambda>",

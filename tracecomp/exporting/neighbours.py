@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tracecomp.exporting.calls import Call
-from tracecomp.ir import Effect
+from tracecomp.ir import Effect, Proxy
 from tracecomp.ir.proxy import map_leaves
 from tracecomp.ir.sizes import is_symbolic
 
@@ -20,7 +20,7 @@ Example = tuple[Any, Any]  # args and kwargs
 
 def with_other_masks(call: Call) -> Iterator[Example]:
     """Where Python looks at a mask, it usually asks whether all of it is set."""
-    needed = set()
+    needed: set[Proxy] = set()
     for bsym in reversed(call.trace.bound_symbols):
         if Effect.GUARDS in bsym.effects or needed.intersection(bsym.outputs):
             needed.update(bsym.inputs)

@@ -1,5 +1,6 @@
 """Lets Python operators and torch functions be applied to proxies."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable
@@ -9,15 +10,17 @@ from typing import Any
 import torch
 
 from tracecomp import torch_internals
-from tracecomp.ir import Proxy, Symbol, current_builder, layout, map_proxies, proxies_in
+from tracecomp.ir import BoundSymbol, Proxy, Symbol, current_builder, layout, map_proxies, proxies_in
 from tracecomp.ir.proxy import OPERATORS, map_leaves
-from tracecomp.ir.sizes import hints, map_symbolic, pin
+from tracecomp.ir.sizes import hints, map_symbolic, pin, varies
+from tracecomp.ir.torch_numbers import from_torch
 from tracecomp.ops import lang, prims
 from tracecomp.ops.aten import symbol_for
 from tracecomp.ops.dtypes import STORED
 from tracecomp.ops.functional import call_out_of_place
+from tracecomp.ops.shadow import OFFSETS, PLAIN_QUESTIONS, QUESTIONS, Shadow
 
-_TAKE_NO_SIZES = ("_to_copy", "sum", "mean", "amax", "amin", "_softmax", "_log_softmax", "unsqueeze")
+_FROM_TORCH = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 Autocast = tuple[tuple[str, torch.dtype], ...]  # the types of device on which it is on, with their dtypes
 # Calls on proxies obey this, and not whatever autocast is around the compiler.
@@ -36,18 +39,22 @@ def call_symbol(fn: Callable[..., Any]) -> Symbol:
 
 
 class _ProxyMode(torch_internals.DispatchMode):
-    """Runs a torch function on meta tensors, and emits each operator that it comes down to."""
+    """Runs a torch function on tensors with no data, and emits each operator that it comes down to."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, keeps_sizes: bool) -> None:
         super().__init__()
-        self.device, self.operators = device, 0
+        self.device, self.keeps_sizes = device, keeps_sizes
         self.known: dict[int, tuple[torch.Tensor, Proxy]] = {}
 
     def tensor(self, proxy: Proxy) -> torch.Tensor:
         device = proxy.device if AUTOCAST.get() else "meta"  # Autocast passes meta tensors by.
-        tensor = torch.empty_strided(
-            hints(proxy.shape), hints(proxy.strides), dtype=proxy.dtype, device=device
-        )
+        shape, strides = hints(proxy.shape), hints(proxy.strides)
+        tensor = torch.empty_strided(shape, strides, dtype=proxy.dtype, device=device)
+        if self.keeps_sizes and varies((proxy.shape, proxy.strides)):
+            tensor = torch_internals.with_sizes_in_python(Shadow, tensor)
+            tensor.proxy = proxy  # type: ignore[attr-defined]
+        else:
+            map_symbolic(pin, (proxy.shape, proxy.strides))
         self.known[id(tensor)] = tensor, proxy
         return tensor
 
@@ -58,19 +65,15 @@ class _ProxyMode(torch_internals.DispatchMode):
             )
         return self.known[id(tensor)][1]
 
-    def pin_sizes(self) -> None:
-        """The function has seen plain numbers for symbolic sizes, and may have acted on them."""
-        for _, proxy in self.known.values():
-            map_symbolic(pin, (proxy.shape, proxy.strides))
-
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.operators += 1
-        takes_no_sizes = (
-            torch.Tag.pointwise in op.tags or torch_internals.operator_name(op)[1] in _TAKE_NO_SIZES
-        )
-        if self.operators > 1 or not takes_no_sizes:
-            self.pin_sizes()
-        operands, options = map_leaves(torch.Tensor, self.proxy, (args, kwargs or {}))
+        packet = op.overloadpacket
+        if packet in QUESTIONS:
+            return QUESTIONS[packet](self.proxy(args[0]), *args[1:])
+        if packet in PLAIN_QUESTIONS:
+            return map_symbolic(pin, QUESTIONS[PLAIN_QUESTIONS[packet]](self.proxy(args[0])))
+        if packet in OFFSETS:
+            return 0
+        operands, options = map_leaves(_FROM_TORCH, self._operand, (args, kwargs or {}))
         if options.get("device") == torch.device("meta"):
             options["device"] = self.device
         if not torch_internals.written_arguments(op):
@@ -78,20 +81,27 @@ class _ProxyMode(torch_internals.DispatchMode):
         self.known[id(args[0])] = args[0], call_out_of_place(op, operands, options)
         return args[0]
 
+    def _operand(self, value: Any) -> Any:
+        return self.proxy(value) if isinstance(value, torch.Tensor) else from_torch(value)
+
+    def run(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[BoundSymbol]]:
+        tensors = {proxy: self.tensor(proxy) for proxy in proxies_in((args, kwargs))}
+        given = (args, kwargs) if self.keeps_sizes else map_symbolic(pin, (args, kwargs))
+        meta_args, meta_kwargs = map_proxies(tensors.__getitem__, given)
+        with current_builder().nested() as subsymbols, torch.inference_mode(False), self:
+            output = map_leaves(_FROM_TORCH, self._operand, fn(*meta_args, **meta_kwargs))
+        if any(self.proxy(tensor) is not proxy for proxy, tensor in tensors.items()):
+            raise TypeError(f"proxies are immutable, but {call_symbol(fn).name} writes to its argument")
+        return output, subsymbols
+
 
 def call(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Emits `fn(*args, **kwargs)` as one bound symbol, with its operators as subsymbols."""
-    operands = proxies_in((args, kwargs))
-    mode = _ProxyMode(operands[0].device)
-    tensors = {proxy: mode.tensor(proxy) for proxy in operands}
-    meta_args, meta_kwargs = map_proxies(tensors.__getitem__, map_symbolic(pin, (args, kwargs)))
-    with current_builder().nested() as subsymbols, torch.inference_mode(False), mode:
-        output = map_leaves(torch.Tensor, mode.proxy, fn(*meta_args, **meta_kwargs))
-    is_conversion = fn is torch.Tensor.to or fn is torch.Tensor.float
-    if not is_conversion and not (mode.operators and torch_internals.is_torch_function(fn)):
-        mode.pin_sizes()
-    if any(mode.proxy(tensor) is not proxy for proxy, tensor in tensors.items()):
-        raise TypeError(f"proxies are immutable, but {call_symbol(fn).name} writes to its argument")
+    operands, found = proxies_in((args, kwargs)), None
+    if varies((args, kwargs, [(proxy.shape, proxy.strides) for proxy in operands])):
+        with contextlib.suppress(RuntimeError, TypeError):  # Some of torch's code needs plain sizes.
+            found = _ProxyMode(operands[0].device, keeps_sizes=True).run(fn, args, kwargs)
+    output, subsymbols = found or _ProxyMode(operands[0].device, keeps_sizes=False).run(fn, args, kwargs)
     return call_symbol(fn).emit(args, kwargs, output, subsymbols) if subsymbols else output
 
 

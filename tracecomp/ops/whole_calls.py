@@ -72,7 +72,7 @@ class _StandIn:
     def __init__(self, frozen: Frozen, operands: Sequence[Any]) -> None:
         self._frozen, self._operands = frozen, operands
 
-    __class__ = property(lambda self: self._frozen.cls)  # type: ignore[assignment]  # For `isinstance`.
+    __class__ = property(lambda self: self._frozen.cls)  # For `isinstance`.
 
     def __getattr__(self, name: str) -> Any:
         cls, attributes = self._frozen.cls, self._frozen.attributes

@@ -44,7 +44,7 @@ def highlight(code: str, language: str = "python") -> str:
     tokens = [(token, text) for _, token, text in _lexer(language).get_tokens_unprocessed(code)]
     pieces = [
         ("call" if token in Token.Name and following == "(" else _colour(token), text)
-        for (token, text), (_, following) in itertools.pairwise([*tokens, (None, "")])
+        for (token, text), (_, following) in itertools.pairwise([*tokens, (Token, "")])
     ]
     runs = (
         (kind, "".join(text for _, text in run)) for kind, run in itertools.groupby(pieces, lambda p: p[0])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,20 +20,27 @@ from tracecomp.tracer.dynamic import Variables
 _GUARD = Effect.RAISES | Effect.GUARDS
 
 
+def _made_at_first_use(make: Callable[[], Any]) -> Callable[[], Any]:
+    """By then all guards are known. An export takes the result; see executors/portable.py."""
+    cached: Any = functools.cache(make)
+    cached.for_export = lambda: functools.partial(operator.getitem, (cached(),), 0)
+    return cached
+
+
 def _decider(sizes: Sizes, places: range) -> Callable[[Sequence[Any]], None]:
     """Gives those variables their values in the running call, and checks the guards that waited for them."""
 
     def waits(variables: frozenset[int]) -> bool:
         return max((each for each in variables if sizes.variables[each].from_data), default=-1) in places
 
-    @functools.cache
+    @_made_at_first_use
     def plan() -> Any:
         named = [(at, sizes.function(v.origin)) for at, v in enumerate(sizes.variables) if waits(v.sources)]
         text = " and ".join(text for text, guard in sizes.call_guards.items() if waits(guard.variables))
-        return named, text, sizes.function(text or "True")
+        return named, text, sizes.function(text or "True"), sizes.variables[places.start].origin
 
     def decide(found: Sequence[Any]) -> None:
-        values, (named, text, hold) = sizes.current.values, plan()
+        values, (named, text, hold, origin) = sizes.current.values, plan()
         values[places.start : places.stop] = found
         try:
             for place, evaluate in named:
@@ -41,7 +49,7 @@ def _decider(sizes: Sizes, places: range) -> Callable[[Sequence[Any]], None]:
                 return
         except (ArithmeticError, ValueError, TypeError) as error:
             text = f"what Python computes from it: {error}"
-        raise GuardFailed(f"{sizes.variables[places.start].origin} no longer fits {text}")
+        raise GuardFailed(f"{origin}, now {list(found)}, no longer fits {text}")
 
     return decide
 
@@ -89,7 +97,7 @@ def emit_measured(
         boundary.check_shapes.emit((op, where, shapes, proxies), {}, None, effects=effects)
         return output
     decide = _decider(variables.sizes, range(first_new, first_new + len(sources)))
-    expected = functools.cache(lambda: [evaluator(shape) for shape in shapes])
+    expected = _made_at_first_use(lambda: [evaluator(shape) for shape in shapes])
 
     def run(*args: Any, **kwargs: Any) -> Any:
         results = tensors_in(result := op(*args, **kwargs))

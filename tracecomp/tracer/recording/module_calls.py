@@ -40,7 +40,7 @@ class ModuleCalls:
 
     def interceptors(self) -> dict[Any, Any]:
         wanted = {function.__code__: self._on_target for function in self.targets.values()}
-        return {**wanted, nn.Module.__call__.__code__: self._on_module}  # type: ignore[attr-defined]
+        return {**wanted, nn.Module.__call__.__code__: self._on_module}
 
     def _on_module(self, frame: FrameType) -> OnReturn | None:
         """A module that was made during the call has no path, and counts as part of its caller."""

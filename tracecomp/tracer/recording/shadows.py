@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 
 from tracecomp import torch_internals
-from tracecomp.ir import Proxy, layout
 from tracecomp.ir.builder import no_builder
 from tracecomp.ir.proxy import tensors_in
 from tracecomp.ir.sizes import LEAST_SIZE, hint, is_symbolic, map_symbolic, numbers_in, pin, simplest, varies
 from tracecomp.ir.torch_numbers import FLOAT_CARRIER, LazyNode, from_torch
 from tracecomp.ops.aten import aten
-from tracecomp.tracer.dynamic import is_contiguous, pin_sizes
+from tracecomp.ops.shadow import OFFSETS, PLAIN_QUESTIONS, QUESTIONS, Shadow
+from tracecomp.tracer.dynamic import pin_sizes
 from tracecomp.tracer.errors import Raised, Untraceable
 from tracecomp.tracer.recording.argument_guards import map_arguments
 from tracecomp.tracer.recording.handlers import map_parts
@@ -38,56 +38,8 @@ _FIRST_CARRIER = math.ldexp(math.pi, 1000)  # No program has a use for this numb
 _FAILED: Any = object()
 
 
-class Shadow(Tensor):
-    __torch_function__ = torch_internals.no_torch_function
-    actual: Tensor
-    proxy: Proxy
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, *_: Any, **_options: Any) -> Any:
-        raise TypeError(f"{op} was given a tensor with symbolic sizes outside the call that it was made for")
-
-    # Torch's Python gets the numbers that the user's would, which count as instances of `int`.
-
-    @property
-    def shape(self) -> torch.Size:  # type: ignore[override]
-        return torch.Size(self.proxy.shape)
-
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
-        return self.shape if dim is None else self.proxy.shape[dim]
-
-    def numel(self) -> int:
-        return self.proxy.numel()
-
-
 class _NeedsPlainSizes(Exception):
     """Torch's code for this composite was not written for symbolic sizes."""
-
-
-def _is_laid_out_like(proxy: Proxy, memory_format: Any) -> bool:
-    """Torch's test for channels-last strides, which allows gaps."""
-    shape, strides, least = proxy.shape, proxy.strides, 0
-    if proxy.ndim != {torch.channels_last: 4, torch.channels_last_3d: 5}.get(memory_format) or not strides[1]:
-        return False
-    for dim in (1, *range(proxy.ndim - 1, 1, -1), 0):
-        if not shape[dim] or strides[dim] < least or (dim == 0 and least == strides[1]):
-            return False
-        least = strides[dim] * shape[dim]
-    return True
-
-
-_QUESTIONS: dict[Any, Callable[..., Any]] = {
-    aten.dim: lambda proxy: proxy.ndim,
-    aten.sym_size: lambda proxy: proxy.shape,
-    aten.sym_stride: lambda proxy: proxy.strides,
-    aten.sym_numel: Proxy.numel,
-    aten.is_contiguous: is_contiguous,
-    aten.sym_is_contiguous: is_contiguous,
-    aten.is_strides_like_format: _is_laid_out_like,
-    aten.is_non_overlapping_and_dense: lambda proxy: layout.is_dense(proxy.shape, proxy.strides),
-}
-_PLAIN_QUESTIONS = {aten.size: aten.sym_size, aten.stride: aten.sym_stride, aten.numel: aten.sym_numel}
-_OFFSETS = (aten.storage_offset, aten.sym_storage_offset)
 
 
 class ShadowCall(torch_internals.DispatchMode):
@@ -123,9 +75,9 @@ class ShadowCall(torch_internals.DispatchMode):
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         packet = op.overloadpacket
         if args and type(args[0]) is Shadow:
-            if packet in _QUESTIONS:
-                return _QUESTIONS[packet](args[0].proxy, *args[1:])
-            if packet in _PLAIN_QUESTIONS or packet in _OFFSETS:
+            if packet in QUESTIONS:
+                return QUESTIONS[packet](args[0].proxy, *args[1:])
+            if packet in PLAIN_QUESTIONS or packet in OFFSETS:
                 return self._answer_plainly(packet, args[0])
         with self.recorder.builder:
             args, kwargs = map_parts(self._unwrap, (args, kwargs or {}))
@@ -137,10 +89,10 @@ class ShadowCall(torch_internals.DispatchMode):
             return map_parts(self._wrap, result)
 
     def _answer_plainly(self, question: Any, shadow: Shadow) -> Any:
-        if question in _OFFSETS:
+        if question in OFFSETS:
             offset = functools.partial(self.tensors.pin_offset, shadow.actual)
             return offset() if question is aten.storage_offset else torch.SymInt(LazyNode(offset))
-        answer = _QUESTIONS[_PLAIN_QUESTIONS[question]](shadow.proxy)
+        answer = QUESTIONS[PLAIN_QUESTIONS[question]](shadow.proxy)
         if self._can_stay_whole and varies(answer):
             raise _NeedsPlainSizes
         return map_symbolic(pin, answer)

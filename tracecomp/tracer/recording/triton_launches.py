@@ -71,7 +71,7 @@ def _function_in(kernel: Any) -> FunctionType | None:
 @functools.lru_cache(256)
 def _written_parameters(function: FunctionType) -> set[str]:
     """The names from which an address may reach a store. It errs towards too many."""
-    nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))))
+    nodes: list[Any] = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))))
     written = {name for node in nodes if isinstance(node, ast.Call) for name in _written_by(node, function)}
     flows = [
         (set().union(*map(_addresses_in, getattr(node, "targets", None) or [node.target])), source)
@@ -91,7 +91,8 @@ def _written_by(call: ast.Call, caller: FunctionType) -> Iterator[str]:
     callee = functools.reduce(
         lambda o, name: getattr(o, name, None), attributes, caller.__globals__.get(first)
     )
-    arguments = {**dict(enumerate(call.args)), **{keyword.arg: keyword.value for keyword in call.keywords}}
+    arguments: dict[Any, ast.expr] = dict(enumerate(call.args))
+    arguments |= {keyword.arg: keyword.value for keyword in call.keywords}
     name, helper = getattr(callee, "__name__", [first, *attributes][-1]), _function_in(callee)
     if helper is not None and not helper.__module__.startswith("triton."):
         parameters, written = helper.__code__.co_varnames, _written_parameters(helper)
