@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import importlib.util
 import json
+import random
 import shutil
 import subprocess
 import sys
@@ -204,7 +205,7 @@ def test_each_way_through_the_code_needs_an_example(tmp_path):
 def test_sizes_and_numbers_that_data_decides(served):
     def f(x):
         kept = x[x > 0]
-        return kept * 2 / len(x) ** 0.5, kept.shape[0], x.sum().item()
+        return kept * 2 / x.shape[0] ** 0.5, kept.shape[0], x.sum().item()
 
     model, x = served(jit(f, dynamic=True), torch.arange(6.0) - 1), torch.arange(11.0) - 3
     assert_close(model(x), f(x))
@@ -264,6 +265,7 @@ LOG = []
         (lambda x: torch.from_numpy(x.numpy()), r"numpy.*test_export.py:\d+"),
         (lambda x: LOG.append(x + 1), "stores in .*LOG"),
         (lambda x: print(x), r"writes a message \(.*test_export.py:\d+"),
+        (lambda x: x * random.random(), r"test_export.py:\d+, and it runs your Python"),
         (lambda x: nn.Identity(), "returns a Identity"),
     ],
 )

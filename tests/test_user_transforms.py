@@ -238,13 +238,13 @@ def test_int8_weights_pass_gradients(frozen):
     assert_close(torch.autograd.grad(compiled(x).sum(), wrt[0]), torch.autograd.grad(twin(x).sum(), wrt[1]))
 
 
-@pytest.mark.parametrize("rows", [1, 3, 300])
+@pytest.mark.parametrize("rows", [1, 4, 11, 300])
 def test_int8_weights_are_never_written_out_as_floats(rows):
-    net = nn.Sequential(nn.Linear(256, 320))
+    net = nn.Sequential(nn.Linear(256, 323))
     compiled, x = jit(net, transforms=[tracecomp.Int8Weights()], executors=["cpu"]), torch.randn(rows, 256)
     assert_close(compiled(x), rounded(net)(x), rtol=1e-4, atol=1e-4)
     made = [proxy for bsym in tracecomp.last_traces(compiled)[-1].bound_symbols for proxy in bsym.outputs]
-    assert {proxy.dtype for proxy in made if proxy.numel() == 256 * 320} == {torch.int8}
+    assert {proxy.dtype for proxy in made if proxy.numel() == 256 * 323} == {torch.int8}
 
 
 def test_int8_weights_round_a_tied_embedding_and_export_without_floats(tmp_path):

@@ -13,7 +13,7 @@ from tracecomp.executors.cpu import buffers, build
 from tracecomp.executors.cpu.anchors import AnchoredRegion, start_anchored, with_anchored_regions
 from tracecomp.executors.cpu.generator import Generated, generate
 from tracecomp.executors.cpu.library import tune_library_calls, use_handwritten_kernels
-from tracecomp.executors.cpu.methods import choose_methods, tune_for_inference
+from tracecomp.executors.cpu.methods import choose_int8_products, choose_methods, tune_for_inference
 from tracecomp.executors.cpu.vector_products import fuse_vector_products
 from tracecomp.executors.fusion import Fused, FusionFailed, LoopExecutor, Region
 from tracecomp.executors.fusion.loop_ir import Kernel
@@ -24,6 +24,7 @@ from tracecomp.transforms.library_calls import rewrite_library_calls, widen_emul
 from tracecomp.transforms.loops import keep_slices_outside, merge_summed_products
 
 _REWRITES = (
+    choose_int8_products,
     fuse_vector_products,
     widen_emulated_halves,
     merge_summed_products,

@@ -243,14 +243,32 @@ def _suits_channels_last(image: Proxy) -> bool:
     )
 
 
+def _widened(trace: Trace, dtypes: Sequence[torch.dtype]) -> set[Proxy]:
+    """The values that come from one of these types, which the kernel reads itself."""
+    found: set[Proxy] = set()
+    for bsym in trace.bound_symbols:
+        is_view = bsym.sym.kind is Kind.VIEW and bsym.args[0] in found
+        if is_view or (widens(bsym) and bsym.args[0].dtype in dtypes):
+            found.add(bsym.output)
+    return found
+
+
+def choose_int8_products(trace: Trace) -> Trace:
+    """At any size, and with one row too: a library would need the weights written out as floats."""
+
+    def replace(bsym: BoundSymbol) -> Any:
+        is_ours = bsym.sym is linalg.mm and bsym.args[1] in codes and _is_usable(*bsym.args)
+        return MM(*bsym.args) if is_ours and hint(bsym.output.shape[1]) > 1 else None
+
+    codes = _widened(trace, [torch.int8])
+    return rewritten(trace, replace) if codes else trace
+
+
 def choose_methods(trace: Trace, has_backward: bool = True) -> Trace:
     if not _has_enough_work(trace):
         return trace
     tied = _values_before_comparisons(trace) if has_backward else set()
-    narrow: set[Proxy] = set()  # widened from a type that the kernel reads itself
-    for bsym in trace.bound_symbols:
-        if widens(bsym) or (bsym.sym.kind is Kind.VIEW and bsym.args[0] in narrow):
-            narrow.add(bsym.output)
+    narrow = _widened(trace, ELEMENT_TYPES)
 
     def replace(bsym: BoundSymbol) -> Any:
         if bsym.sym is convolution:

@@ -99,6 +99,10 @@ class Call:
         with blamed_on(bsym):
             if Effect.COMMUNICATES in bsym.effects:
                 raise ExportError("it needs other processes")
+            if Effect.PYTHON in bsym.effects:
+                raise ExportError("it runs your Python on each call")
+            if sym.module == "taped":
+                raise ExportError("it runs under torch's autograd")
             if sym.executor is not None and is_foreign(sym.executor):
                 raise ExportError(f"it runs code of the {sym.executor.name} executor")
         if hasattr(sym.fn, "variants"):

@@ -84,7 +84,9 @@ class Snapshot(Walk):
         store = Namespace(node, objects.ClassFields(cls), node.expression, methods)
         node.stores.append(store)
         for name, method in methods.items():
-            store.substitutes[name] = self._substitute(method)
+            substitute = self._substitute(method)
+            for each in node.stores:  # One that has all of the class's members must not take it for a store.
+                each.substitutes[name] = substitute
             store.fields.set(name, store.substitutes[name])
 
     def guard_call(self, ask: functools.partial[Any], answer: Any, path: str) -> None:
