@@ -71,7 +71,6 @@ for x, want in torch.load("samples.pt"):
     bare = {"PATH": "", "CC": "false"}
     done = subprocess.run([sys.executable, "-c", script], cwd=folder.parent, env=bare, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
-    assert "for (" in next((folder / "kernels").glob("*erf*.c")).read_text()
 
 
 def test_other_sizes_and_strides_run_the_kernels(net, folder):
@@ -80,6 +79,7 @@ def test_other_sizes_and_strides_run_the_kernels(net, folder):
         got = model(x.requires_grad_())
     assert_close(got, net(x).detach())
     assert not got.requires_grad and "aten::erf" not in {event.name for event in session.events()}
+    assert "for (" in next((folder / "kernels").glob("*sum*.c")).read_text()
 
 
 @pytest.mark.parametrize(

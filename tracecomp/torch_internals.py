@@ -178,6 +178,10 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def is_registered(handle: Any) -> bool:
     """Whether the hook that `handle` would remove is still in place."""
     return handle.id in (handle.hooks_dict_ref() or ())

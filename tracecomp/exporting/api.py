@@ -82,7 +82,7 @@ def _gather(name: str, calls: list[Call]) -> Contents:
             copier.identify(call.sizes.current, sizes)
         for bsym in call.trace.bound_symbols:
             with blamed_on(bsym):
-                own = Printer()
+                own, copier.topic = Printer(), bsym.sym.name
                 own.statement(bsym)
                 for value in (bsym.sym.fn, *own.namespace.values()):
                     if type(value) is not types.SimpleNamespace:

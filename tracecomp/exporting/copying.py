@@ -50,6 +50,7 @@ class Copier:
     """`given` has values that the file will find under their names."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
+        self.topic = "kernel"  # names the C files that are found from now on
         self.c_sources: dict[str, str] = {}  # each text, with the stem of its file
         self.triton_sources: dict[str, str] = {}
         self._names = {id(value): (value, name) for name, value in given.items()}
@@ -123,7 +124,8 @@ class Copier:
         if kind is Rebuilt:
             return call(value.fn, hint, *value.args)
         if kind is CSource:
-            return f"c_library(BINARIES[{self.c_sources.setdefault(value.text, self._fresh(f'{hint}_c'))!r}])"
+            stem = self.c_sources.setdefault(value.text, self._fresh(f"{self.topic}_c"))
+            return f"c_library(BINARIES[{stem!r}])"
         if kind is TritonSource:
             stem = self.triton_sources.setdefault(value.text, self._fresh(f"{value.name}_triton"))
             return f"triton_kernel({f'{stem}.py'!r}, {value.name!r})"

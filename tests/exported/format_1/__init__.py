@@ -193,9 +193,9 @@ def expect_values(tensor: torch.Tensor, expected: str, where: str) -> None:
         raise _late_mismatch(2, f"the value read at {where}: expected {expected:.200}, found {found:.200}")
 
 
-def expect_type(what: str, found: Any, expected: type | tuple[type, ...]) -> None:
+def expect_type(what: str, found: Any, *expected: type) -> None:
     if not isinstance(found, expected):
-        names = " or ".join(kind.__name__ for kind in (expected if type(expected) is tuple else [expected]))
+        names = " or ".join(kind.__name__ for kind in expected)
         raise InputError(f"{what}: expected a {names}, found a {type(found).__name__}")
 
 
@@ -237,7 +237,7 @@ def named_tuple(*fields: str) -> Any:
 
 
 HELPERS = {
-    helper.__name__: helper  # type: ignore[attr-defined]
+    helper.__name__: helper
     for helper in (
         *(expect, expect_values, expect_type, expect_tensor, expect_separate, unmet),
         *(with_strides, named_tuple, InputError, Record, Mapping),
