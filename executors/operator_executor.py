@@ -101,13 +101,7 @@ class OperatorExecutor(Executor):
         if not isinstance(bsym.sym, WholeCall) or not (chosen := self._choose(bsym.sym.target, bsym, log)):
             return None
         adapted = bsym.sym.adapt(chosen)
-        return self._replace(
-            bsym,
-            lambda *operands: as_outputs(bsym, adapted(*operands)),
-            lambda sym: sym.has_gradient_rule or sym.reference is not None,
-            active,
-            log,
-        )
+        return self._replace(bsym, lambda *operands: as_outputs(bsym, adapted(*operands)), active, log)
 
     def _claim_call(self, bsym: BoundSymbol, active: Container[Proxy], log: ClaimLog) -> Any:
         """Before autodiff only whole calls are claimed. Primitives and library calls come after it."""
@@ -122,24 +116,18 @@ class OperatorExecutor(Executor):
             return None
         is_call = not isinstance(sym, AtenSymbol) and sym not in self._implementations
         replacement = self._choose(sym.fn if is_call else sym, bsym, log)
-        return replacement and self._replace(
-            bsym, replacement, lambda sym: sym.has_gradient_rule, active, log
-        )
+        return replacement and self._replace(bsym, replacement, active, log)
 
-    def _replace(
-        self,
-        bsym: BoundSymbol,
-        replacement: Callable[..., Any],
-        is_differentiated: Callable[[Symbol], bool],
-        active: Container[Proxy],
-        log: ClaimLog,
-    ) -> Any:
+    def _replace(self, bsym: BoundSymbol, replacement: Any, active: Container[Proxy], log: ClaimLog) -> Any:
         """The original gives the gradient, unless each operator in the replacement has its own."""
         output, steps = _attempt(replacement, bsym, bsym.args, bsym.kwargs)
         operators = [step.sym for step in to_primitives(steps) if is_claimed(step)]
         log.replacements[bsym] = Replacement(self.name, replacement, [*operators, bsym.sym][0].name)
-        lacks_gradient = any(p in active for p in bsym.outputs) and not all(map(is_differentiated, operators))
-        if lacks_gradient and Effect.RANDOM not in bsym.effects:
+        like_serves = isinstance(bsym.sym, WholeCall)
+        has_rules = all(sym.has_gradient_rule or (like_serves and sym.reference) for sym in operators)
+        if any(proxy in active for proxy in bsym.outputs) and not (
+            has_rules or Effect.RANDOM in bsym.effects
+        ):
             return _with_gradient_of(emit_again(bsym), replacement, bsym)
         current_builder().bound_symbols += steps
         return output

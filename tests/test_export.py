@@ -238,6 +238,12 @@ def test_handwritten_kernels_and_weights_that_share_memory(served):
         assert_close(served(f, image)(image * 2), f(image * 2), rtol=1e-3, atol=1e-3)
 
 
+def test_a_modules_own_hooks_are_part_of_the_export(served):
+    net, x = nn.Linear(2, 2), torch.ones(2)
+    net.register_forward_hook(lambda module, args, result: result + 1)
+    assert_close(served(jit(net), x)(x), net(x).detach())
+
+
 def test_users_names_stay_text(served):
     hostile = "x']\nimport os; os._exit(3)  # '''\"\"\"\\"
     net = nn.ModuleDict({hostile.replace(".", ""): nn.Linear(2, 2)})

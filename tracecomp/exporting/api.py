@@ -31,12 +31,9 @@ class Exported:
     def __init__(self, fn: Any) -> None:
         is_jitted = isinstance(getattr(fn, "__func__", fn), (JittedFunction, JittedModule))
         self._function = jitted_function(fn if is_jitted else jit(fn))
-        if isinstance(fn, nn.Module) and torch_internals.has_forward_hooks(fn):
-            raise ExportError("the module's own hooks run outside its trace; export a function that calls it")
-        if getattr(fn, "__func__", None) is self._function and fn.__self__ is not None:  # A decorated method.
-            self._function = jit(
-                functools.partial(self._function.__wrapped__, fn.__self__), **vars(self._function.options)
-            )
+        has_hooks = isinstance(fn, nn.Module) and torch_internals.has_forward_hooks(fn)
+        if has_hooks or isinstance(fn, types.MethodType):  # The jitted function is only a part of this call.
+            self._function = jit(functools.partial(fn), **vars(self._function.options))
         self._calls: list[Call] = []
 
     def add(self, /, *args: Any, **kwargs: Any) -> "Exported":
@@ -60,7 +57,7 @@ class Exported:
 
     def _compile(self, args: Any, kwargs: Any) -> Call:
         # Copies, so that no argument shares its identity or its memory with another, or with a weight.
-        args, kwargs = map_leaves(Tensor, lambda t: prims.run_copy(t.detach(), t.stride()), (args, kwargs))
+        args, kwargs = map_leaves(Tensor, lambda tensor: tensor.detach().clone(), (args, kwargs))
         try:
             with torch.no_grad():
                 return Call(self._function.compile_for(args, kwargs), args, kwargs)

@@ -88,21 +88,15 @@ class Call:
             steps = [step for bsym in _inlined(entry.linked) for step in self._portable(bsym)]
         trace = entry.linked.replace(args=[*self.arguments.values(), *self.weights], bound_symbols=steps)
         self.trace = free_after_last_use(trace)
-        base = Bases(steps)
-        self.written = {base(bsym.args[0]) for bsym in steps if Effect.WRITES in bsym.effects and bsym.inputs}
-        self.written |= {
-            base(p) for b in steps for s in b.subsymbols if s.sym is prims.copy_ for p in s.inputs[:1]
-        }
+        leaves = [leaf for bsym in steps for leaf in bsym.leaves()]
+        targets = (proxy for leaf in leaves if Effect.WRITES in leaf.effects for proxy in leaf.inputs[:1])
+        self.written = set(map(Bases(leaves), targets))
 
     def _portable(self, bsym: BoundSymbol) -> list[BoundSymbol]:
         sym = bsym.sym
         with blamed_on(bsym):
-            if Effect.COMMUNICATES in bsym.effects:
-                raise ExportError("it needs other processes")
-            if Effect.PYTHON in bsym.effects:
-                raise ExportError("it runs your Python on each call")
-            if sym.module == "taped":
-                raise ExportError("it runs under torch's autograd")
+            if bsym.effects & (Effect.PYTHON | Effect.COMMUNICATES) or sym.module == "taped":
+                raise ExportError("it runs your Python on each call, or needs autograd or other processes")
             if sym.executor is not None and is_foreign(sym.executor):
                 raise ExportError(f"it runs code of the {sym.executor.name} executor")
         if hasattr(sym.fn, "variants"):
@@ -131,14 +125,11 @@ class Call:
         for values in self._probes:
             sizes.call_with(values, variants.get)
         known = tuple((holds, build().fn) for holds, build in variants)
-        otherwise, current = (
-            through_torch(bsym.args, bsym.subsymbols, bsym.output, self.entry.linked),
-            sizes.current,
-        )
+        otherwise = through_torch(bsym.args, bsym.subsymbols, bsym.output, self.entry.linked)
 
         def run(*inputs: Tensor) -> Any:
             for holds, kernel in known:
-                if holds(current.values):
+                if holds(sizes.current.values):
                     return kernel(*inputs)
             return otherwise(*inputs)
 
@@ -190,9 +181,10 @@ class Call:
         for path, item in self.inputs.items():
             lines += _structure_checks(path, item, path in origins, value)
         if sizes is not None:
-            given = {*self.inputs}
-            for path, proxy in self.arguments.items():
-                given.update(*[(f"{path}.shape[{d}]", f"{path}.stride({d})") for d in range(proxy.ndim)])
+            given = {
+                *self.inputs,
+                *(f"{path}.shape[{d}]" for path, p in self.arguments.items() for d in range(p.ndim)),
+            }
             for each, now in zip(sizes.variables, self.values):
                 is_computed = each.origin in given or (each.sources and not each.from_data)
                 lines.append(f"{each.name} = {each.origin if is_computed else value(now)}")
@@ -206,7 +198,7 @@ class Call:
         if self.written & {*self.arguments.values()}:
             lines.append(f"expect_separate([{', '.join(self.arguments)}])")
         for path, proxy in self.arguments.items():
-            may_copy = proxy not in self.written and not any(type(s) is int and not s for s in proxy.strides)
+            may_copy = proxy not in self.written
             lines.append(f"{proxy.name} = with_strides({path!r}, {path}, {value(proxy.strides)}, {may_copy})")
         return lines
 
@@ -240,12 +232,12 @@ def _structure_checks(path: str, item: Any, varies: bool, value: Callable[[Any],
 
     if isinstance(item, Tensor):
         return [f"expect_tensor({path!r}, {path}, {value(item.dtype)}, {value(item.device)}, {item.ndim})"]
-    if isinstance(item, Mapping):
-        keys = expect(f"sorted({path}, key=str)", repr(sorted(item, key=str)), f"the keys of {path}")
-        return [keys] if path == "kwargs" else [f"expect_type({path!r}, {path}, Mapping)", keys]
-    if isinstance(item, (tuple, list)):
-        length = expect(f"len({path})", str(len(item)))
-        return [length] if path == "args" else [f"expect_type({path!r}, {path}, tuple, list)", length]
+    if path == "kwargs":
+        return [expect("sorted(kwargs)", repr(sorted(item)), "the keywords")]
+    if isinstance(item, (Mapping, tuple, list)):
+        kind = next(kind.__name__ for kind in (Mapping, tuple, list) if isinstance(item, kind))
+        form = (f"list({path})", repr(list(item))) if kind == "Mapping" else (f"len({path})", str(len(item)))
+        return [f"expect_type({path!r}, {path}, {kind})"] * (path != "args") + [expect(*form)]
     if varies:
         return [expect(f"type({path})", type(item).__name__)]
     return [expect(f"str({path})" if type(item) is torch.device else path, value(item), path)]

@@ -16,8 +16,9 @@ import symtable
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,7 +30,15 @@ from tracecomp.ir.printer import identifier
 from tracecomp.ir.sizes import Sizes
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type(...))
-_CACHED = type(functools.cache(len))
+_PICKLED = (set, frozenset, slice, torch.Size, torch.device, types.MethodType, types.BuiltinMethodType)
+_RECIPES: dict[type, Callable[[Any], partial[Any]]] = {
+    Rebuilt: lambda value: partial(value.fn, *value.args),
+    partial: lambda value: partial(partial, value.func, *value.args, **value.keywords),
+    type(functools.cache(len)): lambda value: partial(_cached, value.__wrapped__, value.cache_info().maxsize),
+    Future: lambda value: partial(_finished, value.result()),
+    types.SimpleNamespace: lambda value: partial(types.SimpleNamespace, **vars(value)),
+    threading.local: lambda _: partial(threading.local),
+}
 # Where torch and the standard library offer what their own names do not lead to.
 _HOMES = ("torch", "torch.Tensor", "torch.nn.functional", "torch.linalg", "operator", "math")
 
@@ -40,6 +49,12 @@ class ExportError(RuntimeError):
 
 def _is_ours(module: str | None) -> bool:
     return (module or "").startswith("tracecomp.")
+
+
+def _is_written_by_us(function: types.FunctionType) -> bool:
+    return function.__code__.co_filename.startswith("<tracecomp ") or _is_ours(
+        function.__globals__.get("__name__")
+    )
 
 
 def _is_available(module: str) -> bool:
@@ -81,7 +96,7 @@ class Copier:
             self._assign(name, f"{self.name(torch, 'torch')}.{value.__name__.removeprefix('torch.')}")
         elif isinstance(value, types.ModuleType) and _is_available(value.__name__):
             self._imports.append(f"import {value.__name__}" + f" as {name}" * (name != value.__name__))
-        elif type(value) is types.FunctionType and _has_our_source(value):
+        elif type(value) is types.FunctionType and _is_written_by_us(value):
             self._function(value, name)
         elif isinstance(value, type) and _is_ours(value.__module__):
             self._class(value, name)
@@ -105,13 +120,8 @@ class Copier:
     def _assign(self, name: str, expression: str) -> None:
         self._statements.append(f"{name} = {expression}")
 
-    def _call(self, fn: Any, hint: str, /, *args: Any, **kwargs: Any) -> str:
-        arguments = [self.expression(arg, hint) for arg in args]
-        arguments += [f"{key}={self.expression(arg, key)}" for key, arg in kwargs.items()]
-        return f"{self.expression(fn, hint)}({', '.join(arguments)})"
-
     def _construct(self, value: Any, hint: str) -> str:
-        kind, call = type(value), self._call
+        kind = type(value)
         if kind in _ATOMS:
             is_spelled = kind not in (float, complex) or math.isfinite(abs(value))
             return repr(value) if is_spelled else f"{kind.__name__}({str(value)!r})"
@@ -121,15 +131,18 @@ class Copier:
         if kind is dict:
             pairs = (f"{self.expression(k, hint)}: {self.expression(v, str(k))}" for k, v in value.items())
             return f"{{{', '.join(pairs)}}}"
-        if kind is Rebuilt:
-            return call(value.fn, hint, *value.args)
         if kind is CSource:
             stem = self.c_sources.setdefault(value.text, self._fresh(f"{self.topic}_c"))
             return f"c_library(BINARIES[{stem!r}])"
         if kind is TritonSource:
             stem = self.triton_sources.setdefault(value.text, self._fresh(f"{value.name}_triton"))
             return f"triton_kernel({f'{stem}.py'!r}, {value.name!r})"
-        return self._path(value) or call(*_recipe(value, hint), **_keywords(value))
+        if path := self._path(value):
+            return path
+        make = _recipe(value)
+        arguments = [self.expression(arg, hint) for arg in make.args]
+        arguments += [f"{key}={self.expression(arg, key)}" for key, arg in make.keywords.items()]
+        return f"{self.expression(make.func, hint)}({', '.join(arguments)})"
 
     def _path(self, value: Any) -> str | None:
         """How to reach something of torch's or of the standard library's."""
@@ -173,28 +186,19 @@ class Copier:
             return self._statements.append(f"class {name}: ...")
         module = sys.modules[cls.__module__]
         body = _parsed(str(module.__file__)).body
-        found = [node for node in body if isinstance(node, ast.ClassDef) and node.name == cls.__qualname__]
-        if not found:
-            raise ExportError(f"the class {cls.__qualname__} is not at the top of its module")
-        node = copy.deepcopy(found[0])
+        node: Any = copy.deepcopy(next(node for node in body if getattr(node, "name", "") == cls.__name__))
         node.name = name
-        node.body = [part for part in node.body if getattr(part, "name", "") != "for_export"]
         self._statements.append(self._linked(node, vars(module), {}))
 
     def _linked(self, node: ast.AST, namespace: dict[str, Any], closure: dict[str, Any]) -> str:
         """The source of `node`, with the file's names for all that it takes from outside."""
-        node = ast.fix_missing_locations(_WithoutAnnotations().visit(node))
-        for part in ast.walk(node):
+        for part in ast.walk(ast.fix_missing_locations(node)):
             rebinds = isinstance(part, (ast.Global, ast.Nonlocal)) and {*closure, *namespace} & {*part.names}
             if rebinds or (isinstance(part, ast.ImportFrom) and _is_ours(part.module)):
                 raise ExportError(f"its code has `{ast.unparse(part)}`, and so belongs to this process")
-        symbols = list(_symbols(symtable.symtable(ast.unparse(node), "<copy>", "exec")))
-        outside = {s.get_name() for s in symbols if s.is_global() and s.is_referenced()}
-        outside &= {*closure, *namespace}
-        own = {s.get_name() for s in symbols if not s.is_global()}
 
-        def resolve(first: str, *attributes: str) -> list[str] | None:
-            if first not in outside:
+        def resolve(hidden: set[str], first: str, *attributes: str) -> list[str] | None:
+            if first in hidden or (first not in closure and first not in namespace):
                 return None
             home, key, rest = closure if first in closure else namespace, first, list(attributes)
             value = home[key]
@@ -202,7 +206,7 @@ class Copier:
                 home, key = vars(value) if isinstance(value, types.ModuleType) else {}, rest.pop(0)
                 value = getattr(value, key)
             name = self.name(value, key, self._by_assignment(home, key, value))
-            if name in own:
+            if name in hidden:
                 name, shadowed = self._fresh(name), name
                 self._assign(name, shadowed)
             return [name, *rest]
@@ -222,46 +226,19 @@ class Copier:
         return None
 
 
-def _recipe(value: Any, hint: str) -> tuple[Any, ...]:
-    """A function that makes `value`, the hint, and that function's arguments."""
+def _recipe(value: Any) -> partial[Any]:
+    """A call that makes `value`."""
     kind = type(value)
-    if kind is functools.partial:
-        return kind, hint, value.func, *value.args
-    if kind is _CACHED:
-        return _cached, hint, value.__wrapped__, value.cache_parameters()["maxsize"]
+    if kind in _RECIPES:
+        return _RECIPES[kind](value)
     if kind is types.FunctionType and value.__globals__ is vars(contextlib):
-        return contextlib.contextmanager, hint, value.__wrapped__
-    if kind in (types.MethodType, types.BuiltinMethodType) and value.__self__ is not None:
-        return getattr, hint, value.__self__, value.__name__
-    if kind in (set, frozenset, torch.Size):
-        return kind, hint, tuple(value)
-    if kind is slice:
-        return kind, hint, value.start, value.stop, value.step
-    if kind is torch.device:
-        return kind, hint, str(value)
-    if kind is Future:
-        return _finished, hint, value.result()
-    if kind is types.SimpleNamespace or kind is threading.local:
-        return kind, hint
+        return partial(contextlib.contextmanager, value.__wrapped__)
+    if isinstance(value, (*_PICKLED, enum.Enum)) and isinstance(reduced := value.__reduce_ex__(2), tuple):
+        return partial(reduced[0], *reduced[1])
     if _is_ours(kind.__module__) and not kind.__module__.startswith("tracecomp.ir."):
-        if isinstance(value, enum.Enum):
-            return getattr, hint, kind, value.name
-        if isinstance(value, tuple):
-            return kind, hint, *value
-        if hasattr(value, "__dict__"):
-            return _instance, hint, kind, vars(value)
+        return partial(kind, *value) if isinstance(value, tuple) else partial(_instance, kind, vars(value))
     what = getattr(value, "__qualname__", None) or f"a {kind.__name__}"
     raise ExportError(f"it needs {what}, which is no part of torch")
-
-
-def _keywords(value: Any) -> dict[str, Any]:
-    return (
-        value.keywords
-        if type(value) is functools.partial
-        else vars(value)
-        if type(value) is types.SimpleNamespace
-        else {}
-    )
 
 
 def _cached(function: Callable[..., Any], size: int | None) -> Any:
@@ -287,11 +264,6 @@ def _is_looked_through(value: Any) -> bool:
     return isinstance(value, (Symbol, Sizes, types.SimpleNamespace))
 
 
-def _has_our_source(function: types.FunctionType) -> bool:
-    is_generated = function.__code__.co_filename.startswith("<tracecomp ") or "source" in vars(function)
-    return is_generated or _is_ours(function.__globals__.get("__name__"))
-
-
 def _parsed(filename: str) -> ast.Module:
     return _parse("".join(linecache.getlines(filename)))
 
@@ -303,20 +275,16 @@ def _definition(function: types.FunctionType) -> ast.AST:
     """Of several lambdas on one line, the innermost whose body holds all of the instructions."""
     code, source = function.__code__, vars(function).get("source")
     found = None
+    node: Any
     for node in ast.walk(_parse(source) if source else _parsed(code.co_filename)):
-        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if (
-                min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
-                == code.co_firstlineno
-            ):
-                return node
-        elif isinstance(node, ast.Lambda) and (code.co_name, code.co_firstlineno) == (
-            "<lambda>",
-            node.lineno,
-        ):
+        first = [*getattr(node, "decorator_list", ()), node][0]
+        if getattr(first, "lineno", None) != code.co_firstlineno:
+            continue
+        if type(node) is ast.FunctionDef and node.name == code.co_name:
+            return node
+        if type(node) is ast.Lambda and code.co_name == "<lambda>":
             spans: Any = [((a, b), (c, d)) for a, c, b, d in code.co_positions() if d]
-            body: Any = node.body
-            start, stop = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
+            start, stop = (node.body.lineno, node.body.col_offset), (node.end_lineno, node.end_col_offset)
             whole = (node.lineno, node.col_offset), stop  # Some versions place the return so.
             found = node if all(start <= a and b <= stop for a, b in set(spans) - {whole}) else found
     if found is None:
@@ -324,32 +292,23 @@ def _definition(function: types.FunctionType) -> ast.AST:
     return found
 
 
-def _symbols(table: symtable.SymbolTable) -> Iterator[symtable.Symbol]:
-    yield from table.get_symbols()
-    for child in table.get_children():
-        yield from _symbols(child)
+@dataclasses.dataclass
+class _Renamer(ast.NodeTransformer):
+    """Also drops annotations, which name the compiler's types."""
 
+    resolve: Callable[..., list[str] | None]  # takes `hidden`, and the parts of a dotted name
+    hidden: set[str] = dataclasses.field(default_factory=set)  # by the scopes around the current node
 
-class _WithoutAnnotations(ast.NodeTransformer):
-    def generic_visit(self, node: Any) -> Any:
+    def visit(self, node: Any) -> Any:
         if isinstance(node, ast.AnnAssign):  # The fields of a dataclass need one.
             node.annotation = ast.Name("object", ast.Load())
         elif isinstance(node, (ast.arg, ast.FunctionDef)):
             setattr(node, "annotation" if isinstance(node, ast.arg) else "returns", None)
-        return super().generic_visit(node)
-
-
-@dataclasses.dataclass
-class _Renamer(ast.NodeTransformer):
-    resolve: Callable[..., list[str] | None]  # takes the parts of a dotted name
-    hidden: set[str] = dataclasses.field(default_factory=set)  # by the scopes around the current node
-
-    def visit(self, node: Any) -> Any:
         parts = ast.unparse(node).split(".") if isinstance(node, (ast.Name, ast.Attribute)) else [""]
-        if all(map(str.isidentifier, parts)) and parts[0] not in self.hidden:
-            renamed = self.resolve(*parts)
-            return node if renamed is None else ast.Name(".".join(renamed), node.ctx)
-        return _Renamer(self.resolve, self.hidden | _bound_by(node)).generic_visit(node)
+        if not all(map(str.isidentifier, parts)):
+            return _Renamer(self.resolve, self.hidden | _bound_by(node)).generic_visit(node)
+        renamed = self.resolve(self.hidden, *parts)
+        return node if renamed is None else ast.Name(".".join(renamed), node.ctx)
 
 
 def _bound_by(node: ast.AST) -> set[str]:

@@ -31,7 +31,9 @@ class LoadError(RuntimeError):
 class InputError(ValueError):
     """The model was not exported for such inputs."""
 
-    passed = 0  # how many kinds of check came before it: on the structure, and then on sizes
+    def __init__(self, message: str, passed: int = 0) -> None:
+        super().__init__(message)
+        self.passed = passed  # how many kinds of check came before: on the structure, and then on sizes
 
 
 class Record(dict[str, Any]):
@@ -182,21 +184,14 @@ def expect(what: str, found: Any, expected: Any) -> None:
         raise InputError(f"{what}: expected {expected!r:.200}, found {found!r:.200}")
 
 
-def _late_mismatch(passed: int, message: str) -> InputError:
-    error = InputError(message)
-    error.passed = passed
-    return error
-
-
 def expect_values(tensor: torch.Tensor, expected: str, where: str) -> None:
     if (found := repr(tensor.tolist())) != expected:
-        raise _late_mismatch(2, f"the value read at {where}: expected {expected:.200}, found {found:.200}")
+        raise InputError(f"the value read at {where}: expected {expected:.200}, found {found:.200}", 2)
 
 
-def expect_type(what: str, found: Any, *expected: type) -> None:
+def expect_type(what: str, found: Any, expected: type) -> None:
     if not isinstance(found, expected):
-        names = " or ".join(kind.__name__ for kind in expected)
-        raise InputError(f"{what}: expected a {names}, found a {type(found).__name__}")
+        raise InputError(f"{what}: expected a {expected.__name__}, found a {type(found).__name__}")
 
 
 def expect_tensor(what: str, found: Any, dtype: torch.dtype, device: str, ndim: int) -> None:
@@ -216,7 +211,7 @@ def expect_separate(tensors: Sequence[torch.Tensor]) -> None:
 
 def unmet(condition: str, values: dict[str, Any]) -> InputError:
     found = ", ".join(f"{name} = {value}" for name, value in values.items())
-    return _late_mismatch(1, f"the sizes: expected {condition}, found {found}")
+    return InputError(f"the sizes: expected {condition}, found {found}", 1)
 
 
 def with_strides(what: str, tensor: torch.Tensor, strides: Sequence[int], may_copy: bool) -> torch.Tensor:

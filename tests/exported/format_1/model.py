@@ -7,7 +7,7 @@ def call_0(weights, args, kwargs):
     expect('the default dtype', torch.get_default_dtype(), torch.float32)
     expect('len(args)', len(args), 1)
     expect_tensor('args[0]', args[0], torch.float32, 'cpu', 2)
-    expect('the keys of kwargs', sorted(kwargs, key=str), [])
+    expect('the keywords', sorted(kwargs), [])
     s0 = args[0].shape[0]
     s1 = args[0].shape[1]
     sizes.values = [s0, s1]
@@ -37,7 +37,7 @@ def call_1(weights, args, kwargs):
     expect('the default dtype', torch.get_default_dtype(), torch.float32)
     expect('len(args)', len(args), 1)
     expect_tensor('args[0]', args[0], torch.float32, 'cpu', 2)
-    expect('the keys of kwargs', sorted(kwargs, key=str), [])
+    expect('the keywords', sorted(kwargs), [])
     s0 = args[0].shape[1]
     sizes.values = [s0]
     expect('args[0].shape', tuple(args[0].shape), (1, 4))
