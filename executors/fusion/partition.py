@@ -20,6 +20,7 @@ from tracecomp.ops import boundary, prims
 
 _SMALL_BYTES = 1 << 20  # Memory that may be held for longer, for the sake of fusion.
 _MANY_READERS = 12
+_MANY_UPDATES = 3  # More would fill one region, and leave the last writes apart from their values.
 _MAX_FREE_STEPS = 6  # The longest computation from constants alone that is repeated in each region.
 
 
@@ -139,7 +140,7 @@ class _Partitioner:
         writers: dict[Proxy, list[_Group]] = defaultdict(list)
         steps = [bsym for bsym in self.bsyms if not bsym.outputs or bsym.outputs[0] not in self.free]
         readers = Counter(proxy for bsym in steps for proxy in self.sources(bsym.inputs))
-        calls = 0
+        calls, many = 0, _MANY_UPDATES if len(self.written) > _MANY_UPDATES else _MANY_READERS
         for place, bsym in enumerate(self.bsyms):
             self.calls_before.append(calls)
             if bsym.outputs and bsym.outputs[0] in self.free:
@@ -161,9 +162,7 @@ class _Partitioner:
                 _close(writers[storage])
             if any(hint(proxy.numel()) > 1 for proxy in bsym.outputs):
                 # A scalar with many readers, such as an optimizer's step size, must not tie them together.
-                _close(
-                    self._producers(p for p in reads if hint(p.numel()) == 1 and readers[p] > _MANY_READERS)
-                )
+                _close(self._producers(p for p in reads if hint(p.numel()) == 1 and readers[p] > many))
             neighbours = self._producers(reads)
             if bsym.sym is prims.copy_:
                 _close(with_effect[Effect.RAISES])
