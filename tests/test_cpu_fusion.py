@@ -190,3 +190,18 @@ def test_refusals_name_their_reason():
         "a tensor is empty",
         "a tensor is on meta, not cpu",
     ]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64, torch.int16], ids=str)
+def test_changing_numbers_are_arguments_of_one_kernel(dtype):
+    def fn(x, y, a, b):
+        return x * a + 1, y * (b - a) + 1
+
+    jitted, x = tracecomp.jit(fn, executors=["cpu"], fallback="error"), torch.arange(40).to(dtype)
+    y = x.flip(0)
+    for a, b in ((2, 9), (3, 11), (-7, 5)):
+        torch.testing.assert_close(jitted(x, y, a, b), fn(x, y, a, b))
+    trace = tracecomp.last_traces(jitted)[-1]
+    assert len({bsym.sym for bsym in fusions(trace)}) == 1
+    assert ("prims.number" in trace.python()) == (dtype is torch.int16)
+    tracecomp.check(jitted, x, y, 4, 6)

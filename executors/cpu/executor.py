@@ -17,9 +17,10 @@ from tracecomp.executors.cpu.methods import choose_int8_products, choose_methods
 from tracecomp.executors.cpu.vector_products import fuse_vector_products
 from tracecomp.executors.fusion import Fused, FusionFailed, LoopExecutor, Region
 from tracecomp.executors.fusion.loop_ir import Kernel
-from tracecomp.executors.fusion.specialize import define_launcher, sizes_of
-from tracecomp.ir import Trace
+from tracecomp.executors.fusion.specialize import define_launcher, number_lines, sizes_of
+from tracecomp.ir import BoundSymbol, Trace
 from tracecomp.ir.sizes import Sizes, naming
+from tracecomp.ops import prims
 from tracecomp.transforms.library_calls import rewrite_library_calls, widen_emulated_halves
 from tracecomp.transforms.loops import keep_slices_outside, merge_summed_products
 
@@ -33,10 +34,16 @@ _REWRITES = (
     rewrite_library_calls,
     keep_slices_outside,
 )
+_C_NUMBERS = {torch.float32: "c_float", torch.float64: "c_double", torch.int64: "c_int64"}
 
 
 class CpuExecutor(LoopExecutor):
-    takes_symbolic_sizes = True
+    takes_symbolic_sizes = takes_numbers = True
+
+    def declines(self, bsym: BoundSymbol) -> str | None:
+        if bsym.sym is prims.number and bsym.output.dtype not in _C_NUMBERS:
+            return f"a number is passed as {bsym.output.dtype}"
+        return super().declines(bsym)
 
     def claim(self, trace: Trace, log: ClaimLog) -> Trace:
         return super().claim(_rewritten(trace), log)
@@ -94,9 +101,10 @@ def _launcher(
 ) -> Callable[..., Sequence[torch.Tensor]]:
     inputs, outputs = ([buffer.name for buffer in each] for each in (kernel.inputs, kernel.outputs))
     fresh = outputs + [buffer.name for buffer in generated.allocated]
-    function.argtypes = [ctypes.c_void_p] * (len(inputs) + len(fresh)) + [ctypes.c_int64] * len(
-        generated.sizes
-    )
+    pointers = [f"{name}.data_ptr()" for name in inputs[: len(inputs) - len(kernel.numbers)]]
+    pointers += ["None"] * len(kernel.numbers) + [f"{name}.data_ptr()" for name in fresh]
+    pointers += [f"ctypes.byref(ctypes.{_C_NUMBERS[b.dtype]}({b.name}))" for b in kernel.numbers]
+    function.argtypes = [ctypes.c_void_p] * len(pointers) + [ctypes.c_int64] * len(generated.sizes)
     errors = kernel.errors
 
     def fail(status: int) -> None:
@@ -105,13 +113,15 @@ def _launcher(
         error, message = errors[status - 1]
         raise error(message)
 
-    arguments = [f"{name}.data_ptr()" for name in inputs + fresh] + [str(size) for size in generated.sizes]
-    lines = [f"{name} = new_{name}({given})" for name, (_, given) in zip(fresh, allocators)]
+    arguments = pointers + [str(size) for size in generated.sizes]
+    lines = number_lines(kernel)
+    lines += [f"{name} = new_{name}({given})" for name, (_, given) in zip(fresh, allocators)]
     lines += [f"if status := kernel({', '.join(arguments)}):", "    fail(status)"]
     if kernel.written:
         lines.append(f"increment_version([{', '.join(inputs[place] for place in kernel.written)}])")
     lines.append(f"return ({''.join(f'{name}, ' for name in outputs)})")
     namespace: dict[str, Any] = {f"new_{name}": allocate for name, (allocate, _) in zip(fresh, allocators)}
+    namespace["ctypes"] = ctypes
     helpers = {"kernel": function, "fail": fail, "increment_version": torch.autograd.graph.increment_version}
     return define_launcher(inputs, lines, namespace | helpers, sizes)
 

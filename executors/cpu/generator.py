@@ -15,7 +15,7 @@ _STACK_BYTES = 64 * 1024  # for all of a kernel's temporaries
 
 
 class Generated(NamedTuple):
-    """`source` defines `int kernel(inputs..., outputs..., allocated..., sizes...)`.
+    """`source` defines `int kernel(inputs..., outputs..., allocated..., numbers..., sizes...)`.
 
     That returns 0, or -1 if memory ran out, or 1 more than the number of the first error.
     """
@@ -39,7 +39,7 @@ def generate(kernel: Kernel, symbolic: Mapping[int, str]) -> Generated:
             on_stack.append(buffer)
     allocated = [buffer for buffer in kernel.temporaries if buffer not in on_stack]
     sizes = {phase.size_name: phase.sized.size for phase in phases if phase.sized}
-    passed = [*kernel.inputs, *kernel.outputs, *allocated]
+    passed = [*kernel.inputs, *kernel.outputs, *allocated, *kernel.numbers]
 
     def pointers(buffers: Sequence[Buffer]) -> list[str]:
         return [f"{element_type(buffer.dtype)} *{buffer.name}" for buffer in buffers]

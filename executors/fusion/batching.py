@@ -74,7 +74,7 @@ def _in_order_of_use(region: Region) -> Region:
 
 
 def template(region: Region, length: Size) -> Region:
-    """A flat region on vectors of `length` elements. Its symbolic numbers are left out."""
+    """A flat region on vectors of `length` elements."""
     base, twins = Bases(region.bound_symbols), dict[Proxy, Proxy]()
 
     def twin(proxy: Proxy) -> Proxy:
@@ -89,7 +89,7 @@ def template(region: Region, length: Size) -> Region:
             sym, args, output = bsym.sym, map_proxies(twin, bsym.args), map_proxies(twin, bsym.output)
             if sym.kind is Kind.REDUCTION or sym is prims.copy:
                 args = args[0], (int(sym is prims.copy),)
-            elif sym in (prims.full, prims.number):
+            elif sym is prims.full:
                 args = output.shape, *args[1:]
             sym.emit(args, {}, output)
         storages = {twin(proxy): region.storages.get(proxy, proxy) for proxy in region.inputs}

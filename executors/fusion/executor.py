@@ -19,7 +19,12 @@ from tracecomp.executors.fusion.loop_ir import Kernel, Limits
 from tracecomp.executors.fusion.lower import lower
 from tracecomp.executors.fusion.partition import partition
 from tracecomp.executors.fusion.region import HOST_NUMBERS, Region
-from tracecomp.executors.fusion.specialize import sizes_of, with_sizes_replaced
+from tracecomp.executors.fusion.specialize import (
+    sizes_of,
+    with_numbers,
+    with_numbers_as_inputs,
+    with_sizes_replaced,
+)
 from tracecomp.executors.torch_executor import restride, through_torch
 from tracecomp.ir import BoundSymbol, Kind, Proxy, Symbol, Trace, layout
 from tracecomp.ir.sizes import Specializations
@@ -78,8 +83,10 @@ class FusionExecutor(Executor):
                 log.refuse(self, bsym, reason)
             return reason is None
 
+        trace, numbers = with_numbers_as_inputs(trace) if self.takes_numbers else (trace, {})
         steps = partition(trace, accepts, self.max_region_size)
         steps = share_launches(steps, trace, self.max_region_size) if self.shares_launches else steps
+        steps = [with_numbers(step, numbers) for step in steps] if numbers else steps
         return steps, {step: step.key() for step in steps if isinstance(step, Region)}
 
     def claim(self, trace: Trace, log: ClaimLog) -> Trace:
@@ -175,7 +182,8 @@ def _bind(sym: Symbol, region: Region) -> BoundSymbol:
     outputs = tuple(region.outputs)
     module = statistics.mode(b.module_path for b in region.bound_symbols if b.sym.kind is not Kind.VIEW)
     origin: dict[str, Any] = {"source": last.source, "module_path": module}
-    return BoundSymbol(sym, region.inputs, {}, outputs, region.bound_symbols, **origin)
+    bound = BoundSymbol(sym, region.inputs, {}, outputs, region.bound_symbols, **origin)
+    return bound.substitute(region.numbers)
 
 
 def _with_strides(fn: Callable[..., Any], outputs: Sequence[Proxy]) -> Callable[..., list[Tensor]]:

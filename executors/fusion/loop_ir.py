@@ -232,8 +232,8 @@ class Kernel:
     phases: Sequence[Phase]
     written: Sequence[int] = ()  # the positions of the inputs that are overwritten
     errors: Sequence[tuple[type[Exception], str]] = field(default=())  # the first that applies is raised
-    # For each NUMBER buffer: a symbolic number, or the input on the CPU that holds it.
-    numbers: Mapping[Buffer, Any] = field(default_factory=dict)
+    # For each NUMBER buffer: the input that it comes from, and whether that is a tensor or a Python number.
+    numbers: Mapping[Buffer, tuple[Buffer, bool]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

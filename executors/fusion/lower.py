@@ -27,6 +27,7 @@ from tracecomp.executors.fusion.region import Region
 from tracecomp.executors.fusion.schedule import Access, Group, Placed, memory_order, schedule
 from tracecomp.ir import Proxy
 from tracecomp.ir.sizes import is_symbolic, typical
+from tracecomp.ops import prims
 
 _LARGE = 1 << 17  # elements
 
@@ -46,9 +47,7 @@ def lower(region: Region, limits: Limits) -> Kernel:
 
     stored = dict.fromkeys(store.buffer for phase in phases for each in phase.sweeps for store in each.stores)
     temporaries = [buffer for buffer in stored if buffer.role is Role.TEMPORARY]
-    numbers = {
-        buffer: nests.buffers[b.args[0]] if b.inputs else b.args[0] for b, buffer in nests.numbers.items()
-    }
+    numbers = {n: (nests.buffers[b.args[0]], b.sym is prims.from_host) for b, n in nests.numbers.items()}
     name_buffers(nests.inputs, nests.outputs, temporaries, numbers, *[phase.locals for phase in phases])
     written = [place for place, buffer in enumerate(nests.inputs) if buffer in stored]
     return Kernel(nests.inputs, nests.outputs, temporaries, phases, written, nests.errors, numbers)

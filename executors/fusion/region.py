@@ -26,6 +26,8 @@ class Region:
     outputs: Sequence[Proxy]
     storages: Mapping[Proxy, Proxy] = field(default_factory=dict)  # inputs with one entry may share memory
     parts: Sequence[Region] = ()  # of a batch: independent, and alike but for their length
+    # The last inputs, if they only stand for these symbolic numbers. The function gets Python numbers there.
+    numbers: Mapping[Proxy, Any] = field(default_factory=dict)
 
     @staticmethod
     def joining(regions: Sequence[Region], as_batch: bool) -> Region:

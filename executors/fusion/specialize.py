@@ -1,13 +1,18 @@
 """Compiles a region whose sizes are symbolic: once for each range of sizes that its code holds for."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
+from tracecomp.executors.fusion.loop_ir import Kernel
 from tracecomp.executors.fusion.region import Region
-from tracecomp.ir import Proxy, map_proxies
+from tracecomp.ir import BoundSymbol, Proxy, Trace, map_proxies
 from tracecomp.ir.builder import Builder
 from tracecomp.ir.printer import define
 from tracecomp.ir.sizes import FUNCTIONS, Sizes, is_symbolic, map_symbolic, numbers_in, pin
+from tracecomp.ops import prims
 
 
 def sizes_of(region: Region) -> Sizes | None:
@@ -15,6 +20,14 @@ def sizes_of(region: Region) -> Sizes | None:
     proxies = [*region.inputs, *(proxy for bsym in region.bound_symbols for proxy in bsym.outputs)]
     numbers = numbers_in([[(p.shape, p.strides) for p in proxies], [b.args for b in region.bound_symbols]])
     return next((number.sizes for number in numbers if is_symbolic(number)), None)
+
+
+def number_lines(kernel: Kernel) -> list[str]:
+    """Python that gives each NUMBER buffer's name its value."""
+    return [
+        f"{b.name} = {'float' if b.dtype.is_floating_point else 'int'}({source.name}{'.item()' * is_tensor})"
+        for b, (source, is_tensor) in kernel.numbers.items()
+    ]
 
 
 def define_launcher(
@@ -25,6 +38,26 @@ def define_launcher(
     head += [sizes.unpacking("sizes.values", "\n".join(lines))] if sizes else []
     known = {**FUNCTIONS, "sizes": sizes.current} if sizes else {}
     return define("launch", "\n    ".join([*head, *lines]), {**namespace, **known})
+
+
+def with_numbers_as_inputs(trace: Trace) -> tuple[Trace, dict[Proxy, Any]]:
+    """Each `prims.number` reads a proxy in place of its number, so that numbers do not tell regions apart."""
+    numbers: dict[Proxy, Any] = {}
+    bsyms = list(trace.bound_symbols)
+    with trace.builder():
+        for place, bsym in enumerate(bsyms):
+            if bsym.sym is prims.number:
+                numbers[stand_in := Proxy((), bsym.output.dtype, torch.device("cpu"))] = bsym.args[0]
+                bsyms[place] = bsym.replace(args=(stand_in, *bsym.args[1:]))
+    return trace.replace(bound_symbols=bsyms), numbers
+
+
+def with_numbers(step: BoundSymbol | Region, numbers: Mapping[Proxy, Any]) -> BoundSymbol | Region:
+    """Undoes `with_numbers_as_inputs` for a step that no region took. A region only notes its numbers."""
+    if isinstance(step, BoundSymbol):
+        return step.substitute(numbers)
+    own = {proxy: numbers[proxy] for proxy in step.inputs if proxy in numbers}
+    return dataclasses.replace(step, inputs=sorted(step.inputs, key=own.__contains__), numbers=own)
 
 
 def with_sizes_replaced(region: Region) -> Region:

@@ -11,14 +11,14 @@ import torch
 
 from tracecomp import torch_internals
 from tracecomp.executors.fusion import Fused, FusionFailed, LoopExecutor, Region
-from tracecomp.executors.fusion.loop_ir import Buffer, Kernel, Limits, Role
-from tracecomp.executors.fusion.specialize import define_launcher, sizes_of
+from tracecomp.executors.fusion.loop_ir import Kernel, Limits, Role
+from tracecomp.executors.fusion.specialize import define_launcher, number_lines, sizes_of
 from tracecomp.executors.triton.autotune import autotuned
 from tracecomp.executors.triton.device import Device, Runner
 from tracecomp.executors.triton.generator import Launch, generate
 from tracecomp.executors.triton.long_rows import cut_long_rows
 from tracecomp.executors.triton.multi_tensor import plan_batch
-from tracecomp.executors.triton.tiling import MAX_COLUMN, MAX_ROW, MAX_STRIDED_ROW, MULTIPROCESSORS, Tuning
+from tracecomp.executors.triton.tiling import MAX_COLUMN, MAX_ROW, MAX_STRIDED_ROW, MIN_ROWS, Tuning
 
 
 class TritonExecutor(LoopExecutor):
@@ -27,7 +27,7 @@ class TritonExecutor(LoopExecutor):
     device_type = "cuda"
     takes_symbolic_sizes = takes_numbers = shares_launches = True
     limits = Limits(
-        min_rows=MULTIPROCESSORS,
+        min_rows=MIN_ROWS,
         max_serial=MAX_ROW,
         guards_long_rows=True,
         max_column=MAX_COLUMN,
@@ -110,10 +110,7 @@ def _launcher(
     inputs, device = [buffer.name for buffer in kernel.inputs], region.device
     layouts = {buffer: (proxy.shape, proxy.strides) for buffer, proxy in zip(kernel.outputs, region.outputs)}
     layouts |= {b: ((b.size,), (1,)) for each in launches for b in each.buffers if b.role is Role.TEMPORARY}
-    lines = []
-    for buffer, source in kernel.numbers.items():
-        number = f"{source.name}.item()" if isinstance(source, Buffer) else source
-        lines.append(f"{buffer.name} = {'float' if buffer.dtype.is_floating_point else 'int'}({number})")
+    lines = number_lines(kernel)
     lines += [f"{b.name} = empty({shape}, {strides}, {b.dtype})" for b, (shape, strides) in layouts.items()]
     lines += [f"run{n}({', '.join(b.name for b in each.buffers)})" for n, each in enumerate(launches)]
     if kernel.written:

@@ -17,7 +17,6 @@ from tracecomp.executors.fusion.batching import flat_length, template
 from tracecomp.executors.fusion.loop_ir import Buffer, Kernel, Limits, Role
 from tracecomp.executors.fusion.lower import lower, name_buffers
 from tracecomp.executors.fusion.nests import buffer_for
-from tracecomp.executors.fusion.region import HOST_NUMBERS
 from tracecomp.executors.triton.generator import ALIGNMENT, Launch, function, generate
 from tracecomp.executors.triton.tiling import Tuning
 from tracecomp.ir.sizes import Sizes, Specializations, in_running_call
@@ -49,7 +48,7 @@ def plan_batch(region: Region, limits: Limits) -> tuple[Kernel, list[Launch]]:
     variants = Specializations(sizes, build)  # Only lengths that need 64-bit indices make a second.
     inputs = {proxy: buffer_for(proxy, Role.INPUT) for proxy in region.inputs}
     outputs = {proxy: buffer_for(proxy, Role.OUTPUT) for proxy in region.outputs}
-    numbers: dict[Buffer, Any] = {}
+    numbers: dict[Buffer, tuple[Buffer, bool]] = {}
     temporaries: list[Buffer] = []
     written: set[Buffer] = set()
     calls: dict[Launch, list[_Part]] = defaultdict(list)
@@ -59,9 +58,9 @@ def plan_batch(region: Region, limits: Limits) -> tuple[Kernel, list[Launch]]:
         own = [*map(inputs.__getitem__, part.inputs), *map(outputs.__getitem__, part.outputs)]
         buffers = dict(zip((*kernel.inputs, *kernel.outputs), own))
         written.update(own[place] for place in kernel.written)
-        for buffer, bsym in zip(kernel.numbers, (b for b in part.bound_symbols if b.sym in HOST_NUMBERS)):
+        for buffer, (source, is_tensor) in kernel.numbers.items():
             buffers[buffer] = dataclasses.replace(buffer)
-            numbers[buffers[buffer]] = inputs[bsym.args[0]] if bsym.inputs else bsym.args[0]
+            numbers[buffers[buffer]] = buffers[source], is_tensor
         for launch in launches:
             for buffer in (each for each in launch.buffers if each not in buffers):
                 buffers[buffer] = dataclasses.replace(buffer, size=in_running_call(buffer.size))

@@ -19,7 +19,7 @@ from tracecomp.ir.sizes import is_symbolic, lesser, typical
 MAX_COLUMN = 8192  # The longest row that stays in registers beside the accumulators of column reductions,
 MAX_ROW = 16384  # and without them.
 MAX_STRIDED_ROW = 512  # A tile holds several such rows side by side.
-MULTIPROCESSORS = 132  # of an H100
+MIN_ROWS = 128  # With a program for each, so many rows fill an H100's 132 multiprocessors, or nearly.
 _WARP = 32
 _MAX_WARPS = 16
 _LOAD_BYTES = 16

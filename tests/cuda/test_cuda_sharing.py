@@ -10,7 +10,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import tracecomp
-from tracecomp.executors.triton.tiling import MULTIPROCESSORS
 
 
 def triton_jit(target, **options):
@@ -31,7 +30,7 @@ def test_batch_norm_with_few_channels_fills_the_device():
     results = []
     assert_close(fast(x), theirs(x))
     assert_launches(3, lambda: results.append(fast(x)))
-    assert simulator is None or simulator.triton_launches[-3].grid[0] >= MULTIPROCESSORS
+    assert simulator is None or simulator.triton_launches[-3].grid[0] >= 132
     if results:
         assert_close(results[0], theirs(x))
     assert_close(ours.state_dict(), theirs.state_dict())
