@@ -206,10 +206,10 @@ def _first_other_step(cached: Recording, fresh: Recording) -> str | None:
     """A trace with variables spells some calls differently, so there only the lines are compared."""
 
     def steps(trace: Trace) -> list[tuple[Any, ...]]:
-        work = [b for b in dce(trace).bound_symbols if b.source and not b.effects & Effect.GUARDS]
+        work = [b for b in dce(trace).bound_symbols if b.source and b.outputs]
         if not cached.sizes.variables:
             return [(b.source, b.sym.name, repr(list(numbers_in((b.args, b.kwargs))))) for b in work]
-        lines = (b.source for b in work if b.effects & Effect.RANDOM or any(map(does_work, b.leaves())))
+        lines = (b.source for b in work if any(does_work(leaf) and leaf.outputs for leaf in b.leaves()))
         return [(line,) for line, _ in itertools.groupby(lines)]
 
     def text(step: tuple[Any, ...] | None) -> str:
