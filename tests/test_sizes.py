@@ -64,15 +64,13 @@ def test_one_trace_serves_every_size(name, executor):
 CONCRETE = {
     "a branch": lambda x: x.sum(0) if x.shape[0] > 4 else x.amax(0),
     "range": lambda x: sum(x[row] * row for row in range(x.shape[0])),
-    "len": lambda x: x * len(x),
-    "math": lambda x: x * math.log(x.shape[1]),
+    "math": lambda x: x * math.lgamma(x.shape[1]),
     "a dict": lambda x: x * {4: 2.0, 9: 3.0}.get(x.shape[0], 1.0),
     "a string": lambda x: x * len(f"{x.shape[1]}"),
     "a list index": lambda x: x * list(range(100))[x.shape[0]],
     "the exact type": lambda x: x * (2 if type(x.shape[0]) is int else 3),
     "a slice that covers all": lambda x: x[:4, :7] * 2,
-    "sizes that torch works out": lambda x: (*x.chunk(2, 1), F.interpolate(x, scale_factor=2.0)),
-    "a mean that torch works out": lambda x: F.kl_div(x, x.softmax(-1), reduction="batchmean"),
+    "a number of pieces": lambda x: (*x.chunk(4, 1), *x.split(3, 1)),
     "an operator with no shape rule": lambda x: torch.linalg.svdvals(x),
     "a size kept as an output size": lambda x: F.adaptive_max_pool2d(x[None], (None, 3)),
     "indices that torch wraps": lambda x: x.take_along_dim(x.argsort(1), 1),
@@ -85,6 +83,79 @@ CONCRETE = {
 @pytest.mark.parametrize("name", CONCRETE)
 def test_nothing_is_baked_in_silently(name):
     assert traces_for(CONCRETE[name], [(leaf(*shape, 8),) for shape in SHAPES * 2]) <= len(SHAPES)
+
+
+@torch.library.custom_op("test_sizes::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return torch.cat([x, x]) + 1
+
+
+@torch.library.custom_op("test_sizes::positive", mutates_args=())
+def positive(x: torch.Tensor) -> torch.Tensor:
+    return x[x > 0]
+
+
+GRU, FILTERS = nn.GRU(8, 5), torch.randn(4, 1, 3, 3)
+WORKED_OUT = {
+    "interpolate": lambda x: F.interpolate(
+        F.interpolate(x, scale_factor=1.5), size=x.shape[1], mode="linear"
+    ),
+    "a pyramid": lambda x: F.interpolate(F.conv2d(x.mT[:, None], FILTERS, None, 2, 1), size=x.mT.shape[1:]),
+    "chunk": lambda x: x.chunk(2, 1),
+    "unflatten": lambda x: x.flatten().unflatten(0, (2, -1)),
+    "fftshift": lambda x: torch.fft.fftshift(x),
+    "pooling": lambda x: (F.max_pool2d(F.pad(x, (1, 1, 1, 1)), 2), F.avg_pool1d(x.mT, 1)),
+    "a mean": lambda x: F.kl_div(x, x.softmax(-1), reduction="batchmean"),
+    "a padding row": lambda x: F.embedding(torch.arange(x.shape[1]), x[0], padding_idx=-1),
+    "operators with no rule": lambda x: (
+        torch.fft.rfft(x, dim=1).abs(),
+        x.median(0).values,
+        torch.cdist(x, x),
+    ),
+    "a composite on plain sizes": lambda x: GRU(x)[0],
+    "a custom operator": lambda x: twice(x.detach()).cumsum(0),
+    "a custom size that data decides": lambda x: positive(x.detach()).exp(),
+    "unique": lambda x: (x.detach() * 100).long().unique(return_counts=True),
+}
+
+
+@pytest.mark.parametrize("name", WORKED_OUT)
+def test_sizes_that_torch_works_out_stay_general(name):
+    shapes = [(3, 6), (4, 9), (5, 5), (6, 14), (9, 7), (8, 8), (7, 21)]
+    assert traces_for(WORKED_OUT[name], [(leaf(*shape, 8),) for shape in shapes]) <= 2
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, n: x.unflatten(0, (2, -1)),
+        lambda x, n: F.pad(x, (n, 1), value=2.0),
+        lambda x, n: torch.roll(x, dims=(1, 0), shifts=(n, 2)),
+        lambda x, n: torch.rsub(x, other=n, alpha=2),
+        lambda x, n: x[n - 1 :].as_strided((2,), (1,)) + 1,
+        lambda x, n: torch.fft.rfft(x, dim=0).abs(),
+    ],
+)
+def test_equal_values_in_the_recorded_call_are_not_taken_for_one(fn):
+    traces_for(fn, [(leaf(rows, 3), n) for rows, n in ((10, 5), (4, 2), (4, 3), (12, 2), (6, 4))])
+
+
+def test_tensors_that_share_a_path_are_static_on_the_first_call():
+    state = {torch.zeros(1): torch.ones(rows) for rows in (2, 3, 4)}
+    fast = jit(lambda: [value + 1 for value in state.values()])
+    fast()
+    assert "f32[s" not in tracecomp.last_traces(fast)[0].python()
+
+
+def test_experts_with_different_numbers_of_tokens():
+    def route(x):
+        out, chosen = torch.zeros_like(x), x.argmax(1)
+        for expert in range(3):
+            (tokens,) = torch.where(chosen == expert)
+            out.index_add_(0, tokens, x[tokens].softmax(1) * expert)
+        return out
+
+    assert traces_for(route, [(leaf(60, 3),) for _ in range(8)]) <= 3
 
 
 @pytest.mark.parametrize(("dynamic", "traces"), [(True, 1), (None, 2), (False, 4)])
@@ -151,7 +222,7 @@ def test_sizes_that_depend_on_data(fn):
 
 def test_explain_tells_what_is_symbolic_and_which_line_pinned_the_rest():
     def fn(x):
-        return x * len(x)
+        return x * range(9)[x.shape[0]]
 
     fast = jit(fn)
     fast(leaf(3, 5)), fast(leaf(4, 7))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import keyword
 import linecache
 import math
@@ -158,8 +159,10 @@ class Printer:
         if sizes is None:
             return lines
         self.namespace.update(FUNCTIONS, sizes=sizes.current)
-        unpack = sizes.unpacking("sizes.values")
-        return [unpack, *(unpack if line is _AFTER_GUARD else line for line in lines)]
+        if _AFTER_GUARD not in lines:
+            return [sizes.unpacking("sizes.values"), *lines]
+        runs = [[*run] for is_mark, run in itertools.groupby(lines, _AFTER_GUARD.__eq__) if not is_mark]
+        return [line for run in runs for line in (sizes.unpacking("sizes.values", "\n".join(run)), *run)]
 
     def _subsymbol_lines(self, bsym: BoundSymbol, depth: int) -> list[str]:
         lines = []

@@ -132,7 +132,6 @@ class Symbolic:
     """Torch's argument parser lets these pass as its own symbolic numbers."""
 
     sizes: Sizes
-    __array_ufunc__ = None
 
     @property
     def text(self) -> str:
@@ -200,6 +199,9 @@ class Symbolic:
 
     def __rdivmod__(self, other: Any) -> Any:
         return _arithmetic("//", other, self), _arithmetic("%", other, self)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        return getattr(ufunc, method)(*map(pin, inputs), **options)
 
     def __reduce_ex__(self, _protocol: Any) -> Any:
         return type(self.hint), (self.pin(),)

@@ -92,7 +92,7 @@ class VariableTable:
     def unpacking(self, values: str, reader: str | None = None) -> str:
         """A statement that names the `values`: all of them, or at least those in the text `reader`."""
         count = len(self.variables)
-        used = sorted({*map(int, _VARIABLE_NAME.findall(reader or ""))}.intersection(range(count)))
+        used = sorted({place for place in map(int, _VARIABLE_NAME.findall(reader or "")) if place < count})
         if reader is None or 4 * len(used) >= count:
             return f"{''.join(f'{variable.name}, ' for variable in self.variables)}= {values}"
         return "; ".join(f"{self.variables[place].name} = {values}[{place}]" for place in used) or "pass"

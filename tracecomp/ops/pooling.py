@@ -12,6 +12,7 @@ import torch
 
 from tracecomp import torch_internals
 from tracecomp.ir import Proxy, Shape, Size, Symbol, layout
+from tracecomp.ir.sizes import is_symbolic
 from tracecomp.ops import lang, prims
 from tracecomp.ops.aten import aten, composite, gradient, library, symbol_for
 from tracecomp.ops.convolution import image_like, is_channels_last, per_dimension
@@ -249,6 +250,8 @@ for _rank in (2, 3):
 def _repeated(a: Proxy, sizes: Sequence[Size], *scales: float | None) -> Proxy | None:
     """Nearest-neighbour upsampling by whole factors, which only repeats elements."""
     factors = [new // old for old, new in zip(a.shape[2:], sizes)]
+    if any(map(is_symbolic, factors)):  # Asking whether they are whole would take a trace for each answer.
+        return None
     whole_factors = all(old * factor == new for old, factor, new in zip(a.shape[2:], factors, sizes))
     # Torch multiplies by a float32 reciprocal, which is only certain to be exact for powers of two.
     if not whole_factors or any(factor & (factor - 1) for factor in factors):

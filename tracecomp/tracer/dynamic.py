@@ -1,6 +1,7 @@
 """Decides which sizes and numbers become variables, and makes them."""
 
 import collections
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ class SizeHistory:
     """What a jitted function's rehearsals have seen. Whatever has changed once stays symbolic."""
 
     def __init__(self, dynamic: bool | None) -> None:
-        self.dynamic = dynamic
+        self.dynamic, self.is_new = dynamic, True
         self._first_seen: dict[Any, Any] = {}
         self._changed: set[Any] = set()
         self.measured_lines: set[str] = set()  # where data has decided the size of a result
@@ -41,6 +42,7 @@ class Variables:
         self.varying: set[Proxy] = set()  # the inputs whose shape or strides may change
         self.exact_types_matter = False
         self._dimensions: dict[int, Any] = {}  # by hint
+        self.may_have_changed, history.is_new = bool(history.dynamic) or not history.is_new, False
         self._measured_lines = frozenset(history.measured_lines)
         self._turns: collections.Counter[Any] = collections.Counter()
 
@@ -60,24 +62,27 @@ class Variables:
         ]
         return [*lines, f"sizes = [{', '.join(each.name for each in variables)}]"]
 
-    def number(self, value: Any, path: str, expression: str, is_argument: bool, turn: int = 0) -> Any:
+    def number(self, value: Any, path: str, expression: str, is_argument: bool) -> Any:
         """`value`, or a variable in its place."""
-        if type(value) not in (int, float) or not self.history.varies(path, value, is_argument, turn):
+        if type(value) not in (int, float):
             return value
-        return self._new(value, path, expression) if abs(value) < 2**53 else value
+        varies = self.history.varies(path, value, is_argument, self._next_turn(path))
+        return self._new(value, path, expression) if varies and abs(value) < 2**53 else value
 
     def describe_input(self, tensor: torch.Tensor, path: str, expression: str, is_argument: bool) -> Proxy:
         is_argument = is_argument and not isinstance(tensor, torch.nn.Parameter)
         shape: list[Any] = list(tensor.shape)
+        # Tensors under keys that have no name, such as an optimizer's state, share a path.
+        varies = functools.partial(self.history.varies, turn=self._next_turn((path, "tensor")))
         for dim, size in enumerate(tensor.shape):
-            if self.history.varies((path, tensor.ndim, dim), size, is_argument) and size >= LEAST_SIZE:
+            if varies((path, tensor.ndim, dim), size, is_argument) and size >= LEAST_SIZE:
                 # Equal sizes are usually one size. If they part, that costs one more trace.
                 if size not in self._dimensions:
                     origin, fetch = f"{path}.shape[{dim}]", f"{expression}.shape[{dim}]"
                     self._dimensions[size] = self._new(size, origin, fetch, LEAST_SIZE)
                 shape[dim] = self._dimensions[size]
         observed = tensor.stride()
-        moves = [self.history.varies((path, "stride", dim), step, False) for dim, step in enumerate(observed)]
+        moves = [varies((path, "stride", dim), step, False) for dim, step in enumerate(observed)]
 
         def on_gap(dim: int) -> Any:
             if not moves[dim] or observed[dim] < LEAST_SIZE:
@@ -100,7 +105,7 @@ class Variables:
         origin = f"{'a float' if type(value) is float else 'an int'} read at {where}"
         if type(value) is float:
             self.history.expect_change(origin)
-        return self.number(value, origin, "None", False, self._next_turn(origin))
+        return self.number(value, origin, "None", is_argument=False)
 
     def expects_measured_sizes(self, where: str) -> bool:
         """Whether a result at that line may have a symbolic size, even if no operand has one."""

@@ -233,7 +233,7 @@ class _Rehearsal:
             )
         self.recorder.collectives.finish()
         if self.snapshot.variables.exact_types_matter and self.sizes.variables:
-            raise Untraceable("it tests whether a type is exactly int or float")
+            raise Untraceable("it may ask for the exact type of a changing number")
         if self.watcher.left_switched() or self.builder.scope is not None:
             raise Untraceable("it leaves one of torch's modes changed", "Use a `with` block")
         return result

@@ -17,22 +17,7 @@ from tracecomp.ir.sizes import is_symbolic, map_symbolic, pin
 from tracecomp.ops.aten import aten, symbol_for
 from tracecomp.ops.lang import resized
 from tracecomp.ops.views import slice_range
-
-
-def _packets(*names: str) -> set[Any]:
-    return {getattr(aten, name) for name in names}
-
-
-_ARITHMETIC = ("add", "sub", "mul", "div", "lerp", "addcmul", "addcdiv", "clamp_min", "clamp_max", "pow")
-# Their rules hold for any number that fits the dtype. Every other rule gets its numbers pinned.
-_TAKE_ANY_NUMBER = _packets(
-    *(*_ARITHMETIC, *(f"_foreach_{name}" for name in (*_ARITHMETIC, "maximum", "minimum"))),
-    *("rsub", "remainder", "fmod", "floor_divide", "clamp", "eq", "ne", "lt", "le", "gt", "ge", "leaky_relu"),
-    *("arange", "full", "full_like", "new_full", "fill", "fill_", "scalar_tensor", "masked_fill"),
-    *("copy", "copy_", "constant_pad_nd", "scatter", "index_add", "addmm", "baddbmm", "native_batch_norm"),
-    *("bernoulli_", "native_dropout", "_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"),
-    "_amp_update_scale_",
-)
+from tracecomp.tracer.knowledge.of_operators import TAKE_ANY_NUMBER, packets
 
 
 def _nonzero_divisor(a: Any, b: Any, **_: Any) -> bool:
@@ -101,28 +86,28 @@ def _normalized(a: Proxy, shape: Any, *parameters: Any) -> bool:
 
 # What a kernel requires and its rule does not look at. Where one does not hold, the arguments are pinned.
 _CONDITIONS: dict[Any, Callable[..., bool]] = {
-    **dict.fromkeys(_packets("remainder", "fmod", "floor_divide"), _nonzero_divisor),
+    **dict.fromkeys(packets("remainder", "fmod", "floor_divide"), _nonzero_divisor),
     aten.div: lambda a, b, rounding_mode=None: rounding_mode is None or _nonzero_divisor(a, b),
-    **dict.fromkeys(_packets("pow", "_foreach_pow"), _real_power),
-    **dict.fromkeys(_packets("mm", "bmm", "mv", "dot"), _product),
-    **dict.fromkeys(_packets("addmm", "baddbmm"), _sum_and_product),
+    **dict.fromkeys(packets("pow", "_foreach_pow"), _real_power),
+    **dict.fromkeys(packets("mm", "bmm", "mv", "dot"), _product),
+    **dict.fromkeys(packets("addmm", "baddbmm"), _sum_and_product),
     aten.addr: lambda a, left, right, **_: _broadcasts_to(a, left.shape + right.shape),
     aten.convolution: _convolution,
     **dict.fromkeys(
-        _packets(*(f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn"))),
+        packets(*(f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn"))),
         _attention,
     ),
     aten._scaled_dot_product_flash_attention_for_cpu: _attention,
-    **dict.fromkeys(_packets("nll_loss_forward", "nll_loss2d_forward"), _labels),
-    **dict.fromkeys(_packets("index_add", "index_copy"), _slices),
-    **dict.fromkeys(_packets("scatter", "scatter_add"), _scatter),
-    **dict.fromkeys(_packets("native_layer_norm", "_fused_rms_norm"), _normalized),
-    **dict.fromkeys(_packets("select", "select_copy"), _position),
+    **dict.fromkeys(packets("nll_loss_forward", "nll_loss2d_forward"), _labels),
+    **dict.fromkeys(packets("index_add", "index_copy"), _slices),
+    **dict.fromkeys(packets("scatter", "scatter_add"), _scatter),
+    **dict.fromkeys(packets("native_layer_norm", "_fused_rms_norm"), _normalized),
+    **dict.fromkeys(packets("select", "select_copy"), _position),
     aten.select_scatter: lambda a, source, dim, index: _position(a, dim, index),
-    **dict.fromkeys(_packets("slice", "slice_copy"), lambda a, dim=0, start=None, end=None, step=1: step > 0),
+    **dict.fromkeys(packets("slice", "slice_copy"), lambda a, dim=0, start=None, end=None, step=1: step > 0),
     aten.slice_scatter: _fills_slice,
     **dict.fromkeys(
-        _packets("split_with_sizes", "unsafe_split_with_sizes", "split_with_sizes_copy"),
+        packets("split_with_sizes", "unsafe_split_with_sizes", "split_with_sizes_copy"),
         lambda a, sizes, dim=0: sum(sizes) == a.shape[dim],
     ),
     aten.native_group_norm: lambda a, weight, bias, *sizes: math.prod(sizes[:3]) == a.numel(),
@@ -156,15 +141,15 @@ def guard_arguments(op: Any, operands: Any, options: dict[str, Any]) -> tuple[An
     forms = [form for form in (op, twin) if form]
     if not any(sym.decomposition or sym.meta or sym.has_gradient_rule for sym in map(symbol_for, forms)):
         return operands, options
-    packets = [form.overloadpacket for form in forms]
+    families = [form.overloadpacket for form in forms]
     read = {
         name: value for name, value in options.items() if name not in torch_internals.written_arguments(op)
     }
-    holds = all(_CONDITIONS[packet](*operands, **read) for packet in packets if packet in _CONDITIONS)
+    holds = all(_CONDITIONS[packet](*operands, **read) for packet in families if packet in _CONDITIONS)
     if not holds:
         map_symbolic(pin, [proxy.shape for proxy in proxies_in((operands, options))])
     dtypes = {proxy.dtype for proxy in proxies_in(operands)} | {options.get("dtype")}
-    takes_any = holds and not _TAKE_ANY_NUMBER.isdisjoint(packets)
+    takes_any = holds and not TAKE_ANY_NUMBER.isdisjoint(families)
 
     def admit(kind: str, number: Any) -> Any:
         if kind == "size" and holds:

@@ -1,4 +1,4 @@
-"""What the recorder knows about particular torch functions."""
+"""Torch functions that the recorder does not simply run as they were called."""
 
 from __future__ import annotations
 
@@ -14,38 +14,16 @@ from torch import Tensor
 from tracecomp import torch_internals
 from tracecomp.ir import InvalidTrace, Proxy, Symbol, proxies_in
 from tracecomp.ir.sizes import hints, map_symbolic, simplest
-from tracecomp.ops.aten import aten
 from tracecomp.tracer.dynamic import pin_sizes
+from tracecomp.tracer.knowledge import of_operators as facts
 from tracecomp.tracer.recording import data_sizes, size_calls
-from tracecomp.tracer.recording.handlers import TorchCall, handles, spellings
-from tracecomp.tracer.recording.unseen_writes import POINTER_WRITERS
+from tracecomp.tracer.recording.handlers import TorchCall, handles
 
 if TYPE_CHECKING:
     from tracecomp.tracer.recording.recorder import Recorder
 
 _HAND_OVER = torch.overrides.handle_torch_function.__code__
 _MOST_NUMBERS = 512  # that one `tolist` makes variables of
-# They take Python sequences, and read the numbers out of any tensor inside one without an operator.
-CONSTRUCTORS, NEW_FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray}, {Tensor.new_tensor, Tensor.new}
-NUMBER_READERS = set(spellings("tolist", "__float__", "__int__", "__index__", "__complex__"))
-# They give no operator the tensor whose shape or dtype they take.
-READ_ONLY_METADATA = {
-    *spellings("view_as", "reshape_as", "expand_as", "type_as", "resize_as", "resize_as_", "to", "type"),
-    *(torch.broadcast_tensors, *NEW_FROM_DATA),
-}
-DETACH_IN_PLACE = set(spellings("detach_"))
-CHOOSE_ATTENTION = {
-    *(F.scaled_dot_product_attention, F.multi_head_attention_forward),
-    *(aten.scaled_dot_product_attention, aten.scaled_dot_product_attention.default),
-    *spellings("_native_multi_head_attention", "_transformer_encoder_layer_fwd"),
-}
-# Their kernels, or those kernels' precision, are chosen by cuDNN's flags each time that they run.
-_OBEY_CUDNN_FLAGS = {
-    *(aten.convolution, aten._convolution, aten.cudnn_convolution, aten.cudnn_convolution_transpose),
-    *(aten.convolution_backward, aten.cudnn_batch_norm, aten._cudnn_rnn, aten._cudnn_ctc_loss),
-    *(aten.cudnn_grid_sampler, aten.cudnn_affine_grid_generator, aten.mm, aten.bmm, aten.addmm, aten.baddbmm),
-    *(aten._scaled_dot_product_cudnn_attention, aten._native_multi_head_attention),
-}
 
 
 @handles(F.multi_head_attention_forward)
@@ -85,16 +63,16 @@ def _read_numbers(recorder: Recorder, call: TorchCall) -> Any:
     return NotImplemented if numbers is None else numbers if is_list else numbers[0]
 
 
-@handles(*POINTER_WRITERS)
+@handles(*facts.POINTER_WRITERS)
 def _record_as_it_is(recorder: Recorder, call: TorchCall) -> Any:
-    op, (args, kwargs) = POINTER_WRITERS[call.fn], map_symbolic(simplest, (call.args, call.kwargs))
+    op, (args, kwargs) = facts.POINTER_WRITERS[call.fn], map_symbolic(simplest, (call.args, call.kwargs))
     recorder.operators.exact = op, args, kwargs
     with torch_internals.dispatch_modes_disabled():
         return recorder.operators.record(op, args, kwargs, grad_enabled=False)
 
 
 def obeys_cudnn_flags(op: Any, operands: list[Tensor]) -> bool:
-    return op.overloadpacket in _OBEY_CUDNN_FLAGS and any(tensor.is_cuda for tensor in operands)
+    return op.overloadpacket in facts.OBEY_CUDNN_FLAGS and any(tensor.is_cuda for tensor in operands)
 
 
 def with_omitted_arguments(fn: FunctionType, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

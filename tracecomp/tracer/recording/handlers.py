@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-import torch
 from torch import Tensor
+
+from tracecomp.tracer.knowledge.of_operators import spellings as spellings
 
 if TYPE_CHECKING:
     from tracecomp.tracer.recording.recorder import Recorder
@@ -56,13 +57,6 @@ def handles(*functions: Any, also_unrecorded: bool = False) -> Callable[[Handler
         return handler
 
     return enter
-
-
-def spellings(*names: str) -> list[Any]:
-    """The methods, property getters and functions of `torch` that this version has under those names."""
-    found = [getattr(owner, name, None) for name in names for owner in (Tensor, torch)]
-    routines = (each for each in found if each is not None and not isinstance(each, (type, type(torch))))
-    return list(dict.fromkeys(each if callable(each) else each.__get__ for each in routines))
 
 
 def map_parts(fn: Callable[[Any], Any], tree: Any) -> Any:

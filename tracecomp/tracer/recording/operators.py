@@ -18,42 +18,17 @@ from tracecomp.ops.functional import Place, argument_at, decompose_write, on_cop
 from tracecomp.ops.normalization import decompose_batch_norm
 from tracecomp.tracer.dynamic import like_observed, pin_sizes
 from tracecomp.tracer.errors import Raised, Untraceable
+from tracecomp.tracer.knowledge import of_operators as facts
 from tracecomp.tracer.recording import data_sizes
 from tracecomp.tracer.recording.argument_guards import guard_arguments
-from tracecomp.tracer.recording.handlers import spellings
 from tracecomp.tracer.recording.memory import Piece, Ref
 from tracecomp.tracer.recording.tensors import TensorTable, check_supported
 from tracecomp.tracer.recording.unseen_writes import (
-    BLANK_FACTORIES,
-    BLANKS,
-    UNTRACKED_WRITERS,
     Blanks,
     written_places,
 )
 
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)  # cuDNN adds scratch memory
-# The numbers among their results follow from shapes alone, so they need no guard on data.
-RETURN_LENGTHS = (
-    aten._scaled_dot_product_flash_attention.default,
-    aten._scaled_dot_product_cudnn_attention.default,
-)
-_LAYOUT_CHANGES = (aten.t_, aten.transpose_, aten.squeeze_, aten.unsqueeze_, aten.detach_)
-_UNSAFE_SPLITS = (aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
-_UNDECLARED_VIEWS = {aten._unsafe_view.default, *_UNSAFE_SPLITS}
-# Autograd calls these for its own ends. They take no sizes, so it does not matter that it has seen hints.
-_TAKE_NO_SIZES = {aten.detach.default, aten.detach_.default, aten.clone.default}
-_CUTS = {
-    **dict.fromkeys(spellings("detach", "detach_"), "detach"),
-    **dict.fromkeys(spellings("data"), "data"),
-}
-_SHAPED_AS_OPERANDS = {aten.rand_like, aten.randn_like, aten.randint_like, aten.bernoulli}
-_PLACE_OF_SHAPE = {
-    aten.rand.default: 0,
-    aten.randn.default: 0,
-    aten.rand.generator: 0,
-    aten.randn.generator: 0,
-}
-_PLACE_OF_SHAPE |= {aten.randint.default: 1, aten.randint.low: 2}
 
 
 def _dependent_rows(op: Any, args: Any) -> list[Any]:
@@ -79,21 +54,17 @@ class OperatorRecorder:
         self.tensors, self.variables = tensors, tensors.snapshot.variables
         self.generators: dict[torch.Generator, Tensor] = {}  # with their states from before the call
         self.where = ""  # the user's line
-        self.cut = (
-            "detach"  # what a `detach` means: nothing in most torch functions, where it is autograd's own
-        )
+        self.cut = "detach"  # what a `detach` means. In most torch functions it is autograd's own.
         self.operands: dict[int, Proxy] = {}  # of the user's call, by tensor id
         self.consumed: set[int] = set()
         self.blanks: Blanks | None = None  # set while a torch function runs that is no factory itself
         self.reads_pointers = False  # whether that function has filled a tensor with no operator
-        self.exact: tuple[Any, Any, Any] | None = (
-            None  # the operator that comes next, with symbolic arguments
-        )
+        self.exact: tuple[Any, Any, Any] | None = None  # the next operator, with its symbolic arguments
         self._is_exact = False
 
     def begin_call(self, fn: Any, operands: dict[int, Proxy]) -> None:
-        self.operands, self.cut, self.reads_pointers = operands, _CUTS.get(fn, ""), False
-        self.blanks = None if fn in BLANK_FACTORIES else Blanks()
+        self.operands, self.cut, self.reads_pointers = operands, facts.CUTS.get(fn, ""), False
+        self.blanks = None if fn in facts.BLANK_FACTORIES else Blanks()
         self.consumed.clear()
 
     def end_call(self) -> None:
@@ -105,13 +76,14 @@ class OperatorRecorder:
         self._is_exact = self.exact is not None and _is_same_call(self.exact, op, args, kwargs)
         if self.exact is not None and self._is_exact:
             (_, args, kwargs), self.exact = self.exact, None
-        elif self.variables.sizes.variables and op not in _TAKE_NO_SIZES:
+        elif self.variables.sizes.variables and op not in facts.TAKE_NO_SIZES:
             refs = filter(None, map(self.tensors.find, tensors_in((args, kwargs))))
             pin_sizes([ref.read() for ref in refs])
         if self.blanks:
             self.keep_filled_blanks(tensors_in((args, kwargs)))
         result = self._record(op, args, kwargs, grad_enabled)
-        if self.blanks is not None and op.overloadpacket in BLANKS and result.is_cpu:
+        is_blank = op.overloadpacket in facts.BLANKS and torch_internals.returns_new_tensors(op)
+        if self.blanks is not None and is_blank and result.is_cpu:
             self.blanks.add(result)
         return result
 
@@ -142,7 +114,7 @@ class OperatorRecorder:
             return self._constant(args[0])
         if torch.Tag.inplace_view in op.tags:
             return self._change_layout(op, args, kwargs)
-        if op.is_view or op in _UNDECLARED_VIEWS:
+        if op.is_view or op in facts.UNDECLARED_VIEWS:
             return self._view(op, args, kwargs, grad_enabled)
         if rows := _dependent_rows(op, args):
             for row in rows:
@@ -157,7 +129,7 @@ class OperatorRecorder:
         result = self._run(op, args, kwargs)
         if op is aten._local_scalar_dense.default:
             self.guard_value(operands[0], args[0])
-        elif op not in RETURN_LENGTHS and any(
+        elif op.overloadpacket not in facts.RETURN_LENGTHS and any(
             isinstance(x, (int, float, complex)) for x in (result if type(result) is tuple else (result,))
         ):
             self._guard_result(op, operands, options, result)
@@ -178,9 +150,9 @@ class OperatorRecorder:
             return map_leaves(Tensor, Proxy.describing, result) if is_known else None
         if sym.meta is not None:
             return _as_expected(sym.meta(*operands, **options), result)
-        if op in _PLACE_OF_SHAPE:
-            shape = operands[_PLACE_OF_SHAPE[op]]
-        elif torch.Tag.pointwise in op.tags or op.overloadpacket in _SHAPED_AS_OPERANDS:
+        if op in facts.PLACE_OF_SHAPE:
+            shape = operands[facts.PLACE_OF_SHAPE[op]]
+        elif torch.Tag.pointwise in op.tags or op.overloadpacket in facts.SHAPED_AS_OPERANDS:
             shape = lang.broadcast_shapes(*[proxy.shape for proxy in inputs])
         else:
             return None
@@ -284,7 +256,7 @@ class OperatorRecorder:
             take = functools.partial(self._take_again, op, rest, kwargs, likes, plain, place, bool(cut))
             ref = self.tensors.add_view(tensor, parent, take, cut)
             ref.proxy, ref.version = proxy, parent.buffer.version
-            if op in _UNSAFE_SPLITS and parent.piece is None:
+            if op in facts.UNSAFE_SPLITS and parent.piece is None:
                 ref.piece = Piece(split, place)
             proxy.requires_grad = source.requires_grad and is_differentiable(proxy.dtype)
         return result
@@ -329,9 +301,9 @@ class OperatorRecorder:
             return tensor
         if packet is aten.resize_ and tensor.numel() == 0 and found is None:
             return self._adopt_resized(self._run(op, args, kwargs))
-        if found is not None and (packet not in _LAYOUT_CHANGES or tensor.requires_grad):
+        if found is not None and (packet not in facts.LAYOUT_CHANGES or tensor.requires_grad):
             raise Untraceable(f"it calls {name} on {found.node.path}", "Use the out-of-place form")
-        if packet not in (*_LAYOUT_CHANGES, aten.as_strided_):
+        if packet not in (*facts.LAYOUT_CHANGES, aten.as_strided_):
             raise Untraceable(f"it calls {name}, which changes a tensor's memory", "Make a new tensor")
         view = self._view(torch_internals.out_of_place_overload(op), args, kwargs, True)
         self.tensors.refs[tensor] = self.tensors.ref(view)
@@ -362,7 +334,7 @@ class OperatorRecorder:
         plain: bool,
     ) -> Any:
         written = [argument_at(args, kwargs, place) for place in places]
-        targets, declared = (tensors_in(written), op.overloadpacket not in UNTRACKED_WRITERS)
+        targets, declared = (tensors_in(written), op.overloadpacket not in facts.UNTRACKED_WRITERS)
         shapes = _shapes(targets)
         for target in targets:
             self.tensors.prepare_write(target, check_saved=declared)
@@ -377,7 +349,7 @@ class OperatorRecorder:
             output = map_leaves(
                 Tensor, lambda t: Proxy.describing(t) if any(t is f for f in fresh) else None, result
             )
-            if fresh or shapes != _shapes(targets):
+            if fresh or shapes != _shapes(targets) or isinstance(places[0], str):  # An out= may be resized.
                 pin_sizes((operands, options))
                 copies = map_leaves(Tensor, Proxy.describing, tuple(written))
             else:

@@ -23,6 +23,7 @@ from tracecomp.ops.dtypes import is_differentiable
 from tracecomp.tracer.dynamic import pin_sizes
 from tracecomp.tracer.errors import Raised, Unsupported, Untraceable
 from tracecomp.tracer.knowledge import catalogue
+from tracecomp.tracer.knowledge import of_operators as facts
 from tracecomp.tracer.recording import call_rules
 from tracecomp.tracer.recording.collectives import Collectives
 from tracecomp.tracer.recording.graph_edits import GraphEdits
@@ -166,7 +167,7 @@ class Recorder:
         args, kwargs = map_symbolic(simplest, (call.args, call.kwargs))
         fn, given, operators, emitted = call.fn, call.tensors, self.operators, self.builder.bound_symbols
         self._grad_enabled_at_call = grad_enabled = torch.is_grad_enabled()
-        if fn in call_rules.CHOOSE_ATTENTION:
+        if fn in facts.CHOOSE_ATTENTION:
             self.watcher.settings_read[catalogue.attention_settings] = None
         # Reading brings stale views up to date, which is no part of this call.
         operands = {id(tensor): self.tensors.operand(tensor, grad_enabled) for tensor in given}
@@ -185,7 +186,7 @@ class Recorder:
             operators.end_call()
         results = tensors_in(result)
         self._guard_values_read_directly(call, results, result, operands)
-        if fn in call_rules.DETACH_IN_PLACE:
+        if fn in facts.DETACH_IN_PLACE:
             self.detach_in_place(args[0])
         if len(results) == 1 and is_one_step and self.tensors.ref(results[0]).buffer not in buffers:
             self._make_whole_buffer(results[0])
@@ -220,11 +221,11 @@ class Recorder:
             if id(tensor) in operators.consumed or any(tensor is other for other in results):
                 continue
             is_first = bool(call.args) and tensor is call.args[0]
-            is_item = fn in call_rules.CONSTRUCTORS or (fn in call_rules.NEW_FROM_DATA and not is_first)
-            may_be_read = tensor.is_cpu and fn not in call_rules.READ_ONLY_METADATA
+            is_item = fn in facts.CONSTRUCTORS or (fn in facts.NEW_FROM_DATA and not is_first)
+            may_be_read = tensor.is_cpu and fn not in facts.READ_ONLY_METADATA
             is_read = may_be_read and (operators.reads_pointers or not is_differentiable(tensor.dtype))
             silent = not results and not operators.consumed and result not in (NotImplemented, ())
-            if fn in call_rules.NUMBER_READERS or is_item or is_read:
+            if fn in facts.NUMBER_READERS or is_item or is_read:
                 operators.guard_value(operands[id(tensor)], tensor)
             elif silent and fn not in (Tensor.type, Tensor.__setitem__):
                 raise Untraceable(

@@ -25,11 +25,11 @@ from tracecomp.ops.aten import aten
 from tracecomp.ops.shadow import OFFSETS, PLAIN_QUESTIONS, QUESTIONS, Shadow
 from tracecomp.tracer.dynamic import pin_sizes
 from tracecomp.tracer.errors import Raised, Untraceable
+from tracecomp.tracer.knowledge import of_operators as facts
 from tracecomp.tracer.recording.argument_guards import map_arguments
 from tracecomp.tracer.recording.handlers import map_parts
-from tracecomp.tracer.recording.operators import RETURN_LENGTHS
 from tracecomp.tracer.recording.size_calls import RESTATED_OPERATORS
-from tracecomp.tracer.recording.unseen_writes import WRITE_INSIDE, written_places
+from tracecomp.tracer.recording.unseen_writes import written_places
 
 if TYPE_CHECKING:
     from tracecomp.tracer.recording.recorder import Recorder
@@ -132,6 +132,9 @@ class ShadowCall(torch_internals.DispatchMode):
     def _pin(self, args: Any, kwargs: Any) -> None:
         pin_sizes((args, kwargs, [self.tensors.ref(tensor).read() for tensor in tensors_in((args, kwargs))]))
 
+    def _varies(self, tensor: Tensor) -> bool:
+        return varies(self.tensors.ref(tensor).read().shape)
+
     def _effects(self, tensors: list[Tensor]) -> Any:
         return self._draws, [self.tensors.ref(tensor).buffer.version for tensor in tensors]
 
@@ -151,10 +154,13 @@ class ShadowCall(torch_internals.DispatchMode):
     def _expand(self, op: Any, kernel: Callable[..., Any], args: Any, kwargs: Any, on_cuda: bool) -> Any:
         outer = self._casts, self._can_stay_whole, self._depth
         self._casts = self._casts and not torch_internals.has_autocast_rule(op, on_cuda)
-        stays_whole = not self._casts and torch_internals.returns_new_tensors(op) and op not in WRITE_INSIDE
+        is_pure = torch_internals.returns_new_tensors(op) and op.overloadpacket not in facts.WRITE_INSIDE
+        stays_whole = is_pure and not self._casts
         self._can_stay_whole, self._depth = self._can_stay_whole or stays_whole, self._depth + 1
         try:
-            result = self._attempt(functools.partial(_in_parts, op, kernel), args, kwargs)
+            result = _FAILED
+            if not (stays_whole and op.overloadpacket in facts.RECURRENT and self._varies(args[0])):
+                result = self._attempt(functools.partial(_in_parts, op, kernel), args, kwargs)
             if result is _FAILED and stays_whole:
                 result = self._record_whole(op, args, kwargs)
             if result is _FAILED and outer[1]:
@@ -177,7 +183,7 @@ class ShadowCall(torch_internals.DispatchMode):
         try:
             result = self._run(op, args, kwargs, may_cast=False)
             # Its autograd kernel may have called something else, and lengths come back as hints.
-            if operators.exact is not None or (op in RETURN_LENGTHS and not self._depth):
+            if operators.exact is not None or (op.overloadpacket in facts.RETURN_LENGTHS and not self._depth):
                 self._pin(args, kwargs)
             return result
         finally:
@@ -186,11 +192,8 @@ class ShadowCall(torch_internals.DispatchMode):
     def _record_whole(self, op: Any, args: Any, kwargs: Any) -> Any:
         """As one opaque step, whose results are measured. Gives _FAILED if they are not all new tensors."""
         storage_id, given = torch_internals.storage_id, tensors_in((args, kwargs))
-        old, saved, (pack, unpack) = (
-            set(map(storage_id, given)),
-            set(),
-            torch_internals.top_saved_tensor_hooks(),
-        )
+        old, saved = set(map(storage_id, given)), set()
+        pack, unpack = torch_internals.top_saved_tensor_hooks()
 
         def observe(inner: Any, inner_args: Any, _kwargs: Any) -> None:
             written = [inner_args[at] for at in written_places(inner, inner_args) if isinstance(at, int)]

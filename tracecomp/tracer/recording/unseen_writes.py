@@ -8,40 +8,11 @@ from torch import Tensor
 from tracecomp import torch_internals
 from tracecomp.ops.aten import aten
 from tracecomp.ops.functional import Place
-from tracecomp.tracer.recording.handlers import spellings
-
-# In training, these update the running statistics.
-_BATCH_NORMS = {aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm}
-# Autograd neither counts these operators' writes as new versions, nor gives what they write a history.
-UNTRACKED_WRITERS = {
-    *(*_BATCH_NORMS, aten.batch_norm_update_stats),
-    *(aten._native_batch_norm_legit, aten._batch_norm_with_update, aten.rrelu_with_noise),
-}
-# Composites that call one of those.
-WRITE_INSIDE = {aten.batch_norm.default, aten.instance_norm.default, aten._batch_norm_impl_index.default}
-# Composites that change their operands, or copies of them, with no operator. They are recorded as they are.
-POINTER_WRITERS = {
-    spelling: packet.default
-    for name in (f"_sobol_engine_{part}" for part in ("draw", "ff_", "scramble_", "initialize_state_"))
-    for packet in [getattr(aten, name)]
-    for spelling in (getattr(torch, name), packet, packet.default)
-}
-# A trace has zeros for all of these.
-_BLANKS = (
-    "empty",
-    "empty_like",
-    "empty_strided",
-    "new_empty",
-    "new_empty_strided",
-    "zeros",
-    "zeros_like",
-    "new_zeros",
-)
-BLANKS, BLANK_FACTORIES = {getattr(aten, name) for name in _BLANKS}, set(spellings(*_BLANKS))
+from tracecomp.tracer.knowledge import of_operators as facts
 
 
 def written_places(op: Any, args: Any) -> tuple[Place, ...]:
-    if op.overloadpacket in _BATCH_NORMS and args[5] and args[3] is not None:
+    if op.overloadpacket in facts.BATCH_NORMS and args[5] and args[3] is not None:
         return (3, 4)
     if op.overloadpacket is aten.batch_norm_update_stats and args[1] is not None:
         return (1, 2)

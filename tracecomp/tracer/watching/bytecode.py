@@ -23,7 +23,6 @@ class CodeFacts:
     consumed: Sequence[str] = ()  # attributes and variables that it does more with than call `append`
     reflects: bool = False  # takes an object's attributes as a whole
     follows_paths: bool = False  # may do so to any depth
-    tests_exact_type: bool = False  # as in `type(x) is int`, which a symbolic number cannot pass
     looks_up_modules: bool = False  # may read `sys.modules`
     texts: Sequence[str] = ()  # its string constants
     compares_identity: bool = False  # has an `is` whose right side is no constant
@@ -53,7 +52,6 @@ def facts_about(code: CodeType) -> CodeFacts:
         or not {"__dict__", "__getattribute__"}.isdisjoint(code.co_names)
     )
     consumed = [*_consumed_names(code), *strings]
-    exact = "type" in used_globals and not {"int", "float"}.isdisjoint(used_globals) and _compares_types(code)
     attributes, looks_up = [*code.co_names, *strings, *_writers_taken(code)], "modules" in code.co_names
     return CodeFacts(
         list(used_globals),
@@ -62,7 +60,6 @@ def facts_about(code: CodeType) -> CodeFacts:
         consumed,
         reflects,
         follows_paths,
-        exact,
         looks_up,
         texts,
         compares,
@@ -78,16 +75,6 @@ def _writers_taken(code: CodeType) -> list[str]:
     if {"write", "writelines"}.isdisjoint(code.co_names):
         return []
     return [as_value(s.argval) for s in _steps(code) if s.opname == "LOAD_ATTR" and not _loads_method(s)]
-
-
-def _compares_types(code: CodeType) -> bool:
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    for at, step in enumerate(steps):
-        if step.opname == "LOAD_GLOBAL" and step.argval in ("int", "float"):
-            after = next(s for s in steps[at:] if s.opname not in ("LOAD_GLOBAL", "BUILD_TUPLE", "BUILD_SET"))
-            if after.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP"):
-                return True
-    return False
 
 
 def _names_in_strings(texts: list[str]) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from tracecomp.ir.proxy import tensors_in
-from tracecomp.ir.sizes import is_symbolic, map_symbolic, pin
+from tracecomp.ir.sizes import is_symbolic, map_symbolic, pin, varies
 from tracecomp.tracer.errors import Raised, Untraceable
 from tracecomp.tracer.knowledge import InstancesReplaced, Origin, Replaced, know, origins
 from tracecomp.tracer.knowledge.of_python import LRU_CACHE
@@ -43,6 +43,12 @@ def _through_cache(watcher: Watcher, cached: Any, /, *args: Any, **kwargs: Any) 
     if watcher.muted is not None:
         return cached(*args, **kwargs)
     cache, snapshot = getattr(cached, "__func__", cached), watcher.snapshot
+    if snapshot.variables.sizes.variables and _may_skip(watcher, cached, sys._getframe(2), (args, kwargs)):
+        result = cached.__wrapped__(*args, **kwargs)
+        with watcher.paused():
+            if tensors_in(result):
+                raise Untraceable(f"{cache.__qualname__} keeps a tensor for each size")
+        return result
     with watcher.paused():
         args, values = map_symbolic(pin, (args, tuple(kwargs.values())))
         kwargs, misses = dict(zip(kwargs, values)), cache.cache_info().misses
@@ -67,6 +73,17 @@ def _through_cache(watcher: Watcher, cached: Any, /, *args: Any, **kwargs: Any) 
             else:
                 _adopt(snapshot, cache, result)
     return result
+
+
+def _may_skip(watcher: Watcher, cached: Any, caller: types.FrameType, arguments: Any) -> bool:
+    """Torch's symbolic sizes cannot be hashed, so code such as einops falls back on the function itself."""
+    with watcher.paused():
+        names, function = caller.f_code.co_names, cached.__wrapped__
+        has_it = "__wrapped__" in names or any(caller.f_globals.get(name) is function for name in names)
+        if not (type(cached) is LRU_CACHE and "TypeError" in names and has_it and varies(arguments)):
+            return False
+        watcher.snapshot.add_closure(function)
+        return True
 
 
 def _on_miss(watcher: Watcher, cache: Any, frame: types.FrameType) -> OnReturn | None:

@@ -49,6 +49,12 @@ class Substitute:
     def __class__(self) -> type:
         return type(self._original)
 
+    def __instancecheck__(self, value: Any) -> bool:
+        return isinstance(value, self._original)
+
+    def __subclasscheck__(self, kind: type) -> bool:
+        return issubclass(kind, self._original)
+
     def __eq__(self, other: object) -> bool:
         return bool(self._original == original_of(other))
 

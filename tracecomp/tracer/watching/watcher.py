@@ -17,6 +17,7 @@ from tracecomp.ir import SourceLine
 from tracecomp.tracer.errors import Raised, Untraceable
 from tracecomp.tracer.knowledge import Call, Code, Origin, Reads, Switches, catalogue, known, origins, table
 from tracecomp.tracer.watching.bytecode import CodeFacts, facts_about
+from tracecomp.tracer.watching.call_sites import CallSites
 from tracecomp.tracer.watching.epilogue import Replay
 from tracecomp.tracer.watching.snapshot import Snapshot
 from tracecomp.tracer.watching.substitutes import cannot_repeat, this_thread
@@ -78,6 +79,7 @@ class Watcher:
         self.failure: Untraceable | None = None
         self.muted: FrameType | None = None  # nothing below this frame belongs to the program
         self.cudnn_blocks: set[int] = set()  # the open `with cudnn.flags(...)` blocks, by their frames' ids
+        self._call_sites = CallSites(snapshot.variables)
         self._hidden_modes: list[Any] = []
         self._facts: dict[CodeType, CodeFacts] = {}
         self._modules: dict[int, _Module] = {}
@@ -100,6 +102,7 @@ class Watcher:
             if self.failure is not None:
                 sys.settrace(tracer)
             sys.setprofile(profiler)
+            self._call_sites.withdraw()
             self.base = self.muted = this_thread.watcher = None
             self._returns.clear()
 
@@ -182,6 +185,9 @@ class Watcher:
 
     def on_event(self, frame: FrameType, event: str, arg: Any) -> None:
         self.follows_the_program = False
+        sites = self._call_sites
+        if sites.shown:
+            sites.withdraw()
         try:
             if event == "call":
                 self._on_call(frame)
@@ -202,6 +208,10 @@ class Watcher:
             self.give_up(failure, frame)
         finally:
             self.follows_the_program = True
+        if sites.watched and event != "c_call":
+            running = frame.f_back if event == "return" else frame
+            if running is not None and running.f_code in sites.watched:
+                sites.show(running)
 
     def _on_muted_result(self, frame: FrameType, result: Any) -> None:
         """As from `importlib.import_module`, or from an `import` of what was not yet loaded."""
@@ -266,7 +276,7 @@ class Watcher:
             snapshot.add_code(code)
             return CodeFacts()
         facts = facts_about(code)
-        snapshot.variables.exact_types_matter |= facts.tests_exact_type
+        self._call_sites.add(code, facts.globals)
         snapshot.add_names(facts.attributes, facts.consumed)
         snapshot.add_code(code)
         if module.trust is Code.WATCHED:
