@@ -39,6 +39,7 @@ SETTLE = {
     "math": lambda x, n, p: x * math.cos(math.pi * n / 40) / sqrt(len(x)) + math.log(p, 2) * math.ceil(p),
     "math on a tensor": lambda x, n, p: x * math.exp(x.mean()) if math.isfinite(x.sum()) else x,
     "round and abs": lambda x, n, p: x * round(p * n) + abs(p - 0.3) + round(p, 1),
+    "min and max": lambda x, n, p: x * max(0.0, x.mean().item()) + min(p, 0.35, 1 / n),
     "powers": lambda x, n, p: x.abs() ** (p + 3) * (1 - 0.9**n) * n**-1,
     "type": lambda x, n, p: x * n if type(len(x)) is int and {float: True}.get(type(p)) else x,
     "int beside isinstance": lambda x, n, p: x * int(n) if isinstance(n, (int, float)) else x,

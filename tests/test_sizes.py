@@ -42,6 +42,7 @@ GENERAL = {
     "reshapes": lambda x: x.reshape(-1, 2, 4).transpose(1, 2).flatten(1).view(x.size(0), x.size(1), 8),
     "slices": lambda x: x[:, -1] + x[:, : x.shape[1], None].sum((1, 2)) + x[-1, 0],
     "concatenation": lambda x: torch.cat([x, x.exp()], 1).softmax(1),
+    "offsets": lambda x: x * x.unbind(2)[3][:, x.shape[1] - 1].storage_offset(),
     "differences": lambda x: x.diff(dim=1, prepend=x[:, :1] - 1).cumsum(1) + (x > 0).diff().any(),
     "factories": lambda x: x * torch.arange(x.shape[1])[:, None] + x.new_full((x.shape[0], 1, 1), x.shape[1]),
     "matrix products": lambda x: F.linear(x @ x.mT @ x, torch.ones(3, 8)).tanh(),
@@ -75,6 +76,8 @@ CONCRETE = {
     "a size kept as an output size": lambda x: F.adaptive_max_pool2d(x[None], (None, 3)),
     "indices that torch wraps": lambda x: x.take_along_dim(x.argsort(1), 1),
     "padding from a filter's size": lambda x: F.conv1d(x.transpose(1, 2), x.transpose(1, 2), padding="same"),
+    "a lazy negation": lambda x: torch.complex(x, x.exp()).conj().imag.sin(),
+    "a lazy conjugate": lambda x: (torch.complex(x, x.exp()).conj() * x).imag,
     "squeeze": lambda x: x[:, 1:].squeeze(),
     "an inner gradient": lambda x: torch.autograd.grad(x.sin().mean(), x, create_graph=True)[0],
 }

@@ -79,19 +79,6 @@ class NumberNode(_Node):
     str = _graph_repr = __str__
 
 
-class LazyNode(NumberNode):
-    """A plain int that costs guards, and that torch often takes only to keep it."""
-
-    pytype, sizes = int, None
-
-    def __init__(self, get: Callable[[], int]) -> None:
-        self._get = get
-
-    @property
-    def value(self) -> int:  # type: ignore[override]
-        return self._get()
-
-
 class ConditionNode(_Node):
     """Torch builds many conditions that it never asks about, so one leaves its guard only when asked."""
 

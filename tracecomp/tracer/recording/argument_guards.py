@@ -25,8 +25,8 @@ def _nonzero_divisor(a: Any, b: Any, **_: Any) -> bool:
 
 
 def _real_power(a: Any, exponent: Any) -> bool:
-    """An integer has no negative powers, and the rule for a number as the base takes its logarithm."""
-    return all(x.dtype.is_floating_point for x in proxies_in(a)) and not is_symbolic(a)
+    """An integer has no negative powers."""
+    return all(x.dtype.is_floating_point for x in proxies_in(a))
 
 
 def _product(a: Proxy, b: Proxy) -> bool:

@@ -38,8 +38,6 @@ _FROM_PROXY: dict[Any, Callable[..., Any]] = {
     Tensor.is_contiguous: is_contiguous,
     Tensor.__len__: lambda a: pin(a.shape[0]),  # Python insists on a real int here.
 }
-_PINNING = spellings("dim_order")
-_GUARDED_ON_DEMAND = spellings("storage_offset", "is_inference")
 _READERS_OF_MEMORY = spellings(
     *("numpy", "__array__", "data_ptr", "untyped_storage", "storage", "__dlpack__"),
     *("apply_", "map_", "map2_", "set_", "share_memory_", "is_set_to"),
@@ -64,26 +62,30 @@ def _read_fixed_metadata(_recorder: Recorder, call: TorchCall) -> Any:
     return call.fn(*args, **kwargs)
 
 
-@handles(*_FROM_PROXY, *_PINNING, *_GUARDED_ON_DEMAND, also_unrecorded=True)
+@handles(*_FROM_PROXY, Tensor.dim_order, also_unrecorded=True)
 def _read_layout(recorder: Recorder, call: TorchCall) -> Any:
-    found = recorder.tensors.ref(call.tensors[0]).buffer.input if call.fn in _GUARDED_ON_DEMAND else None
-    if found is not None:
-        failure = f"{found.node.expression}.{call.name}() != {call.fn(found.node.value)}"
-        found.node.later_guards.append(guard_line(failure, f"{found.node.path}.{call.name}()"))
-    args, kwargs = map_symbolic(pin, (call.args, call.kwargs))
-    result = call.fn(*args, **kwargs)
+    result = _read_fixed_metadata(recorder, call)
     if recorder.unrecorded or not recorder.sizes.variables:
         return result
-    operands, options = map_leaves(Tensor, lambda tensor: recorder.tensors.ref(tensor).read(), (args, kwargs))
-    if call.fn in _FROM_PROXY:
-        answer = _FROM_PROXY[call.fn](*operands, **options)
-        if map_symbolic(hint, answer) == result:  # A proxy may have any stride where its size is 1.
-            return answer
-    if call.fn is Tensor.storage_offset:
-        recorder.tensors.pin_offset(args[0])
-    elif call.fn not in _GUARDED_ON_DEMAND:
-        pin_sizes((operands, options))
+    operands, options = map_leaves(Tensor, lambda t: recorder.tensors.ref(t).read(), (call.args, call.kwargs))
+    answer = _FROM_PROXY[call.fn](*operands, **options) if call.fn in _FROM_PROXY else None
+    if map_symbolic(hint, answer) == result:  # A proxy may have any stride where its size is 1.
+        return answer
+    pin_sizes((operands, options))
     return result
+
+
+@handles(Tensor.storage_offset)
+def _read_offset(recorder: Recorder, call: TorchCall) -> Any:
+    return recorder.tensors.storage_offset(call.args[0])
+
+
+@handles(*spellings("is_inference"), also_unrecorded=True)
+def _is_inference(recorder: Recorder, call: TorchCall) -> Any:
+    if found := recorder.tensors.ref(call.tensors[0]).buffer.input:
+        failure = f"{found.node.expression}.is_inference() != {found.node.value.is_inference()}"
+        found.node.later_guards.append(guard_line(failure, f"{found.node.path}.is_inference()"))
+    return call.run()
 
 
 @handles(*_REFUSED)

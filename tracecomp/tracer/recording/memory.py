@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tracecomp.ir import BoundSymbol, Proxy, current_builder, layout, proxies_in
+from tracecomp.ir import BoundSymbol, Kind, Proxy, Size, current_builder, layout
 from tracecomp.ops import boundary, lang, prims
 from tracecomp.ops.aten import aten, symbol_for
 from tracecomp.ops.dtypes import is_differentiable
@@ -101,6 +101,17 @@ class Ref:
             ref.proxy, ref.version = proxy, self.buffer.version
         return proxy
 
+    def offset(self) -> Size | None:
+        """From the start of `buffer`, in elements. None if a view on the way has no rule."""
+        total = 0
+        for ref in self.chain():
+            for step in _steps_of(ref.take, ref.parent.read())[1] if ref.take and ref.parent else ():
+                if step.sym is prims.narrow:
+                    total += step.args[2] * step.args[0].strides[step.args[1]]
+                elif step.sym.kind is not Kind.VIEW:
+                    return None
+        return total
+
     def rename(self, proxy: Proxy) -> None:
         """The same value, under a proxy with another history."""
         if self.parent is None:
@@ -130,17 +141,24 @@ class Ref:
             buffer.input.write_modes.add(mode)
 
 
+def _steps_of(take: Callable[[Proxy], Proxy], parent: Proxy) -> tuple[list[BoundSymbol], list[BoundSymbol]]:
+    """All that `take` would emit, and those steps that lead to its view, from the view back to `parent`."""
+    with current_builder().nested() as emitted:
+        view = take(parent)
+    steps, path = [leaf for bsym in emitted for leaf in bsym.leaves()], []
+    for step in reversed(steps):
+        if any(view is output for output in step.outputs):
+            view = step.args[0]
+            path.append(step)
+    return steps, path
+
+
 def _scatter(parent: Proxy, take: Callable[[Proxy], Proxy] | None, value: Proxy) -> Proxy:
     """`parent`, with `value` in the place of the view that `take` makes."""
-    if take is None:
-        return value
-    builder = current_builder()
-    with builder.nested() as emitted:
-        view = take(parent)
-    builder.bound_symbols += (steps := [leaf for bsym in emitted for leaf in bsym.leaves()])
-    for step in reversed(steps):
-        if any(view is output for output in proxies_in(step.output)):
-            view, value = step.args[0], _undo(step, value)
+    steps, path = _steps_of(take, parent) if take else ([], [])
+    current_builder().bound_symbols += steps
+    for step in path:
+        value = _undo(step, value)
     return value
 
 

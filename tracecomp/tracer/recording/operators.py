@@ -10,7 +10,7 @@ from torch import Tensor
 from tracecomp import torch_internals
 from tracecomp.ir import Effect, Proxy, layout, map_proxies, proxies_in
 from tracecomp.ir.proxy import map_leaves, tensors_in
-from tracecomp.ir.sizes import hint, map_symbolic, numbers_in, varies
+from tracecomp.ir.sizes import hint, map_symbolic, numbers_in, pin, varies
 from tracecomp.ops import boundary, lang, prims
 from tracecomp.ops.aten import AtenSymbol, ShapeRuleMismatch, aten, symbol_for
 from tracecomp.ops.dtypes import STORED, is_differentiable
@@ -146,6 +146,7 @@ class OperatorRecorder:
         """Proxies for what an opaque operator returned, or None if no rule gives their symbolic shapes."""
         op, inputs = sym.overload, proxies_in((operands, options))
         if not (self._is_exact and varies((operands, options, [proxy.shape for proxy in inputs]))):
+            pin_sizes(inputs if self.variables.sizes.variables else ())
             is_known = sym.meta or op.namespace == "aten"
             return map_leaves(Tensor, Proxy.describing, result) if is_known else None
         if sym.meta is not None:
@@ -246,7 +247,7 @@ class OperatorRecorder:
         (source, *rest), kwargs = self._guarded(op, (source, *rest), kwargs)
         if op is aten.as_strided.default:
             pin_sizes((source, rest, kwargs, parent.buffer.value))
-            self.tensors.pin_offset(base)
+            pin(self.tensors.offset_in_buffer(base))
             self._strided_view(result, parent, cut, explicit_offset=len(args) > 3 and args[3] is not None)
             return result
         plain = not (base.is_neg() or base.is_conj())
@@ -384,11 +385,12 @@ BORROWED = "a tensor that shares memory with a numpy array"
 
 
 def _is_same_call(exact: tuple[Any, Any, Any], op: Any, args: Any, kwargs: Any) -> bool:
-    """A custom operator's autograd kernel is free to call it again with other arguments."""
-    if op is not exact[0] or op.namespace == "aten":
-        return op is exact[0]
+    """On the way down, a lazy conjugate or negation is resolved, and a custom operator may do anything."""
+    if op is not exact[0]:
+        return False
     same_tensors = [*map(id, tensors_in(exact[1:]))] == [*map(id, tensors_in((args, kwargs)))]
-    return same_tensors and all(hint(a) == b for a, b in zip(numbers_in(exact[1]), numbers_in(args)))
+    numbers = zip(numbers_in(exact[1]), numbers_in(args))
+    return same_tensors and (op.namespace == "aten" or all(hint(a) == b for a, b in numbers))
 
 
 def _as_expected(expected: Any, result: Any) -> Any:

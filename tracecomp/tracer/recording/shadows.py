@@ -20,7 +20,7 @@ from tracecomp import torch_internals
 from tracecomp.ir.builder import no_builder
 from tracecomp.ir.proxy import tensors_in
 from tracecomp.ir.sizes import LEAST_SIZE, hint, is_symbolic, map_symbolic, numbers_in, pin, simplest, varies
-from tracecomp.ir.torch_numbers import FLOAT_CARRIER, LazyNode, from_torch
+from tracecomp.ir.torch_numbers import FLOAT_CARRIER, from_torch
 from tracecomp.ops.aten import aten
 from tracecomp.ops.shadow import OFFSETS, PLAIN_QUESTIONS, QUESTIONS, Shadow
 from tracecomp.tracer.dynamic import pin_sizes
@@ -48,10 +48,8 @@ class ShadowCall(torch_internals.DispatchMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder, self.tensors = recorder, recorder.tensors
-        self._dispatch, self._casts = (
-            torch_internals.Dispatch.current(),
-            torch_internals.any_autocast_enabled(),
-        )
+        self._dispatch = torch_internals.Dispatch.current()
+        self._casts = torch_internals.any_autocast_enabled()
         self._shadows: dict[int, Shadow] = {}  # by the id of the real tensor
         self._carried: dict[float, Any] = {}
         self._delivered: set[float] = set()
@@ -90,8 +88,9 @@ class ShadowCall(torch_internals.DispatchMode):
 
     def _answer_plainly(self, question: Any, shadow: Shadow) -> Any:
         if question in OFFSETS:
-            offset = functools.partial(self.tensors.pin_offset, shadow.actual)
-            return offset() if question is aten.storage_offset else torch.SymInt(LazyNode(offset))
+            with self.recorder.builder:
+                offset = self.tensors.storage_offset(shadow.actual)
+            return pin(offset) if question is aten.storage_offset else offset
         answer = QUESTIONS[PLAIN_QUESTIONS[question]](shadow.proxy)
         if self._can_stay_whole and varies(answer):
             raise _NeedsPlainSizes

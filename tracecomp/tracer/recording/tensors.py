@@ -8,7 +8,8 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tracecomp import torch_internals
-from tracecomp.ir import Proxy, layout
+from tracecomp.ir import Proxy, Size, layout
+from tracecomp.ir.sizes import hint, is_symbolic
 from tracecomp.ops import boundary, prims
 from tracecomp.tracer.errors import NeedsAutograd, Untraceable
 from tracecomp.tracer.knowledge.catalogue import is_capturing
@@ -165,11 +166,24 @@ class TensorTable:
             ref.buffer.frozen = "a tensor that it has made require grad"
         return leaf
 
-    def pin_offset(self, tensor: torch.Tensor) -> int:
-        """Proxies have no offsets, and that of a view may follow from any number."""
-        if self.ref(tensor).parent is not None:
-            self.snapshot.variables.sizes.pin_all()
-        return int(tensor.storage_offset())
+    def offset_in_buffer(self, tensor: torch.Tensor) -> Size:
+        ref = self.ref(tensor)
+        observed, sizes = int(tensor.storage_offset()) - ref.buffer.offset, self.snapshot.variables.sizes
+        if sizes.variables and hint(offset := ref.offset()) == observed:
+            return offset or 0
+        sizes.pin_all()  # It may follow from any of them.
+        return observed
+
+    def storage_offset(self, tensor: torch.Tensor) -> Size:
+        buffer = self.ref(tensor).buffer
+        start, found = buffer.offset, buffer.input
+        if found is not None:
+            path, expression = (
+                f"{text}.storage_offset()" for text in (found.node.path, found.node.expression)
+            )
+            start = self.snapshot.variables.number(start, path, expression, is_argument=False)
+            found.offset_matters |= not is_symbolic(start)
+        return start + self.offset_in_buffer(tensor)
 
     def prepare_write(self, tensor: torch.Tensor, check_saved: bool = True) -> None:
         buffer = self.ref(tensor).buffer

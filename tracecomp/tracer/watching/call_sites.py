@@ -4,7 +4,6 @@ A class cannot be substituted for a whole rehearsal, since code also compares ty
 shadows it only between two events of a frame whose code does nothing but call it, or pass it to `isinstance`.
 """
 
-import builtins
 import dis
 import functools
 import itertools
@@ -46,6 +45,13 @@ def _type(_watcher: Any, _type: Any, value: Any, /) -> type:
     return type(hint(value))
 
 
+def _extreme(_watcher: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Among floats that needs no branch. With an int among them, the result's type would."""
+    if len(args) > 1 and not kwargs and all(type(hint(arg)) is float for arg in args):
+        return computed(fn.__name__, fn, *args)
+    return fn(*args, **kwargs)
+
+
 def _math(_watcher: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     numbers = [_as_number(arg) for arg in args]
     if kwargs or not any(map(is_symbolic, numbers)):
@@ -65,10 +71,15 @@ know(Replaced(functools.partial(_test, lambda number: number != number)), math.i
 know(Replaced(functools.partial(_test, lambda number: abs(number) == math.inf)), math.isinf)
 know(Replaced(functools.partial(_test, lambda number: abs(number) < math.inf)), math.isfinite)
 
-_SUBSTITUTES = {
-    name: Substitute(getattr(builtins, name), by)
-    for name, by in {"len": _len, "int": _convert, "float": _convert, "type": _type}.items()
+_BUILTINS: dict[Any, Any] = {
+    len: _len,
+    int: _convert,
+    float: _convert,
+    type: _type,
+    min: _extreme,
+    max: _extreme,
 }
+_SUBSTITUTES = {fn.__name__: Substitute(fn, by) for fn, by in _BUILTINS.items()}
 
 
 def _use(steps: Sequence[dis.Instruction], at: int) -> str:
