@@ -4,12 +4,13 @@ import contextlib
 import ctypes
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 import torch.utils.checkpoint
+from torch._functorch import pyfunctorch
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -35,6 +36,19 @@ dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 function_modes_enabled: Callable[[], bool] = _C._is_torch_function_mode_enabled
 functorch_active: Callable[[], bool] = _C._are_functorch_transforms_active
 jit_tracing: Callable[[], Any] = _C._get_tracing_state
+
+
+is_wrapped: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+
+
+functorch_suspended = pyfunctorch.temporarily_clear_interpreter_stack
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor inside the wrappers of `torch.func`."""
+    while is_wrapped(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def forward_ad_active() -> bool:
@@ -64,17 +78,25 @@ top_saved_tensor_hooks: Callable[[], Any] = functools.partial(
 )
 
 
+def swap_saved_tensor_hooks(stack: Sequence[Any]) -> list[Any]:
+    """Replaces all (pack, unpack) pairs, and returns the old ones. The outermost comes first."""
+    old: list[Any] = []
+    while hooks := top_saved_tensor_hooks():
+        old.insert(0, hooks)
+        _C._autograd._pop_saved_tensors_default_hooks()
+    for hooks in stack:
+        _C._autograd._push_saved_tensors_default_hooks(*hooks)
+    return old
+
+
 @contextlib.contextmanager
-def saved_tensor_hooks_hidden() -> Iterator[None]:
-    hidden = []
+def only_saved_tensor_hooks(*stack: Any) -> Iterator[None]:
+    """Puts the old ones back, whatever the code inside has left."""
+    old = swap_saved_tensor_hooks(stack)
     try:
-        while hooks := top_saved_tensor_hooks():
-            hidden.append(hooks)
-            _C._autograd._pop_saved_tensors_default_hooks()
         yield
     finally:
-        for hooks in reversed(hidden):
-            _C._autograd._push_saved_tensors_default_hooks(*hooks)
+        swap_saved_tensor_hooks(old)
 
 
 def backward_reaches_modes() -> bool:

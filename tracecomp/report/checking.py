@@ -73,7 +73,7 @@ def _on_the_side() -> Iterator[None]:
     state = RandomState()
     try:
         with (
-            torch_internals.saved_tensor_hooks_hidden(),
+            torch_internals.only_saved_tensor_hooks(),
             torch_internals.autocast_disabled(),
             torch.no_grad(),
         ):

@@ -19,7 +19,6 @@ from tracecomp.collector import collector_paused
 from tracecomp.executors.base import ClaimLog, logger
 from tracecomp.executors.foreign import is_users_mistake
 from tracecomp.ir import Effect, InvalidTrace, SourceLine
-from tracecomp.ops import collectives
 from tracecomp.ops.prims import GuardFailed
 from tracecomp.runtime import progress, switch
 from tracecomp.runtime.call_mode import CallMode, current_mode
@@ -179,17 +178,17 @@ class JittedFunction:
         net = entry.net
         witness = net and net.rehearse(functools.partial(self._record, SizeHistory(False), args, kwargs))
         random_state = None if entry.rewinds is None else RandomState(entry.rewinds)
-        started = collectives.started() if entry.communicates else None
+        started = entry.progress and entry.progress(found[0])
         try:
             tensors = entry.run(*found[0])
         except GuardFailed as failure:
-            if started not in (None, collectives.started()):
+            if entry.progress and entry.progress(found[0]) != started:
                 raise RuntimeError(f"{self.name} cannot restart after a collective, but {failure}") from None
             misses.append(_Miss(entry, str(failure), True))
             outcome = _MISS
         except Exception as error:
-            communicated = started not in (None, collectives.started())
-            if communicated or is_users_mistake(error) or _may_come_from_pack_hook(error):
+            too_late = entry.progress and entry.progress(found[0]) != started
+            if too_late or is_users_mistake(error) or _may_come_from_pack_hook(error):
                 raise
             logger.debug("a compiled call raised", exc_info=True)
             outcome = Fallback(

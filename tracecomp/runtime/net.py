@@ -153,7 +153,7 @@ def _is_sensitive(
     def run(ulps: int) -> Any:
         if random_state is not None:
             random_state.restore()
-        with torch_internals.saved_tensor_hooks_hidden():
+        with torch_internals.only_saved_tensor_hooks():
             return _sample(entry.run(*[shaken(tensor, ulps) for tensor in inputs])[place])
 
     try:

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
+from tracecomp import torch_internals
 from tracecomp.executors.base import ClaimLog
 from tracecomp.executors.registry import resolve_executors
 from tracecomp.executors.torch_executor import torch_executor
 from tracecomp.ir import Effect, Trace
+from tracecomp.ops import collectives
 from tracecomp.runtime import budget
 from tracecomp.runtime.call_mode import CallMode
 from tracecomp.runtime.options import Options
@@ -81,7 +83,9 @@ class Entry:
     history: list[Trace]  # up to the grad transform; the program's parts have the rest
     program: Program
     linked: Trace  # what `run` runs
-    communicates: bool  # it has collectives, after the first of which it cannot be restarted
+    communicates: bool
+    # Takes the inputs. What it gives changes once the call has done something that forbids a restart.
+    progress: Callable[[Any], Any] | None
     net: Any = None  # while its calls are compared with rehearsals
 
 
@@ -123,4 +127,13 @@ def compile_recording(recording: Recording, mode: CallMode, options: Options, lo
         prologue, epilogue = recording.prologue.python_callable(), recording.epilogue.python_callable()
     communicates = any(Effect.COMMUNICATES in bsym.effects for bsym in flow.trace.bound_symbols)
     rewinds = recording.generators if draws else None
-    return Entry(prologue, run, epilogue, rewinds, recording, history, program, linked, communicates)
+    watched = [at for at, arg in enumerate(trace.args) if arg in program.memory.overwritten]
+    watched = watched if recording.has_inner_gradients else []  # Other calls write last.
+    progress = functools.partial(_progress, watched) if communicates or watched else None
+    return Entry(
+        prologue, run, epilogue, rewinds, recording, history, program, linked, communicates, progress
+    )
+
+
+def _progress(written: list[int], inputs: Any) -> tuple[int, ...]:
+    return collectives.started(), *[torch_internals.version_of(inputs[place]) for place in written]

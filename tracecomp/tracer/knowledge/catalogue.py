@@ -24,6 +24,13 @@ PLUMBING = (
 TRUSTED = ("torch._dynamo", "torch._compile", "torch._ops", "torch._library")
 OPERATOR_OBJECTS = ("torch._ops", "torch._library")
 
+_FUNC: Any = torch._functorch
+FUNC_TRANSFORMS = _present("apis", "vmap", "eager_transforms", "predispatch", "utils", owner=_FUNC)
+FUNC_WRAPPERS = (_FUNC.vmap._flat_vmap, _FUNC.eager_transforms._wrap_tensor_for_grad)
+FUNC_SETUP = [_FUNC.vmap.lazy_load_decompositions]
+FUNC_SETUP += _present("_maybe_load_decompositions", owner=torch.autograd.forward_ad)
+EXPORT_HELPERS = "torch._export.utils"  # Each transform asks them whether it is being exported.
+
 # Classes and functions
 
 OPERATOR_HOLDERS = (_C._VariableFunctionsClass, _C.TensorBase, _C._nn, _C._linalg, _C._special, _C._fft)

@@ -21,13 +21,13 @@ if TYPE_CHECKING:
     from tracecomp.tracer.recording.recorder import Recorder
 
 # They read nothing that the prologue does not guard.
-_FIXED_METADATA = spellings(
+FIXED_METADATA = spellings(
     *("dim", "ndim", "ndimension", "dtype", "device", "layout", "element_size", "itemsize", "get_device"),
     *("requires_grad", "is_floating_point", "is_complex", "is_signed", "is_conj", "is_neg", "is_leaf"),
     *("is_cpu", "is_cuda", "is_xpu", "is_mps", "is_xla", "is_meta", "is_mkldnn", "is_nested", "is_quantized"),
     *("is_sparse", "is_sparse_csr", "has_names", "names", "result_type"),
 )
-_FROM_PROXY: dict[Any, Callable[..., Any]] = {
+FROM_PROXY: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(
         spellings("shape", "size"), lambda a, dim=None: torch.Size(a.shape) if dim is None else a.shape[dim]
     ),
@@ -56,19 +56,19 @@ _REQUIRES_GRAD, _GRAD, _DATA, _HOOKS = map(
 )
 
 
-@handles(*_FIXED_METADATA, Tensor.__hash__, Tensor.__dir__, also_unrecorded=True)
+@handles(*FIXED_METADATA, Tensor.__hash__, Tensor.__dir__, also_unrecorded=True)
 def _read_fixed_metadata(_recorder: Recorder, call: TorchCall) -> Any:
     args, kwargs = map_symbolic(pin, (call.args, call.kwargs))
     return call.fn(*args, **kwargs)
 
 
-@handles(*_FROM_PROXY, Tensor.dim_order, also_unrecorded=True)
+@handles(*FROM_PROXY, Tensor.dim_order, also_unrecorded=True)
 def _read_layout(recorder: Recorder, call: TorchCall) -> Any:
     result = _read_fixed_metadata(recorder, call)
     if recorder.unrecorded or not recorder.sizes.variables:
         return result
     operands, options = map_leaves(Tensor, lambda t: recorder.tensors.ref(t).read(), (call.args, call.kwargs))
-    answer = _FROM_PROXY[call.fn](*operands, **options) if call.fn in _FROM_PROXY else None
+    answer = FROM_PROXY[call.fn](*operands, **options) if call.fn in FROM_PROXY else None
     if map_symbolic(hint, answer) == result:  # A proxy may have any stride where its size is 1.
         return answer
     pin_sizes((operands, options))

@@ -24,6 +24,7 @@ from tracecomp.ops.functional import argument_at
 from tracecomp.ops.prims import GuardFailed
 from tracecomp.tracer.dynamic import pin_sizes
 from tracecomp.tracer.errors import Untraceable
+from tracecomp.tracer.recording.func_transforms import FuncTransforms
 from tracecomp.tracer.recording.memory import Input, Ref
 from tracecomp.tracer.recording.recorder import Recorder
 from tracecomp.tracer.recording.tensors import check_supported
@@ -118,6 +119,7 @@ class AutogradParts:
             torch.autograd.backward.__code__: self._on_backward,
             saved_tensors_hooks.__enter__.__code__: self._on_hooks_entered,
             saved_tensors_hooks.__exit__.__code__: self._on_hooks_left,
+            **FuncTransforms(recorder).interceptors(),
         }
 
     def _open_scope(self, owner: Any, scope: Scope) -> None:

@@ -47,7 +47,7 @@ def _backward(recorder: Recorder, call: TorchCall) -> None:
     _check_recordable(recorder, (call.args[0], inputs), is_partial=inputs is not None)
     inputs = [*(root for root in roots if root.is_leaf), *leaves_of(roots)] if inputs is None else inputs
     leaves = list({id(tensor): tensor for tensor in tensors_in(inputs)}.values())
-    if not leaves or not all(leaf.is_leaf and recorder.tensors.find(leaf) for leaf in leaves):
+    if not leaves or not all(leaf.is_leaf and leaf in recorder.tensors.refs for leaf in leaves):
         raise Untraceable("its backward() goes into a graph made outside it")
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         raise Untraceable("its backward() may have to run the hooks of distributed training")

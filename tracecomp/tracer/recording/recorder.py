@@ -24,7 +24,7 @@ from tracecomp.tracer.dynamic import pin_sizes
 from tracecomp.tracer.errors import Raised, Unsupported, Untraceable
 from tracecomp.tracer.knowledge import catalogue
 from tracecomp.tracer.knowledge import of_operators as facts
-from tracecomp.tracer.recording import call_rules
+from tracecomp.tracer.recording import call_rules, func_transforms
 from tracecomp.tracer.recording.collectives import Collectives
 from tracecomp.tracer.recording.graph_edits import GraphEdits
 from tracecomp.tracer.recording.handlers import HANDLERS, TorchCall, map_parts
@@ -66,8 +66,8 @@ class Recorder:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         try:
-            hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, lambda tensor: tensor)
-            with torch_internals.saved_tensor_hooks_hidden(), hooks, self._dispatch_mode, self.function_mode:
+            hooks = torch_internals.only_saved_tensor_hooks((self._pack, lambda tensor: tensor))
+            with hooks, self._dispatch_mode, self.function_mode:
                 yield
         finally:
             del self.function_mode, self._dispatch_mode  # No cycle may keep the call's tensors alive.
@@ -110,7 +110,7 @@ class Recorder:
         self.drew |= torch.Tag.nondeterministic_seeded in op.tags
         if kwargs.get("device") == _CURRENT_GPU:
             self.watcher.settings_read[torch.cuda.current_device] = None
-        if namespace == "profiler":
+        if namespace == "profiler" or func_transforms.needs_no_step(op, args, kwargs):
             return op(*args, **kwargs)
         if self.watcher.cudnn_blocks and call_rules.obeys_cudnn_flags(op, tensors_in(args)):
             raise Untraceable(f"it runs {op} under cudnn.flags", "Set the flags outside the function")
@@ -145,6 +145,8 @@ class Recorder:
         if self.collectives.takes(fn):
             return self.collectives.record(fn, args, kwargs)
         call, row, unrecorded = TorchCall(fn, types, args, kwargs, given), HANDLERS.get(fn), self.unrecorded
+        if not unrecorded and func_transforms.applies(given):
+            return _replace_tensors(self.tensors.original, func_transforms.record_call(self, call))
         result = (
             row.handler(self, call) if row and (row.also_unrecorded or not unrecorded) else NotImplemented
         )

@@ -67,7 +67,11 @@ class TensorTable:
         node = self.snapshot.node_of(tensor)
         if node is None:
             return tensor
-        with torch_internals.function_modes_disabled(), torch_internals.dispatch_modes_disabled():
+        with (
+            torch_internals.function_modes_disabled(),
+            torch_internals.dispatch_modes_disabled(),
+            torch_internals.functorch_suspended(),
+        ):
             if not is_dense_tensor(tensor):  # What is concluded from this call does not hold for dense ones.
                 self.snapshot.guard(
                     f"{self.snapshot.source.constant(is_dense_tensor)}({node.expression})", node.path
