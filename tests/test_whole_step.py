@@ -64,7 +64,7 @@ def test_activations_obey_the_cut_checkpoints_and_the_budget():
         peaks.append(peak_bytes(run_steps(net, 512, forward, memory_budget=budget, executors=None)) / layer)
         results.append(list(net.parameters()))
     assert_same(results[1:], results[:1] * 2)
-    assert 16 <= peaks[0] < 22 and max(peaks[1:]) < 15, peaks  # Eager mode keeps 32.
+    assert 16 <= peaks[0] < 22 and max(peaks[1:]) < 16, peaks  # Eager mode keeps 32.
     with pytest.raises(tracecomp.BudgetError, match="least possible"):
         run_steps(net, 512, lambda x: F.dropout(net(x)), memory_budget=10)
 

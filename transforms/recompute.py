@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from tracecomp.ir import BoundSymbol, Effect, Proxy, Trace, Uses, substitute
-from tracecomp.ops.differentiation import edge
+from tracecomp.ir import BoundSymbol, Effect, Kind, Proxy, Trace, Uses, current_builder, substitute
+from tracecomp.ops.differentiation import edge, kept
 from tracecomp.transforms.dce import live_part
 from tracecomp.transforms.ownership import Bases
 from tracecomp.transforms.rematerialize import choose_saved, computing, next_to_producers
@@ -35,7 +35,7 @@ def recompute_activations(trace: Trace, budget: float | None) -> Trace:
         for start, stop in spans:
             alive = {p for bsym in bsyms[done:stop] for p in bsym.outputs if uses.last(p) >= stop}
             plan = _Planner(bsyms[done:start], bsyms[start:stop], alive).within(budget)
-            result += plan.forward + _with_new_names(plan.backward, plan.forward)
+            result += plan.forward + _with_new_names(plan)
             done = stop
     return trace.replace(bound_symbols=live_part([*result, *bsyms[done:]], trace.outputs))
 
@@ -116,13 +116,20 @@ class _Planner:
         return _Plan(next_to_producers(forward, len(self.forward)), backward, held_bytes)
 
 
-def _with_new_names(bsyms: Sequence[BoundSymbol], before: Sequence[BoundSymbol]) -> list[BoundSymbol]:
-    """Gives the steps that repeat one of `before` results of their own."""
-    defined, renamed, result = {proxy for bsym in before for proxy in bsym.outputs}, {}, []
-    for original in bsyms:
-        bsym = original.substitute(renamed)
-        if not defined.isdisjoint(bsym.outputs):
+def _with_new_names(plan: _Plan) -> list[BoundSymbol]:
+    """The backward, in which the steps that repeat the forward's have results of their own."""
+    uses, renamed = Uses(plan.forward), {}
+    last_call = max((at for at, bsym in enumerate(plan.forward) if bsym.sym.kind is Kind.CALL), default=-1)
+    with current_builder().nested() as steps:
+        for bsym in plan.backward:
+            current_builder().follow(bsym)
+            if uses.made_at.keys().isdisjoint(bsym.outputs):
+                bsym.substitute(renamed).emit()
+                continue
+            for proxy in bsym.inputs:  # What follows the last library call may share the forward's kernels.
+                if proxy not in renamed and uses.made_at.get(proxy, last_call) < last_call:
+                    renamed[proxy] = kept(proxy)
+            repeated = bsym.substitute(renamed)
             renamed.update({proxy: proxy.like(strides=proxy.strides) for proxy in bsym.outputs})
-            bsym = bsym.replace(output=substitute(bsym.output, renamed), subsymbols=())
-        result.append(bsym)
-    return result
+            repeated.replace(output=substitute(bsym.output, renamed), subsymbols=()).emit()
+    return steps

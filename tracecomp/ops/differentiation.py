@@ -42,6 +42,9 @@ edge = Symbol(
     vjp=lambda cotangent, *_: cotangent,
 )
 
+# A value that a backward computes others from again. No kernel takes this step, so none of those moves ahead.
+kept = Symbol("kept", prims.alias.fn, edge.meta, "autograd", aliases=True, exact_strides=True)
+
 
 class _DeadEnd(torch.autograd.Function):
     """Gives a tensor a history that keeps nothing alive."""

@@ -60,7 +60,7 @@ class GraphEdits:
         self._checked = 0  # the steps before this one have been through an inner backward
         self._replays: list[Replay] = []
         self._hooked: dict[int, _Hooked] = {}  # by the position of the replay
-        self._grads: dict[int, Tensor | None] = {}  # by the id of their owner, which a replay keeps alive
+        self._grads: dict[int, Replay] = {}  # the last store to each `.grad`, by the id of its owner
 
     def current_run(self) -> Any:
         if self.run is None:
@@ -80,7 +80,7 @@ class GraphEdits:
                 )
             elif self.tensors.ref(hooked.tensor).buffer.version != hooked.version:
                 self._replays[place] = self._on_old_value(replay, hooked)
-        replays = [replay for replay in self._replays if replay.args]
+        replays = [replay for replay in (*self._replays, *self._grads.values()) if replay.args]
         return [r for r in replays if r.result is None or torch_internals.is_registered(r.result)]
 
     def without_dead_history(self, results: list[Tensor]) -> tuple[list[Tensor], list[bool]]:
@@ -146,7 +146,8 @@ class GraphEdits:
 
     def read_grad(self, tensor: Tensor) -> Tensor | None:
         if id(tensor) in self._grads:
-            return self._grads[id(tensor)]
+            grad = self._grads[id(tensor)].args[-1]
+            return None if grad is None else self.tensors.original(grad)
         node = self.tensors.snapshot.node_of(self.tensors.original(tensor))
         if node is None:
             return None
@@ -155,8 +156,7 @@ class GraphEdits:
 
     def store_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
         tensor.grad = grad  # For torch's checks.
-        self._grads[id(tensor)] = None if grad is None else self.tensors.original(grad)
-        self._replays.append(Replay(setattr, (tensor, "grad", grad), only_if_seen=True))
+        self._grads[id(tensor)] = Replay(setattr, (tensor, "grad", grad), only_if_seen=True)
 
     def store_data(self, tensor: Tensor, data: Tensor) -> None:
         """From now on `tensor` has the memory of `data`, and still its own place in the graph."""

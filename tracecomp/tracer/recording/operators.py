@@ -257,6 +257,8 @@ class OperatorRecorder:
             take = functools.partial(self._take_again, op, rest, kwargs, likes, plain, place, bool(cut))
             ref = self.tensors.add_view(tensor, parent, take, cut)
             ref.proxy, ref.version = proxy, parent.buffer.version
+            # Forward mode adds a tensor to its zeros by a copy of an expansion, made below autograd.
+            ref.hides_history = op is aten.expand.default and torch_internals.forward_ad_active()
             if op in facts.UNSAFE_SPLITS and parent.piece is None:
                 ref.piece = Piece(split, place)
             proxy.requires_grad = source.requires_grad and is_differentiable(proxy.dtype)
