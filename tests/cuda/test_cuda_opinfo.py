@@ -3,6 +3,8 @@
 By default a slice of it runs. With TRACECOMP_OPINFO=all every entry does; `--stepwise` resumes a run.
 """
 
+import re
+
 import pytest
 import torch
 from cuda_support import count_syncs, simulator
@@ -20,13 +22,12 @@ ALWAYS = {
         *("scaled_dot_product_attention", "cross_entropy", "embedding", "max_pool2d"),
     )
 }
-# Eager mode itself cannot run these on the simulator.
+# Eager mode itself cannot run these on the simulator. The keys are patterns for the tests' ids.
 NOT_SIMULATED = {
-    "jiterator_": "it launches a kernel that NVRTC built, and only Triton's are interpreted",
-    "sparse.": "sparse tensors are not simulated",
-    "to_sparse": "sparse tensors are not simulated",
-    "torch.ops.aten._efficient_attention_forward": "only the operators above it have values",
-    "torch.ops.aten._flash_attention_forward": "only the operators above it have values",
+    r"jiterator_": "it launches a kernel that NVRTC built, and only Triton's are interpreted",
+    r"sparse\.|to_sparse": "sparse tensors are not simulated",
+    r"torch.ops.aten._(efficient|flash)_attention_forward": "only the operators above it have values",
+    r"(stft|fft\.(i?fft|rfft[2n]?|ihfft[2n]?))-torch.bfloat16": "cuFFT's stand-in has no bfloat16",
 }
 CPU_ONLY = {"torch.ops.aten._scaled_dot_product_flash_attention_for_cpu"}
 # They run eagerly on the CPU too.
@@ -37,11 +38,11 @@ def cases():
     for place, dtype in enumerate(DTYPES):
         for number, op in enumerate(entries(dtype, "cuda")):
             if (EVERYTHING or op.name in ALWAYS or number % 30 == 15 * place) and op.name not in CPU_ONLY:
-                reasons = [
-                    why for start, why in NOT_SIMULATED.items() if simulator and op.name.startswith(start)
-                ]
-                marks = [pytest.mark.skip(reason=why) for why in reasons]
-                yield pytest.param(op, dtype, id=f"{op.full_name}-{dtype}", marks=marks)
+                name = f"{op.full_name}-{dtype}"
+                reasons = [why for start, why in NOT_SIMULATED.items() if simulator and re.match(start, name)]
+                yield pytest.param(
+                    op, dtype, id=name, marks=[pytest.mark.skip(reason=why) for why in reasons]
+                )
 
 
 @pytest.mark.parametrize(("op", "dtype"), list(cases()))

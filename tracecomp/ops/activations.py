@@ -152,19 +152,13 @@ def _hardswish_slope(g: Proxy, a: Proxy) -> Proxy:
     return where(a <= -3, 0, where(a < 3, g * (a * (1 / 3) + 0.5), g))
 
 
-@elementwise(aten.hardshrink.default, arity=2)
-def _hardshrink(a: Proxy, width: Number = 0.5) -> Proxy:
-    return where(abs(a) <= width, 0, a)
+elementwise(aten.hardshrink.default, arity=2)(lambda a, width=0.5: where(abs(a) <= width, 0, a))
+slope(aten.softshrink.default)(lambda g, a, width=0.5: where(abs(a) <= width, 0, g))
 
 
 @elementwise(aten.softshrink.default, arity=2)
 def _softshrink(a: Proxy, width: Number = 0.5) -> Proxy:
     return where(a > width, a - width, where(a < -width, a + width, a * 0))
-
-
-@slope(aten.softshrink.default)
-def _softshrink_slope(g: Proxy, a: Proxy, width: Number = 0.5) -> Proxy:
-    return where(abs(a) <= width, 0, g)
 
 
 def log_sigmoid(a: Proxy) -> Proxy:
@@ -188,8 +182,7 @@ composite(aten.log_sigmoid_backward.default)(lambda g, a, buffer: _log_sigmoid_g
 
 
 def _halves(a: Proxy, dim: int) -> list[Proxy]:
-    length = a.shape[dim] // 2
-    return [lang.widen(lang.narrow(a, dim % a.ndim, start, length)) for start in (0, length)]
+    return [lang.widen(half) for half in lang.pieces(a, dim % a.ndim, [a.shape[dim] // 2] * 2)]
 
 
 @composite(aten.glu.default)

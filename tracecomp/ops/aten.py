@@ -251,6 +251,11 @@ def gradient(*targets: Any, auxiliary_outputs: int = 0) -> Callable[[Rule], Rule
     return register
 
 
+def completed(given: Sequence[Any], *defaults: Any) -> tuple[Any, ...]:
+    """The dispatcher leaves out trailing arguments that have their default values."""
+    return (*given, *defaults[len(given) :])
+
+
 def needs_grad(value: Any) -> bool:
     """For rules that get several gradients from one call. Other unwanted gradients are simply dropped."""
     return isinstance(value, Proxy) and value in ACTIVE.get()

@@ -108,12 +108,8 @@ def _fill(a: Proxy, value: Operand = 0) -> Proxy:
 
 def _can_move(a: Proxy, device: torch.device, non_blocking: bool) -> bool:
     """The other copies are left to torch, whose autograd gives each side's backward its own stream."""
-    if a.device == device:
-        return True
-    route = a.device.type, device.type
-    return not non_blocking and (
-        route == ("cpu", "cuda") or (route == ("cuda", "cpu") and not a.requires_grad)
-    )
+    routes = [("cpu", "cuda")] if a.requires_grad else [("cpu", "cuda"), ("cuda", "cpu")]
+    return a.device == device or (not non_blocking and (a.device.type, device.type) in routes)
 
 
 takes_host_numbers(HostNumbers.AS_GIVEN, aten.copy.default, aten.copy_.default)
@@ -130,8 +126,8 @@ def _copy(a: Proxy, source: Operand, non_blocking: bool = False) -> Proxy:
 
 
 @gradient(aten.fill.Scalar, aten.fill_.Scalar, aten.fill.Tensor, aten.fill_.Tensor, aten.zero_.default)
-@gradient(aten.copy.default, aten.copy_.default)
-def _overwrite_gradient(g: Proxy, out: Proxy, a: Proxy, *source: Any) -> tuple[Proxy | None, ...]:
+@gradient(aten.copy.default, aten.copy_.default, aten.bernoulli_.float)
+def _overwrite_gradient(g: Proxy, out: Proxy, a: Proxy, *source: Any, **_: Any) -> tuple[Proxy, ...]:
     """What was overwritten gets zeros, as in eager mode, and not None."""
     if not source or not isinstance(source[0], Proxy):
         return (lang.full_like(a, 0),)

@@ -5,6 +5,7 @@ after several steps, `widen` the operands first.
 """
 
 import builtins
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -66,10 +67,6 @@ def positions(a: Proxy, dim: int) -> Proxy:
 # Shapes. Each returns its operand if there is nothing to do.
 
 
-def canonical_dim(a: Proxy, dim: int) -> int:
-    return dim % max(a.ndim, 1)
-
-
 def reshape(a: Proxy, shape: Sequence[Size]) -> Proxy:
     shape = tuple(shape)
     if -1 in shape:
@@ -121,6 +118,10 @@ def expand(a: Proxy, shape: Sequence[Size]) -> Proxy:
 
 def narrow(a: Proxy, dim: int, start: Size, length: Size, step: int = 1) -> Proxy:
     return a if length == a.shape[dim] else prims.narrow(a, dim, start, length, step)
+
+
+def pieces(a: Proxy, dim: int, lengths: Sequence[Size]) -> tuple[Proxy, ...]:
+    return tuple(narrow(a, dim, *span) for span in zip(itertools.accumulate(lengths, initial=0), lengths))
 
 
 def cat(tensors: Sequence[Proxy], dim: int) -> Proxy:

@@ -9,7 +9,7 @@ import torch
 from tracecomp.ir import Proxy, Size
 from tracecomp.ops import lang, prims
 from tracecomp.ops.activations import log_sigmoid
-from tracecomp.ops.aten import aten, composite, gradient
+from tracecomp.ops.aten import aten, completed, composite, gradient
 from tracecomp.ops.lang import scaled, where, widen
 from tracecomp.ops.pointwise import promoted
 
@@ -49,15 +49,8 @@ def _nll_loss(a: Proxy, target: Proxy, weight: Proxy | None, reduction: int, ign
 
 
 @composite(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
-def _nll_loss_backward(
-    g: Proxy,
-    a: Proxy,
-    target: Proxy,
-    weight: Proxy | None,
-    reduction: int,
-    ignored: Size,
-    total_weight: Proxy,
-) -> Proxy:
+def _nll_loss_backward(g: Proxy, a: Proxy, target: Proxy, *options: Any) -> Proxy:
+    weight, reduction, ignored, total_weight = options
     dim, labels = _labels(a, target)
     g = widen(lang.reshape(g, labels.shape) if reduction == _NONE else g)
     g = -(g / widen(total_weight) if reduction == _MEAN else g)
@@ -67,7 +60,7 @@ def _nll_loss_backward(
 
 @gradient(*_NLL_LOSSES, auxiliary_outputs=1)
 def _nll_loss_gradient(g: Proxy, outs: Any, *args: Any) -> Proxy:
-    return _nll_loss_backward(g, *args, outs[1])  # type: ignore[call-arg]
+    return _nll_loss_backward(g, *args, outs[1])
 
 
 # Losses that compare two tensors element by element
@@ -82,9 +75,8 @@ def _reduced(losses: Proxy, reduction: int, dtype: torch.dtype) -> Proxy:
 
 def _spread(g: Proxy, reduction: int, a: Proxy, target: Proxy) -> Proxy:
     """The cotangent of each element's loss."""
-    return (
-        widen(g) / math.prod(lang.broadcast_shapes(a.shape, target.shape)) if reduction == _MEAN else widen(g)
-    )
+    count = math.prod(lang.broadcast_shapes(a.shape, target.shape))
+    return widen(g) / count if reduction == _MEAN else widen(g)
 
 
 def _distance_loss(overload: Any, loss: Callable[..., Proxy], slope: Callable[..., Proxy]) -> None:
@@ -162,15 +154,8 @@ def _cross_entropy_of_logits(
 
 
 @gradient(aten.binary_cross_entropy_with_logits.default)
-def _cross_entropy_of_logits_gradient(
-    g: Proxy,
-    out: Proxy,
-    a: Proxy,
-    target: Proxy,
-    weight: Any = None,
-    positive: Any = None,
-    reduction: int = _MEAN,
-) -> Any:
+def _cross_entropy_of_logits_gradient(g: Proxy, out: Proxy, a: Proxy, target: Proxy, *options: Any) -> Any:
+    weight, positive, reduction = completed(options, None, None, _MEAN)
     logits, wanted, g = widen(a), widen(target), scaled(_spread(g, reduction, a, target), weight)
     if positive is None:
         for_a, for_target = prims.sigmoid(logits) - wanted, -logits

@@ -7,14 +7,16 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from tracecomp import torch_internals
 from tracecomp.ir import Proxy, layout
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import aten, composite
-from tracecomp.ops.dtypes import HALVES, Operand, computed_in
+from tracecomp.ops.aten import Rule, aten, composite
+from tracecomp.ops.dtypes import HALVES, computed_in
 from tracecomp.ops.lang import where
 
 Tensors = Sequence[Proxy]
@@ -25,120 +27,85 @@ def _single(value: Any, dtype: torch.dtype) -> Any:
     return lang.convert(lang.reshape(value, ()), dtype) if isinstance(value, Proxy) else value
 
 
-def _step_each(
-    update: Callable[..., Tensors],
-    lists: Sequence[Tensors],
-    *,
-    maximize: bool,
-    grad_scale: Proxy | None = None,
-    found_inf: Proxy | None = None,
-) -> Any:
-    """`lists` are the parameters, their gradients and each kind of state. A kind that is not in use is empty.
+def _fused_step(*overloads: Any, kinds: int) -> Callable[[Rule], Rule]:
+    """For an operator on lists: the parameters, their gradients, `kinds` of state, and maybe step counts.
 
-    `update(place, parameter, gradient, *state)` gets them widened, and returns the parameter and the state.
+    `update(options, step, parameter, gradient, *state)` gets one entry of each list that is in use, widened,
+    and returns the parameter and its state. `options` are the operator's keywords.
     """
-    used = [tensors for tensors in lists if tensors]
-    skipped = None if found_inf is None else _single(found_inf, torch.float32) == 1
-    rows = []
-    for place, old in enumerate(zip(*used)):
-        shape, strides, dtype = old[0].shape, old[0].strides, computed_in(old[0].dtype)
-        alike = all(x.shape == shape and layout.same_layout(shape, x.strides, strides) for x in old)
-        if not alike or not layout.is_dense(shape, strides):
-            return NotImplemented  # Torch's kernels pair elements by their place in memory.
-        parameter, gradient, *state = (lang.convert(x, dtype) for x in old)
-        if grad_scale is not None:
-            gradient = gradient / _single(grad_scale, dtype)
-        parameter, *state = update(place, parameter, -gradient if maximize else gradient, *state)
-        new = [lang.convert(x, like.dtype) for x, like in zip((parameter, gradient, *state), old)]
-        rows.append(new if skipped is None else [where(skipped, *pair) for pair in zip(old, new)])
-    columns = iter(zip(*rows))
-    return tuple(next(columns) if tensors else () for tensors in lists)
+
+    def decomposition(update: Rule, writes_steps: bool, *lists: Tensors, **keywords: Any) -> Any:
+        written, steps = lists[: 2 + kinds], [step for tensors in lists[2 + kinds :] for step in tensors]
+        scale, found_inf, rows = keywords.get("grad_scale"), keywords.get("found_inf"), []
+        for place, old in enumerate(zip(*filter(None, written))):
+            shape, strides, dtype = old[0].shape, old[0].strides, computed_in(old[0].dtype)
+            alike = all(x.shape == shape and layout.same_layout(shape, x.strides, strides) for x in old)
+            if not alike or not layout.is_dense(shape, strides):
+                return NotImplemented  # Torch's kernels pair elements by their place in memory.
+            if update is _sgd and old[0].dtype in HALVES and old[0].device.type == "cpu":
+                return NotImplemented  # Before torch 2.14 that kernel does not follow the formula.
+            x, g, *state = (lang.convert(value, dtype) for value in old)
+            g = g if scale is None else g / _single(scale, dtype)
+            precise = (
+                torch.float64 if x.device.type == "cpu" else dtype
+            )  # in which torch works out a step size
+            options = SimpleNamespace(**keywords | {"lr": _single(keywords["lr"], precise)})
+            step = _single(steps[place], precise) if steps else None
+            x, *state = update(options, step, x, -g if options.maximize else g, *state)
+            new = [lang.convert(value, like.dtype) for value, like in zip((x, g, *state), old)]
+            if found_inf is not None:
+                new = [where(_single(found_inf, torch.float32) == 1, *pair) for pair in zip(old, new)]
+            rows.append(new)
+        columns = iter(zip(*rows))
+        return *(next(columns) if tensors else () for tensors in written), steps if writes_steps else ()
+
+    def register(update: Rule) -> Rule:
+        for overload in overloads:
+            writes_steps = 2 + kinds in torch_internals.written_arguments(overload)  # It only says so.
+            composite(overload)(functools.partial(decomposition, update, writes_steps))
+        return update
+
+    return register
 
 
-def _for_schedule(parameter: Proxy) -> torch.dtype:
-    """The dtype in which torch's kernel works out a step size."""
-    return torch.float64 if parameter.device.type == "cpu" else parameter.dtype
+def _decayed(g: Proxy, x: Proxy, weight_decay: float) -> Proxy:
+    return g + x * weight_decay if weight_decay != 0 else g
 
 
-def _adam(
-    *lists: Tensors,
-    decoupled: bool,
-    lr: Operand,
-    beta1: float,
-    beta2: float,
-    weight_decay: float,
-    eps: float,
-    amsgrad: bool,
-    **options: Any,
-) -> Any:
-    *written, steps = lists
-
-    def update(place: int, x: Proxy, g: Proxy, mean: Proxy, square: Proxy, *peak: Proxy) -> Tensors:
-        step, rate = (_single(value, _for_schedule(x)) for value in (steps[place], lr))
-        if weight_decay != 0 and decoupled:
-            x = x * _single(1 - rate * weight_decay, x.dtype)
-        elif weight_decay != 0:
-            g = g + x * weight_decay
-        mean, square = mean + (g - mean) * (1 - beta1), square * beta2 + g * (1 - beta2) * g
-        peak = tuple(where(old < square, square, old) for old in peak)
-        size = _single(rate / (1 - lang.pow(beta1, step)), x.dtype)
-        correction = _single(prims.sqrt(1 - lang.pow(beta2, step)), x.dtype)
-        spread = prims.sqrt(peak[0] if amsgrad else square) / correction + eps
-        return x - size * mean / spread, mean, square, *peak
-
-    return _step_each(update, written, **options) if amsgrad == bool(written[4]) else NotImplemented
+@_fused_step(aten._fused_adam_.default, aten._fused_adam_.tensor_lr, kinds=3)
+def _adam(options: Any, step: Proxy, x: Proxy, g: Proxy, mean: Proxy, square: Proxy, *peak: Proxy) -> Tensors:
+    g, beta1, beta2 = _decayed(g, x, options.weight_decay), options.beta1, options.beta2
+    mean, square = mean + (g - mean) * (1 - beta1), square * beta2 + g * (1 - beta2) * g
+    peak = (where(peak[0] < square, square, peak[0]),) if options.amsgrad else peak
+    size = _single(options.lr / (1 - lang.pow(beta1, step)), x.dtype)
+    correction = _single(prims.sqrt(1 - lang.pow(beta2, step)), x.dtype)
+    spread = prims.sqrt(peak[0] if options.amsgrad else square) / correction + options.eps
+    return x - size * mean / spread, mean, square, *peak
 
 
-for _packet, _decoupled in ((aten._fused_adam_, False), (aten._fused_adamw_, True)):
-    composite(_packet.default, _packet.tensor_lr)(functools.partial(_adam, decoupled=_decoupled))
+@_fused_step(aten._fused_adamw_.default, aten._fused_adamw_.tensor_lr, kinds=3)
+def _adamw(options: Any, step: Proxy, x: Proxy, *rest: Proxy) -> Tensors:
+    x = lang.scaled(x, _single(1 - options.lr * options.weight_decay, x.dtype))
+    options.weight_decay = 0
+    return _adam(options, step, x, *rest)
 
 
-@composite(aten._fused_sgd_.default, aten._fused_sgd_.tensor_lr)
-def _sgd(
-    *lists: Tensors,
-    weight_decay: float,
-    momentum: float,
-    lr: Operand,
-    dampening: float,
-    nesterov: bool,
-    is_first_step: bool,
-    **options: Any,
-) -> Any:
-    if any(x.dtype in HALVES and x.device.type == "cpu" for x in lists[0]):
-        return NotImplemented  # Before torch 2.14 that kernel does not follow this formula.
-
-    def update(_place: int, x: Proxy, g: Proxy, *velocity: Proxy) -> Tensors:
-        g = g + x * weight_decay if weight_decay != 0 else g
-        if velocity:
-            velocity = (g if is_first_step else velocity[0] * momentum + lang.scaled(g, 1 - dampening),)
-            g = g + velocity[0] * momentum if nesterov else velocity[0]
-        return x - g * _single(lr, x.dtype), *velocity
-
-    return _step_each(update, lists, **options)
+@_fused_step(aten._fused_sgd_.default, aten._fused_sgd_.tensor_lr, kinds=1)
+def _sgd(options: Any, _step: None, x: Proxy, g: Proxy, *velocity: Proxy) -> Tensors:
+    g, momentum = _decayed(g, x, options.weight_decay), options.momentum
+    if velocity:
+        velocity = (
+            g if options.is_first_step else velocity[0] * momentum + lang.scaled(g, 1 - options.dampening),
+        )
+        g = g + velocity[0] * momentum if options.nesterov else velocity[0]
+    return x - g * _single(options.lr, x.dtype), *velocity
 
 
-def _adagrad(
-    *lists: Tensors, lr: Operand, lr_decay: float, weight_decay: float, eps: float, **options: Any
-) -> Any:
-    *written, steps = lists
-
-    def update(place: int, x: Proxy, g: Proxy, total: Proxy) -> Tensors:
-        step, rate = (_single(value, _for_schedule(x)) for value in (steps[place], lr))
-        g = g + x * weight_decay if weight_decay != 0 else g
-        total = total + g * g
-        return x - _single(rate / (1 + (step - 1) * lr_decay), x.dtype) * g / (prims.sqrt(total) + eps), total
-
-    return _step_each(update, written, **options)
-
-
-composite(aten._fused_adagrad_.tensor_lr)(_adagrad)
-
-
-@composite(aten._fused_adagrad_.default)
-def _adagrad_with_steps(*lists: Tensors, **options: Any) -> Any:
-    """This overload's schema says that it writes to the step counts, which it does not."""
-    values = _adagrad(*lists, **options)
-    return values if values is NotImplemented else (*values, lists[-1])
+@_fused_step(aten._fused_adagrad_.default, aten._fused_adagrad_.tensor_lr, kinds=1)
+def _adagrad(options: Any, step: Proxy, x: Proxy, g: Proxy, total: Proxy) -> Tensors:
+    g, size = _decayed(g, x, options.weight_decay), options.lr / (1 + (step - 1) * options.lr_decay)
+    total = total + g * g
+    return x - _single(size, x.dtype) * g / (prims.sqrt(total) + options.eps), total
 
 
 @composite(aten._amp_foreach_non_finite_check_and_unscale_.default)

@@ -134,10 +134,9 @@ def _logit_slope(g: Proxy, a: Proxy, eps: float | None = None) -> Proxy:
 
 
 def _float_test(overload: Any, test: Callable[[Proxy], Proxy]) -> None:
+    @elementwise(overload)
     def decomposition(a: Proxy) -> Proxy:
         return test(a) if a.dtype.is_floating_point else lang.full_like(a, False, dtype=torch.bool)
-
-    elementwise(overload)(decomposition)
 
 
 _float_test(aten.isnan.default, lambda a: a != a)
@@ -347,8 +346,8 @@ def _pow(a: Operand, b: Operand) -> Proxy:
 
 @gradient(aten.pow.Scalar)
 def _exponent_gradient(g: Proxy, out: Proxy, base: Number, exponent: Proxy) -> Any:
-    slopes = out * (math.log(base) if base > 0 else -math.inf if base == 0 else math.nan)
-    return None, g * (where(exponent >= 0, 0, slopes) if base == 0 else slopes)
+    slopes = lang.widen(out) * prims.log(lang.full_like(g, base, (), torch.float64))
+    return None, lang.widen(g) * (where(exponent >= 0, 0, slopes) if base == 0 else slopes)
 
 
 elementwise(aten.maximum.default, arity=2)(lang.maximum)

@@ -14,7 +14,7 @@ from tracecomp import torch_internals
 from tracecomp.ir import Proxy, Shape, Size, Symbol, layout
 from tracecomp.ir.sizes import is_symbolic
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import aten, composite, gradient, library, symbol_for
+from tracecomp.ops.aten import aten, completed, composite, gradient, library, symbol_for
 from tracecomp.ops.convolution import image_like, is_channels_last, per_dimension
 from tracecomp.ops.lang import where
 
@@ -71,22 +71,17 @@ def _windows(
     }
 
 
-def _adaptive_windows(a: Proxy, sizes: Sequence[Size]) -> dict[int, _Windows] | None:
-    """None unless the windows all have one width."""
-    pairs = list(zip(a.shape[-len(sizes) :], sizes))
-    if not a.numel() or any(not new or old % new for old, new in pairs):
-        return None
-    return _windows(len(sizes), a, [old // new for old, new in pairs])
-
-
-def _can_fuse(a: Proxy, windows: dict[int, _Windows] | None) -> bool:
-    return bool(a.numel() and windows) and all(
-        w.width <= _WIDEST_FUSED_WINDOW for w in (windows or {}).values()
-    )
-
-
-def _pooled_shape(a: Proxy, windows: dict[int, _Windows]) -> tuple[Size, ...]:
-    return tuple(windows[dim].count if dim in windows else size for dim, size in enumerate(a.shape))
+def _plan(rank: int, adaptive: bool, a: Proxy, *options: Any) -> tuple[dict[int, _Windows], Shape]:
+    """The windows, or none if they are too wide to fuse or differ in width, and the result's shape."""
+    if adaptive:
+        sizes, pairs = options[0], list(zip(a.shape[-rank:], options[0]))
+        is_even = a.numel() and all(new and not old % new for old, new in pairs)
+        windows = _windows(rank, a, [old // new for old, new in pairs]) if is_even else {}
+    else:
+        windows = _windows(rank, a, *options)
+        sizes = [windows[dim].count for dim in sorted(windows)]
+    fuses = a.numel() and all(window.width <= _WIDEST_FUSED_WINDOW for window in windows.values())
+    return windows if fuses else {}, (*a.shape[:-rank], *sizes)
 
 
 def _largest(a: Proxy, windows: dict[int, _Windows]) -> tuple[Proxy, Proxy]:
@@ -155,82 +150,51 @@ def _layout(a: Proxy) -> tuple[Shape, Shape]:
     return a.shape, image_like(a.shape, a).strides
 
 
-def _with_indices(a: Proxy, shape: Sequence[Size]) -> tuple[Proxy, Proxy]:
-    return image_like(tuple(shape), a), image_like(tuple(shape), a, dtype=torch.int64)
+def _register_max_pool(rank: int, adaptive: bool, forward: Any, backward_overload: Any) -> None:
+    backward, whole = _backward_kernel(backward_overload), _whole(forward)
 
+    @composite(forward)
+    def decomposition(a: Proxy, *options: Any) -> Any:
+        windows, shape = _plan(rank, adaptive, a, *options)
+        # Reading the nearest element in place of padding is harmless only if it is in the window anyway.
+        if windows and all(
+            w.dilation == 1 or (w.is_inside(0) and w.is_inside(w.width - 1)) for w in windows.values()
+        ):
+            return _largest(a, windows)
+        return whole.emit((a, *options), {}, (image_like(shape, a), image_like(shape, a, dtype=torch.int64)))
 
-def _max_backward_kernel(rank: int, overload: Any) -> Symbol:
-    backward = _backward_kernel(overload)
+    @gradient(forward, auxiliary_outputs=1)
+    def vjp(g: Proxy, outs: Any, a: Proxy, *options: Any) -> Proxy:
+        options = () if adaptive else completed(options, None, [], [0], [1], False)
+        return backward(g, *_layout(a), *options, outs[1])
 
     @gradient(backward)
-    def vjp(along: Proxy, out: Proxy, *args: Any) -> Proxy:
+    def second_vjp(along: Proxy, out: Proxy, *args: Any) -> Proxy:
         index = args[-1]
         flat = [lang.reshape(x, (*x.shape[:-rank], math.prod(x.shape[-rank:]))) for x in (along, index)]
         return lang.reshape(prims.gather(flat[0], along.ndim - rank, flat[1]), index.shape)
 
-    return backward
 
-
-def _register_max_pool(rank: int, forward: Any, backward_overload: Any) -> None:
-    backward, whole = _max_backward_kernel(rank, backward_overload), _whole(forward)
-
-    @composite(forward)
-    def decomposition(a: Proxy, *options: Any) -> Any:
-        windows = _windows(rank, a, *options)
-        # Reading the nearest element in place of padding is harmless only if it is in the window anyway.
-        exact = all(
-            w.dilation == 1 or (w.is_inside(0) and w.is_inside(w.width - 1)) for w in windows.values()
-        )
-        if exact and _can_fuse(a, windows):
-            return _largest(a, windows)
-        return whole.emit((a, *options), {}, _with_indices(a, _pooled_shape(a, windows)))
-
-    @gradient(forward, auxiliary_outputs=1)
-    def vjp(g: Proxy, outs: Any, a: Proxy, *options: Any) -> Proxy:
-        return backward(g, *_layout(a), *options, *(None, [], [0], [1], False)[len(options) :], outs[1])
-
-
-def _register_adaptive_max_pool(rank: int, forward: Any, backward_overload: Any) -> None:
-    backward, whole = _max_backward_kernel(rank, backward_overload), _whole(forward)
-    gradient(forward, auxiliary_outputs=1)(lambda g, outs, a, sizes: backward(g, *_layout(a), outs[1]))
-
-    @composite(forward)
-    def decomposition(a: Proxy, sizes: Sequence[Size]) -> Any:
-        windows = _adaptive_windows(a, sizes)
-        if windows and _can_fuse(a, windows):
-            return _largest(a, windows)
-        return whole.emit((a, sizes), {}, _with_indices(a, (*a.shape[:-rank], *sizes)))
-
-
-def _register_average_pool(rank: int, forward: Any, backward_overload: Any) -> None:
-    def completed(options: tuple[Any, ...]) -> tuple[Any, ...]:
-        return options + (None, [], [0], False, True, None)[len(options) :]
-
+def _register_average_pool(rank: int, adaptive: bool, forward: Any, backward_overload: Any) -> None:
     backward, whole = _backward_kernel(backward_overload), _whole(forward)
-    gradient(backward)(lambda along, out, g, shape, strides, *options: symbol_for(forward)(along, *options))
-    gradient(forward)(lambda g, out, a, *options: backward(g, *_layout(a), *completed(options)))
+    defaults = None, [], [0], False, True, None
 
     @composite(forward)
     def decomposition(a: Proxy, *options: Any) -> Proxy:
-        width, stride, padding, rounds_up, counts_padding, divisor = completed(options)
-        windows = _windows(rank, a, width, stride, padding, 1, rounds_up)
-        if a.dtype.is_floating_point and _can_fuse(a, windows):
+        width, stride, padding, rounds_up, counts_padding, divisor = completed(options, *defaults)
+        windows, shape = _plan(rank, adaptive, a, width, stride, padding, 1, rounds_up)
+        if windows and a.dtype.is_floating_point:
             divisor = divisor or _divisor(a, windows, counts_padding)
             return lang.convert(_sums(lang.widen(a), windows) / divisor, a.dtype)
-        return whole.emit((a, *options), {}, image_like(_pooled_shape(a, windows), a))
+        return whole.emit((a, *options), {}, image_like(shape, a))
 
+    @gradient(forward)
+    def vjp(g: Proxy, out: Proxy, a: Proxy, *options: Any) -> Proxy:
+        return backward(g, *_layout(a), *(() if adaptive else completed(options, *defaults)))
 
-def _register_adaptive_average_pool(rank: int, forward: Any, backward_overload: Any) -> None:
-    backward, whole = _backward_kernel(backward_overload), _whole(forward)
-    gradient(backward)(lambda along, out, g, shape, strides: symbol_for(forward)(along, g.shape[-rank:]))
-    gradient(forward)(lambda g, out, a, sizes: backward(g, *_layout(a)))
-
-    @composite(forward)
-    def decomposition(a: Proxy, sizes: Sequence[Size]) -> Proxy:
-        windows = _adaptive_windows(a, sizes)
-        if windows and _can_fuse(a, windows):
-            return lang.convert(_sums(lang.widen(a), windows) / _divisor(a, windows, True), a.dtype)
-        return whole.emit((a, sizes), {}, image_like((*a.shape[:-rank], *sizes), a))
+    @gradient(backward)
+    def second_vjp(along: Proxy, out: Proxy, g: Proxy, shape: Shape, strides: Shape, *options: Any) -> Proxy:
+        return symbol_for(forward)(along, *(options or [g.shape[-rank:]]))
 
 
 def _with_backward(name: str) -> tuple[Any, Any]:
@@ -238,10 +202,10 @@ def _with_backward(name: str) -> tuple[Any, Any]:
 
 
 for _rank in (2, 3):
-    _register_max_pool(_rank, *_with_backward(f"max_pool{_rank}d_with_indices"))
-    _register_adaptive_max_pool(_rank, *_with_backward(f"adaptive_max_pool{_rank}d"))
-    _register_average_pool(_rank, *_with_backward(f"avg_pool{_rank}d"))
-    _register_adaptive_average_pool(_rank, *_with_backward(f"_adaptive_avg_pool{_rank}d"))
+    _register_max_pool(_rank, False, *_with_backward(f"max_pool{_rank}d_with_indices"))
+    _register_max_pool(_rank, True, *_with_backward(f"adaptive_max_pool{_rank}d"))
+    _register_average_pool(_rank, False, *_with_backward(f"avg_pool{_rank}d"))
+    _register_average_pool(_rank, True, *_with_backward(f"_adaptive_avg_pool{_rank}d"))
 
 
 # Upsampling

@@ -1,7 +1,6 @@
 """Gradient rules of the primitives. Each follows torch's formula, so special values come out the same."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,6 +23,9 @@ _RULES: dict[Any, Any] = {
     prims.convert: lambda g, out, a, dtype: lang.convert(g, a.dtype),
     prims.where: lambda g, out, mask, a, b: (None, where(mask, g, 0), where(mask, 0, g)),
     prims.sum: lambda g, out, a, dims: lang.expand(g, a.shape),
+    prims.cat: lambda g, out, tensors, dim: (lang.pieces(g, dim, [x.shape[dim] for x in tensors]),),
+    **dict.fromkeys((prims.from_host, prims.transfer), lambda g, out, a, device: lang.moved(g, a.device)),
+    **dict.fromkeys((prims.floor, prims.ceil, prims.trunc, prims.round), lambda g, *_: lang.full_like(g, 0)),
     prims.neg: lambda g, out, a: -g,
     prims.abs: lambda g, out, a: g * sign(a),
     prims.sqrt: lambda g, out, a: g / (2 * out),
@@ -61,11 +63,6 @@ _RULES: dict[Any, Any] = {
 }
 for _prim, _rule in _RULES.items():
     gradient(_prim)(_rule)
-
-
-@gradient(prims.floor, prims.ceil, prims.trunc, prims.round)
-def _step_function(g: Proxy, out: Proxy, a: Proxy) -> Proxy:
-    return lang.full_like(g, 0)
 
 
 @gradient(prims.atan2)
@@ -124,15 +121,6 @@ def _narrow(g: Proxy, out: Proxy, a: Proxy, dim: int, start: Size, length: Size,
     return lang.pad(g, dim, start, a.shape[dim] - start - g.shape[dim])
 
 
-@gradient(prims.cat)
-def _cat(g: Proxy, out: Proxy, tensors: Sequence[Proxy], dim: int) -> tuple[list[Proxy]]:
-    pieces, start = [], 0
-    for tensor in tensors:
-        pieces.append(lang.narrow(g, dim, start, tensor.shape[dim]))
-        start += tensor.shape[dim]
-    return (pieces,)
-
-
 @kernel(torch.scatter_add)
 def scatter_add(a: Proxy, dim: int, index: Proxy, source: Proxy) -> Proxy:
     return a.like()
@@ -143,6 +131,3 @@ def _gather(g: Proxy, out: Proxy, a: Proxy, dim: int, index: Proxy) -> Proxy:
     if index.shape[dim] == 1:
         return where(lang.positions(a, dim) == lang.clamp(index, 0, a.shape[dim] - 1), g, 0)
     return scatter_add(lang.full_like(a, 0), dim, lang.clamp(index, 0, a.shape[dim] - 1), g)
-
-
-gradient(prims.from_host, prims.transfer)(lambda g, out, a, device: lang.moved(g, a.device))

@@ -30,11 +30,6 @@ def _bernoulli(a: Proxy, probability: float = 0.5, *, generator: Any = None) -> 
     return lang.convert(bernoulli_mask(a.shape, a.strides, probability, a.device), a.dtype)
 
 
-@gradient(aten.bernoulli_.float)
-def _bernoulli_gradient(g: Proxy, out: Proxy, a: Proxy, *_: Any, **options: Any) -> Proxy:
-    return lang.full_like(a, 0)
-
-
 @composite(aten.native_dropout_backward.default)
 def _dropout_backward(g: Proxy, mask: Proxy, scale: float) -> Proxy:
     if not g.dtype.is_floating_point:

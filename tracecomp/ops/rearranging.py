@@ -32,14 +32,8 @@ def _cat(tensors: Sequence[Proxy], dim: int = 0) -> Proxy:
 @gradient(aten.cat.default)
 def _cat_gradient(g: Proxy, out: Proxy, tensors: Sequence[Proxy], dim: int = 0) -> tuple[list[Proxy]]:
     """Empty operands take no part in the result, but get a gradient all the same."""
-    pieces, start, dim = [], 0, dim % g.ndim
-    for tensor in tensors:
-        if tensor.numel():
-            pieces.append(lang.convert(lang.narrow(g, dim, start, tensor.shape[dim]), tensor.dtype))
-            start += tensor.shape[dim]
-        else:
-            pieces.append(lang.full_like(tensor, 0))
-    return (pieces,)
+    pieces = iter(lang.pieces(g, dim % g.ndim, [x.shape[dim] for x in tensors if x.numel()]))
+    return ([next(pieces) if x.numel() else lang.full_like(x, 0) for x in tensors],)
 
 
 @composite(aten.stack.default)

@@ -164,62 +164,46 @@ def _logsumexp_gradient(g: Proxy, out: Proxy, a: Proxy, dims: Dims, keepdim: boo
 # Variance
 
 
-def _spread(
-    root: bool, a: Proxy, dims: Dims = None, *, correction: Number | None = None, keepdim: bool = False
-) -> Any:
-    """The variance or its root, and the mean."""
+def _freedom(a: Proxy, dims: Sequence[int], correction: Number | None = None, **_: Any) -> Any:
+    return count(a, dims) - (1 if correction is None else correction)
+
+
+def _spread(root: bool, with_mean: bool, a: Proxy, dims: Dims = None, **options: Any) -> Any:
+    """The variance or its root."""
     dims = reduced_dims(a, dims)
-    freedom = count(a, dims) - (1 if correction is None else correction)
-    if freedom <= 0 or not a.numel():
+    if (freedom := _freedom(a, dims, **options)) <= 0 or not a.numel():
         return NotImplemented  # Torch warns about these.
     # On the CPU torch accumulates float32 in float64, so that the squares neither overflow nor vanish.
     exact = a.dtype is torch.float32 and a.device.type == "cpu"
     wide = lang.convert(a, torch.float64) if exact else lang.widen(a)
-    mean = lang.mean(wide, dims)
+    mean, keepdim = lang.mean(wide, dims), options.get("keepdim", False)
     variance = lang.sum(power(wide - mean, 2), dims) / freedom
-    spread = prims.sqrt(variance) if root else variance
-    return _finish(spread, dims, keepdim, a.dtype), _finish(mean, dims, keepdim, a.dtype)
+    spread = _finish(prims.sqrt(variance) if root else variance, dims, keepdim, a.dtype)
+    return (spread, _finish(mean, dims, keepdim, a.dtype)) if with_mean else spread
 
 
 def _spread_gradient(
-    root: bool,
-    gs: Any,
-    outs: Any,
-    a: Proxy,
-    dims: Dims = None,
-    *,
-    correction: Any = None,
-    keepdim: bool = False,
+    root: bool, with_mean: bool, gs: Any, outs: Any, a: Proxy, dims: Dims = None, **options: Any
 ) -> Proxy:
+    (g, for_mean), spread = (gs, outs[0]) if with_mean else ((gs, None), outs)
     dims, wide, terms = reduced_dims(a, dims), lang.widen(a), []
-    if gs[0] is not None:
-        g = _kept(gs[0], a, dims)
+    if g is not None:
+        g = _kept(g, a, dims)
         if root:
-            deviation = _kept(outs[0], a, dims)
+            deviation = _kept(spread, a, dims)
             g = where(deviation == 0, 0, g / (2 * deviation))
-        freedom = count(a, dims) - (1 if correction is None else correction)
-        terms.append(g * (2 / freedom) * (wide - lang.mean(wide, dims)))
-    if gs[1] is not None:
-        terms.append(_kept(gs[1], a, dims) / count(a, dims))
+        terms.append(g * (2 / _freedom(a, dims, **options)) * (wide - lang.mean(wide, dims)))
+    if for_mean is not None:
+        terms.append(_kept(for_mean, a, dims) / count(a, dims))
     return lang.expand(lang.convert(lang.total(terms), a.dtype), a.shape)
 
 
-def _register_spread(alone: Any, with_mean: Any, root: bool) -> None:
-    composite(with_mean)(functools.partial(_spread, root))
-    gradient(with_mean)(functools.partial(_spread_gradient, root))
-
-    @composite(alone)
-    def decomposition(*args: Any, **kwargs: Any) -> Proxy:
-        both = _spread(root, *args, **kwargs)
-        return both if both is NotImplemented else both[0]
-
-    @gradient(alone)
-    def vjp(g: Proxy, out: Proxy, *args: Any, **kwargs: Any) -> Proxy:
-        return _spread_gradient(root, (g, None), (out, None), *args, **kwargs)
-
-
-_register_spread(aten.var.correction, aten.var_mean.correction, root=False)
-_register_spread(aten.std.correction, aten.std_mean.correction, root=True)
+for _packet, _root, _with_mean in (
+    *((aten.var, False, False), (aten.var_mean, False, True)),
+    *((aten.std, True, False), (aten.std_mean, True, True)),
+):
+    composite(_packet.correction)(functools.partial(_spread, _root, _with_mean))
+    gradient(_packet.correction)(functools.partial(_spread_gradient, _root, _with_mean))
 
 
 # Norms

@@ -15,21 +15,9 @@ composite(aten.view.default, aten._unsafe_view.default)(lang.reshape)
 composite(aten.unsqueeze.default)(lang.unsqueeze)
 composite(aten.transpose.int)(lang.transpose)
 composite(aten.alias.default, aten.detach.default, aten.lift_fresh.default)(prims.alias)
-
-
-@composite(aten._reshape_alias.default)
-def _reshape_alias(a: Proxy, shape: Sequence[Size], strides: Sequence[Size]) -> Proxy:
-    return lang.reshape(a, shape)
-
-
-@composite(aten.t.default)
-def _t(a: Proxy) -> Proxy:
-    return lang.transpose(a, 0, -1)
-
-
-@composite(aten.permute.default)
-def _permute(a: Proxy, dims: Sequence[int]) -> Proxy:
-    return lang.permute(a, [dim % a.ndim for dim in dims])
+composite(aten._reshape_alias.default)(lambda a, shape, strides: lang.reshape(a, shape))
+composite(aten.t.default)(lambda a: lang.transpose(a, 0, -1))
+composite(aten.permute.default)(lambda a, dims: lang.permute(a, [dim % a.ndim for dim in dims]))
 
 
 @composite(aten.expand.default)
@@ -89,9 +77,7 @@ _SPLITS = (
 
 @composite(*_SPLITS)
 def _split(a: Proxy, sizes: Size | Sequence[Size], dim: int = 0) -> tuple[Proxy, ...]:
-    sizes = _piece_sizes(a.shape[dim], sizes)
-    starts = itertools.accumulate(sizes, initial=0)
-    return tuple(lang.narrow(a, dim % a.ndim, start, size) for start, size in zip(starts, sizes))
+    return lang.pieces(a, dim % a.ndim, _piece_sizes(a.shape[dim], sizes))
 
 
 @gradient(*_SPLITS)
@@ -113,9 +99,7 @@ def _unbind(a: Proxy, dim: int = 0) -> tuple[Proxy, ...]:
     return tuple(select(a, dim, index) for index in range(a.shape[dim]))
 
 
-@gradient(aten.unbind.int)
-def _unbind_gradient(gs: Any, outs: Any, a: Proxy, dim: int = 0) -> Proxy:
-    return _split_gradient(gs, outs, a, 1, dim)
+gradient(aten.unbind.int)(lambda gs, outs, a, dim=0: _split_gradient(gs, outs, a, 1, dim))
 
 
 def diagonal_length(rows: Size, columns: Size, offset: int) -> Size:
