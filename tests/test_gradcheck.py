@@ -188,6 +188,9 @@ def inner_gradient(x):
 
 case("inner gradient", inner_gradient, MATRIX)
 case("dropout", lambda x: F.dropout(x, 0.5) * x + x.clone().bernoulli_(0.5), MATRIX)
+for _name, _options in {"threshold": (0,), "hardtanh": (-1, 1), "leaky_relu": (0.1, False)}.items():
+    _backward = getattr(torch.ops.aten, f"{_name}_backward")  # torch.func's gradients call these
+    case(f"{_name}_backward", lambda g, x, op=_backward, more=_options: op(g, x, *more) * x, MATRIX, MATRIX)
 case("native_dropout", lambda x: torch.native_dropout(x, 0.5, True)[0] * x, MATRIX)
 
 # Rules that finite differences in float64 on a CPU cannot reach. tests/cuda covers them.
