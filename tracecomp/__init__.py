@@ -14,6 +14,7 @@ with collector_paused():
         last_traces,
         stats,
     )
+    from tracecomp.runtime.islands import disable
     from tracecomp.runtime.net import VerifyFailed
     from tracecomp.runtime.shortfalls import CompileError, FallbackWarning, RetraceWarning
     from tracecomp.runtime.switch import disabled
@@ -36,6 +37,7 @@ __all__ = [
     "check",
     "dataflow",
     "diff",
+    "disable",
     "disabled",
     "explain",
     "export",

@@ -15,6 +15,9 @@ from tracecomp.transforms.dce import live_part
 from tracecomp.transforms.flatten import flatten
 from tracecomp.transforms.grad import active_values, gradient_inputs, is_unit
 
+# Nothing moves across these. What follows a collective may raise, and other ranks would then wait forever.
+_SEEN_OUTSIDE = Effect.COMMUNICATES | Effect.PYTHON
+
 
 @dataclass(eq=False)
 class Segment:
@@ -49,7 +52,7 @@ class Dataflow:
         return Dataflow(trace.replace(bound_symbols=units), reaches, views)
 
     def runs_by_torch(self, bsym: BoundSymbol) -> bool:
-        if Effect.COMMUNICATES in bsym.effects or any(proxy in self.views for proxy in bsym.outputs):
+        if bsym.effects & _SEEN_OUTSIDE or any(proxy in self.views for proxy in bsym.outputs):
             return True
         if bsym.sym in boundary.WRITE_STEPS:
             return bool(self.reaches)
@@ -100,7 +103,7 @@ def split(flow: Dataflow, cuts: Collection[int] = ()) -> list[Segment]:
             Effect.GUARDS in bsym.effects
         ):  # It may decide a size, which later work reads with no edge to show it.
             floor = max(floor, place)
-        if Effect.COMMUNICATES in bsym.effects:  # What follows may raise, and other ranks would wait forever.
+        if bsym.effects & _SEEN_OUTSIDE:
             floor = len(segments)
         last_random = place if Effect.RANDOM in bsym.effects else last_random
     return segments

@@ -20,7 +20,7 @@ from tracecomp.executors.base import ClaimLog, logger
 from tracecomp.executors.foreign import is_users_mistake
 from tracecomp.ir import Effect, InvalidTrace, SourceLine
 from tracecomp.ops.prims import GuardFailed
-from tracecomp.runtime import progress, switch
+from tracecomp.runtime import islands, progress, switch
 from tracecomp.runtime.call_mode import CallMode, current_mode
 from tracecomp.runtime.descent import Descent
 from tracecomp.runtime.extensions import wanted_whole, warn_of_unmatched
@@ -38,6 +38,7 @@ from tracecomp.runtime.shortfalls import (
 )
 from tracecomp.tracer import Raised, Recording, Untraceable, is_recording, record
 from tracecomp.tracer.dynamic import SizeHistory
+from tracecomp.tracer.errors import MeetsIsland
 from tracecomp.tracer.modes import RandomState
 from tracecomp.transforms.stages import BudgetError
 
@@ -46,6 +47,7 @@ MAX_TRACES_FOR_VALUES = 12  # with equal guards on everything but the values in 
 MAX_FAILED_REHEARSALS = 16
 
 _MISS: Any = object()
+_TO_LEARN = Fallback("its islands have to show what they return", "")  # The user need not hear of it.
 _thread = threading.local()
 
 
@@ -88,7 +90,7 @@ class JittedFunction:
         self.retraces: list[Retrace] = []  # one for each trace after the first
         self.fallbacks: dict[Fallback, int] = {}  # with the number of calls
         self._traces = self._failures = 0
-        self._may_log = True
+        self._islands: islands.Islands | None = None  # once it has met one
         # A budget is a promise about bytes, which only static sizes can keep.
         self._sizes_seen = SizeHistory(options.dynamic if options.memory_budget is None else False)
         self._lock = threading.RLock()
@@ -130,6 +132,8 @@ class JittedFunction:
         start, mode = time.perf_counter(), current_mode()
         if type(mode) is str or switch.open_blocks:
             return self._bypass(mode, args, kwargs)
+        if self._islands is not None and not self._islands.has_log():
+            return self._islands.call_with_log(self, args, kwargs)
         self.counts.calls += 1
         variants = self.variants.get(mode) or self.variants.setdefault(mode, Variants())
         entries, misses = variants.entries, []
@@ -173,8 +177,17 @@ class JittedFunction:
             return fn(*args, **kwargs)
         return self.descent.run(fn, args, kwargs)
 
-    def _run(self, entry: Entry, found: Any, misses: list[Any], args: Any, kwargs: Any) -> Any:
+    def _run(
+        self, entry: Entry, found: Any, misses: list[Any], args: Any, kwargs: Any, locked: bool = False
+    ) -> Any:
         """Nothing that the caller can see has happened when a guard fails or data turns out to be bad."""
+        if entry.recording.lock is not None and not locked:
+            with entry.recording.lock:  # Another thread may have changed what the guards saw.
+                found = entry.prologue(args, kwargs)
+                if type(found) is not str:
+                    return self._run(entry, found, misses, args, kwargs, locked=True)
+            misses.append(_Miss(entry, found, False))
+            return _MISS
         net = entry.net
         witness = net and net.rehearse(functools.partial(self._record, SizeHistory(False), args, kwargs))
         random_state = None if entry.rewinds is None else RandomState(entry.rewinds)
@@ -186,6 +199,10 @@ class JittedFunction:
                 raise RuntimeError(f"{self.name} cannot restart after a collective, but {failure}") from None
             misses.append(_Miss(entry, str(failure), True))
             outcome = _MISS
+        except islands.CannotRestart:
+            raise
+        except islands.Disturbed as failure:
+            self._retire(entry, outcome := Fallback(str(failure), "Return the new value from it"))
         except Exception as error:
             too_late = entry.progress and entry.progress(found[0]) != started
             if too_late or is_users_mistake(error) or _may_come_from_pack_hook(error):
@@ -206,12 +223,15 @@ class JittedFunction:
             random_state.restore()
         return outcome
 
-    def _reject(self, entry: Entry, why: Fallback) -> bool:
-        """Retires a trace that the net has caught. True if its writes make it too late for this call."""
+    def _retire(self, entry: Entry, why: Fallback) -> None:
         for variants in self.variants.values():
             if any(entry is other for other in variants.entries):
                 variants.entries = [other for other in variants.entries if other is not entry]
                 variants.dead_ends = [*variants.dead_ends, (entry.prologue, why)]
+
+    def _reject(self, entry: Entry, why: Fallback) -> bool:
+        """Retires a trace that the net has caught. True if its writes make it too late for this call."""
+        self._retire(entry, why)
         wrote = any(Effect.WRITES in bsym.effects for bsym in entry.history[-1].bound_symbols)
         if wrote and self._count(why):
             warn(f"this call of {self.name} may be wrong, and later ones run eagerly: {why}", FallbackWarning)
@@ -242,6 +262,8 @@ class JittedFunction:
             found = entry.prologue(args, kwargs)
             result = _MISS if type(found) is str else self._run(entry, found, misses, args, kwargs)
             self.descent.seconds.compiled += time.perf_counter() - ready
+        if result is _MISS and entry.recording.places is not None:
+            return _TO_LEARN
         if result is _MISS:
             changed = found if type(found) is str else misses[-1].subject
             return Fallback(
@@ -270,6 +292,12 @@ class JittedFunction:
         try:
             with progress.showing(f"compiling {self.name}"):
                 entry = self._record_and_compile(mode, args, kwargs)
+        except MeetsIsland as failure:
+            self._islands = self._islands or islands.Islands()
+            self._islands.expect_writes_to(failure.reachable)
+            self.counts.cache_misses, self._failures = self.counts.cache_misses - 1, self._failures + 1
+            _forget_frames(failure)
+            return _TO_LEARN
         except Untraceable as failure:
             fallback = Fallback(failure.reason, failure.remedy, failure.source, isinstance(failure, Raised))
             if failure.prologue is not None:
@@ -278,10 +306,7 @@ class JittedFunction:
             _forget_frames(failure)
             return fallback
         self._traces += 1
-        if entry.recording.logged:
-            self._may_log = False
-        else:
-            variants.entries = [entry, *variants.entries]
+        variants.entries = [entry, *variants.entries]
         warn_of_unmatched(self.name, entry, type(self.descent) is not weakref.ProxyType)
         if self._traces > 1:
             self._note_retrace(_retrace(nearest, entry))
@@ -340,28 +365,36 @@ class JittedFunction:
             )
             raise failure from error
         entry.program.passes.seconds["record"] = seconds
-        entry.net = Net(self.name, spots, self.options.verify)
+        if recording.places is not None:  # Its rehearsal had only examples of their results.
+            islands.connect(entry)
+        else:  # A rehearsal would wait for the lock that its call holds.
+            entry.net = Net(self.name, spots, self.options.verify if recording.lock is None else 0)
         return entry
 
     def _record(self, history: SizeHistory, args: Any, kwargs: Any, on_result: Any) -> Recording:
         nested = _thread.nested = []
         try:
             whole = wanted_whole(self.options)
-            recording = record(self.__wrapped__, args, kwargs, self._may_log, history, whole, on_result)
+            recording = record(self.__wrapped__, args, kwargs, history, whole, on_result)
         finally:
             _thread.nested = []
         self._warn_of_lost_options(nested)
         return recording
 
     def _run_eagerly(self, fallback: Fallback, args: Any, kwargs: Any) -> Any:
+        fn = self.__wrapped__
+        if self._islands is not None:
+            fn = functools.partial(self._islands.call_eagerly, fn, fallback is _TO_LEARN)
+        if fallback is _TO_LEARN:
+            return self.descent.run(fn, args, kwargs, descends=False)
         if fallback.tentative:
-            result = self.descent.run(self.__wrapped__, args, kwargs, descends=False)
+            result = self.descent.run(fn, args, kwargs, descends=False)
             self._failures += 1
             is_news = self._count(fallback)
         else:
             is_news = self._count(fallback)
             try:
-                result = self.descent.run(self.__wrapped__, args, kwargs, fallback.descends)
+                result = self.descent.run(fn, args, kwargs, fallback.descends)
             except BaseException:
                 self._warned -= {fallback[:3]} if is_news else set()
                 raise

@@ -1,5 +1,7 @@
 """How a rehearsal gives up."""
 
+from typing import Any
+
 from tracecomp.ir import SourceLine, Trace
 
 MOVE_IT_OUT = "Move it out of the jitted function"
@@ -39,3 +41,11 @@ class NeedsAutograd(Untraceable):
 
 class NeedsText(Raised):
     """Text that was taken for a part of a message is used otherwise, so the next rehearsal spells it out."""
+
+
+class MeetsIsland(Raised):
+    """The function calls an island that has not run yet. An eager call shows what it returns."""
+
+    def __init__(self, reachable: list[Any]) -> None:
+        super().__init__("it calls a disabled function whose result is not known")
+        self.reachable = reachable  # the tensors that the call may have used

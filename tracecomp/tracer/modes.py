@@ -18,6 +18,18 @@ def set_autocast_state(state: tuple[torch.dtype | None, ...]) -> None:
             torch.set_autocast_dtype(device, dtype)
 
 
+def as_made_in(inference_mode: bool, tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, in an inference tensor or in a normal one."""
+    if tensor.is_inference() == inference_mode:  # A view of an input is of that input's kind.
+        return tensor
+    with torch.inference_mode(inference_mode):
+        layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+        twin = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(
+            tensor.untyped_storage(), *layout
+        )
+        return twin.requires_grad_(tensor.requires_grad)
+
+
 class RandomState:
     """Where the default generators, and any others given, stand now."""
 

@@ -17,7 +17,16 @@ from tracecomp.ir.printer import as_written
 from tracecomp.ir.sizes import Sizes
 from tracecomp.ops import differentiation
 from tracecomp.tracer.dynamic import SizeHistory, Variables
-from tracecomp.tracer.errors import FilledCache, NeedsAutograd, NeedsText, Raised, Unsupported, Untraceable
+from tracecomp.tracer.errors import (
+    FilledCache,
+    MeetsIsland,
+    NeedsAutograd,
+    NeedsText,
+    Raised,
+    Unsupported,
+    Untraceable,
+)
+from tracecomp.tracer.islands import IslandRecorder
 from tracecomp.tracer.modes import RandomState
 from tracecomp.tracer.recording import triton_launches
 from tracecomp.tracer.recording.autograd_parts import AutogradParts
@@ -30,6 +39,7 @@ from tracecomp.tracer.recording.recorder import Recorder, group_calls
 from tracecomp.tracer.recording.tensors import TensorTable
 from tracecomp.tracer.watching import messages
 from tracecomp.tracer.watching.epilogue import Epilogue
+from tracecomp.tracer.watching.places import Places
 from tracecomp.tracer.watching.prologue import add_size_guards, finish_prologue
 from tracecomp.tracer.watching.snapshot import Snapshot
 from tracecomp.tracer.watching.watcher import Watcher
@@ -51,7 +61,8 @@ class Recording:
     parameters: set[Proxy]
     differentiable: set[Proxy]  # the outputs that require grad in eager mode
     generators: list[torch.Generator]
-    logged: bool  # the rehearsal wrote to a log, so this call may use the trace but no later one may
+    lock: Any  # The call takes it, so a cached call holds it from its guards to its stores.
+    places: Places | None  # if it has islands
     sizes: Sizes
     has_inner_gradients: bool
     not_whole: list[tuple[BoundSymbol, str]]  # calls that were wanted as one bound symbol, and why not
@@ -67,7 +78,6 @@ def record(
     fn: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    may_log: bool,
     history: SizeHistory,
     wanted_whole: Collection[Any] = (),
     on_result: OnResult | None = None,
@@ -113,7 +123,8 @@ class _Rehearsal:
         self.watcher = Watcher(self.snapshot)
         self.tensors = TensorTable(self.snapshot, full_autograd or torch.is_grad_enabled(), spans)
         self.recorder = Recorder(self.builder, self.watcher, self.tensors, keeps_saved=full_autograd)
-        self.watcher.recorder = self.recorder
+        self.islands = IslandRecorder(self.recorder, Epilogue(self.snapshot, self.tensors.original))
+        self.watcher.recorder, self.watcher.islands = self.recorder, self.islands
         self.modules = ModuleCalls(self.recorder, wanted_whole)
         self.views: set[Proxy] = set()
         self.sizes = self.snapshot.variables.sizes
@@ -129,7 +140,7 @@ class _Rehearsal:
             messages.listen(self.watcher)
             args, kwargs = self.snapshot.add_arguments(args, kwargs)
             fn = self.snapshot.add_root(fn, "self" if hasattr(fn, "__self__") else "function")
-            epilogue = Epilogue(self.snapshot, self.tensors.original)
+            epilogue = self.islands.epilogue
             result = self._call(fn, args, kwargs)
             epilogue.repeat_messages(self.watcher.messages)
             epilogue_trace = epilogue.write(result, self.recorder.edits.finish())
@@ -139,7 +150,15 @@ class _Rehearsal:
             written |= {store.node for store, _ in self.snapshot.changed_fields()}
             with self.builder:
                 trace, unsaved = self._finish_trace(epilogue.tensors)
-            inputs, settings = self.tensors.all_inputs(), self.watcher.settings_read
+            inputs, settings, places = (
+                self.tensors.all_inputs(),
+                self.watcher.settings_read,
+                self.islands.places(),
+            )
+            if len(self.watcher.locks) + (places is not None) > 1:
+                raise Untraceable(
+                    "it takes a lock, and another lock or a disabled function may wait for that"
+                )
             prologue = finish_prologue(self.snapshot, inputs, epilogue.fetched, written, settings)
             generators = list(self.recorder.operators.generators)
             parameters = {found.proxy for found in inputs if isinstance(found.node.value, torch.nn.Parameter)}
@@ -155,7 +174,8 @@ class _Rehearsal:
                 parameters,
                 differentiable,
                 generators,
-                False,
+                next(iter(self.watcher.locks), None),
+                places,
                 self.sizes,
                 self.recorder.edits.has_inner_gradients,
                 self.modules.refused,
@@ -170,7 +190,7 @@ class _Rehearsal:
         try:
             yield
         except Untraceable as failure:
-            failure.had_variables = bool(self.sizes.variables)
+            failure.had_variables = bool(self.sizes.variables) and not isinstance(failure, MeetsIsland)
             by_data = any(Effect.GUARDS in bsym.effects for bsym in self.builder.bound_symbols)
             if isinstance(failure, Unsupported) or not (
                 by_data or isinstance(failure, (Raised, NeedsAutograd))
@@ -269,7 +289,7 @@ class _Rehearsal:
             self.views.update(step.read() for step in ref.chain()[:-1] if step.take is not None)
             outputs.append(proxy)
         returned = set(outputs)
-        outputs += [base for base in bases if base not in returned]
+        outputs += [proxy for proxy in bases | dict.fromkeys(self.islands.outputs) if proxy not in returned]
 
         unsaved = {ref.buffer.value for ref in refs if not ref.buffer.saved and ref.buffer.input is None}
         for found in inputs:

@@ -22,6 +22,7 @@ PLUMBING = (
     *("torch._linalg_utils", "torch._lowrank", "torch._lobpcg", "torch._native", "torch.utils._contextlib"),
 )
 TRUSTED = ("torch._dynamo", "torch._compile", "torch._ops", "torch._library")
+DYNAMO = "torch._dynamo"
 OPERATOR_OBJECTS = ("torch._ops", "torch._library")
 
 _FUNC: Any = torch._functorch

@@ -144,6 +144,9 @@ class GraphEdits:
         self._hooked[len(self._replays)] = _Hooked(tensor, value, self.tensors.ref(tensor).buffer.version)
         self._replays.append(replay)
 
+    def stored_gradients(self) -> list[Replay]:
+        return [replay for replay in self._replays if replay.fn is setattr and replay.args[1] == "grad"]
+
     def read_grad(self, tensor: Tensor) -> Tensor | None:
         if id(tensor) in self._grads:
             grad = self._grads[id(tensor)].args[-1]

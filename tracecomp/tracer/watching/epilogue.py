@@ -13,6 +13,7 @@ from torch import Size, Tensor
 from tracecomp.ir import SourceLine, Trace
 from tracecomp.ir.sizes import FUNCTIONS, is_symbolic
 from tracecomp.tracer.errors import Untraceable
+from tracecomp.tracer.modes import as_made_in
 from tracecomp.tracer.watching import kinds, objects
 from tracecomp.tracer.watching.objects import MISSING, DictFields
 from tracecomp.tracer.watching.snapshot import Snapshot
@@ -42,17 +43,6 @@ def _outlives_calls(value: Any) -> bool:
     return isinstance(value, (types.ModuleType, enum.Enum))
 
 
-def _as_made_in(inference_mode: bool, tensor: Tensor) -> Tensor:
-    if tensor.is_inference() == inference_mode:  # A view of an input is of that input's kind.
-        return tensor
-    with torch.inference_mode(inference_mode):
-        layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-        twin = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(
-            tensor.untyped_storage(), *layout
-        )
-        return twin.requires_grad_(tensor.requires_grad)
-
-
 _FUNCTION_SLOTS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _BUILT_IN_SLOTS: dict[type, list[Any]] = {
     types.CellType: [vars(types.CellType)["cell_contents"]],
@@ -63,17 +53,31 @@ _BUILT_IN_SLOTS: dict[type, list[Any]] = {
 class Epilogue:
     """Generates `epilogue(tensors, objects)`. The prologue fetches `objects`, which predate the call."""
 
-    def __init__(self, snapshot: Snapshot, original: Callable[[Tensor], Tensor]) -> None:
+    def __init__(
+        self, snapshot: Snapshot, original: Callable[[Tensor], Tensor], fetched: dict[str, int] | None = None
+    ) -> None:
         self.snapshot, self.original = snapshot, original
         self.source = Source()
         self._place = "returns"
         self.effects: list[str] = []  # what it does besides building the result, in words
         self.tensors: list[Tensor] = []
-        self.fetched: dict[str, str] = {}  # the prologue's expression, and ours
+        self.fetched = {} if fetched is None else fetched  # the prologue's expressions, with their places
         self._built: dict[int, tuple[Any, str]] = {}
         self._unfilled: collections.deque[tuple[Any, str]] = collections.deque()
 
     def write(self, result: Any, replays: list[Replay]) -> Trace:
+        return self._as_trace(self._write(result, replays), "objects[-1]")
+
+    def write_so_far(self, values: tuple[Any, ...], replays: list[Replay]) -> Trace:
+        """For the middle of a call. After `values`, it gives all the objects that it has made."""
+        returned = self._write(values, replays)
+        made = "".join(f"{name}, " for _, name in self._built.values() if name.isidentifier())
+        self.snapshot.note_stored()
+        return self._as_trace(
+            f"*{returned}, ({made})", f"objects[-1][:{len(self.snapshot.variables.sizes.variables)}]"
+        )
+
+    def _write(self, result: Any, replays: list[Replay]) -> str:
         for node, before in self.snapshot.arrays:
             if node.value.tobytes() != before.tobytes():
                 raise Untraceable(f"it writes to the numpy array {node.path}")
@@ -102,8 +106,11 @@ class Epilogue:
             owner = self.original(replay.args[0]) if replay.only_if_seen else None
             if owner is not None and (id(owner) in self._built or self.snapshot.node_of(owner)):
                 self._replay(replay)
+        return returned
+
+    def _as_trace(self, returned: str, size_values: str) -> Trace:
         if (sizes := self.snapshot.variables.sizes).variables:
-            self.source.statements.insert(0, sizes.unpacking("objects[-1]"))
+            self.source.statements.insert(0, sizes.unpacking(size_values))
             self.source.constants.update(FUNCTIONS)
         return self.source.as_trace("epilogue", "tensors, objects", returned)
 
@@ -126,7 +133,10 @@ class Epilogue:
             self._fill(*self._unfilled.popleft())
 
     def _fetch(self, expression: str) -> str:
-        return self.fetched.setdefault(expression, f"objects[{len(self.fetched)}]")
+        return f"objects[{self.place_of(expression)}]"
+
+    def place_of(self, expression: str) -> int:
+        return self.fetched.setdefault(expression, len(self.fetched))
 
     def _items(self, items: Any) -> str:
         return f"({''.join(f'{self._value(item)}, ' for item in items)})"
@@ -203,7 +213,7 @@ class Epilogue:
             raise Untraceable(f"it leaves inference mode and {self._place} a tensor that has a history")
         if tensor.is_inference() == torch.is_inference_mode_enabled():
             return made
-        return self.source.assign(f"{self.source.constant(_as_made_in)}({tensor.is_inference()}, {made})")
+        return self.source.assign(f"{self.source.constant(as_made_in)}({tensor.is_inference()}, {made})")
 
     def _function(self, function: types.FunctionType) -> str:
         """A closure made during the call gets this call's values."""

@@ -24,6 +24,8 @@ class Found:
     later_guards: list[str] = field(default_factory=list)
     is_unread: bool = False  # a list or deque that code has only appended to, so its items are not guarded
     appends: int = 0
+    stored_appends: int | None = None  # those made before an island, if it has been changed for one
+    uses_grad: bool = False
 
     @property
     def is_module_table(self) -> bool:
@@ -31,7 +33,7 @@ class Found:
         return self.key in kinds.MODULE_TABLES and type(self.value) in (dict, collections.OrderedDict, set)
 
     def appended_items(self, items: tuple[Any, ...]) -> tuple[Any, ...]:
-        return items[max(0, len(items) - self.appends) :]
+        return items[max(0, len(items) - self.appends + (self.stored_appends or 0)) :]
 
 
 @dataclass(eq=False)
@@ -44,6 +46,7 @@ class Namespace:
     before: dict[Any, Any]
     complete: bool = False  # `before` has every key, and not only those that code mentioned
     read: set[Any] = field(default_factory=set)
+    stored: set[Any] = field(default_factory=set)  # changed for an island, so even their old values are news
     substitutes: dict[Any, Any] = field(default_factory=dict)  # what the rehearsal sees in place of `before`
 
     def changes(self) -> dict[Any, Any]:
@@ -53,11 +56,19 @@ class Namespace:
         if self.complete:
             owner = self.fields.owner
             now = owner if isinstance(owner, dict) else vars(owner)
-            if same(tuple(now.values()), tuple(shown.values())) and list(now) == list(shown):
+            if (
+                same(tuple(now.values()), tuple(shown.values()))
+                and list(now) == list(shown)
+                and not self.stored
+            ):
                 return {}
-            keys = {**shown, **now}
+            keys = {**shown, **now, **dict.fromkeys(self.stored)}
         after = {key: self.fields.get(key) for key in keys}
-        return {key: value for key, value in after.items() if not same(value, shown.get(key, MISSING))}
+        return {
+            key: value
+            for key, value in after.items()
+            if key in self.stored or not same(value, shown.get(key, MISSING))
+        }
 
     def restore(self) -> None:
         for key in self.changes() | self.substitutes:

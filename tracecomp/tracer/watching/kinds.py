@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tracecomp.tracer.knowledge import Call, Code, Instances, Origin, known, origins
+from tracecomp.tracer.knowledge import Call, Code, Instances, Origin, known, origins, table
 from tracecomp.tracer.knowledge.of_python import LRU_CACHE
 from tracecomp.tracer.watching import objects
 from tracecomp.tracer.watching.objects import MISSING
@@ -118,10 +118,8 @@ def is_unknown_callable(value: Any) -> bool:
     if kind is types.BuiltinFunctionType or kind in _METHODS:
         return known(Call, value) is None and _origin_of_builtin(value) is not Origin.TORCH
     call = next(vars(base)["__call__"] for base in kind.__mro__ if "__call__" in vars(base))
-    return type(call) is types.WrapperDescriptorType and origins.about_instances(kind) in (
-        None,
-        Instances.HIDDEN,
-    )
+    in_c = type(call) is types.WrapperDescriptorType or table.is_bound_by_pybind(call)
+    return in_c and origins.about_instances(kind) in (None, Instances.HIDDEN)
 
 
 def _origin_of_builtin(fn: Any) -> Origin:

@@ -9,6 +9,7 @@ import torch
 from tracecomp import torch_internals
 from tracecomp.ir import Trace, layout
 from tracecomp.ir.sizes import FUNCTIONS, Sizes, hint, map_symbolic
+from tracecomp.tracer.modes import as_made_in
 from tracecomp.tracer.recording.memory import Input
 from tracecomp.tracer.recording.overlap import InputsOverlap, shared_spans, writes_overlap
 from tracecomp.tracer.watching import objects
@@ -44,7 +45,7 @@ def finish_prologue(
         if objects.is_atom(value) or type(value) is list:
             failure = f"{source.constant(getter)}() != {source.constant(value)}"
             snapshot.guard(failure, f"{getter.__name__}()", value)
-    tensors = source.assign(f"({''.join(f'{found.node.expression}, ' for found in inputs)}{last})")
+    tensors = source.assign(f"({''.join(f'{_fetch(snapshot, found)}, ' for found in inputs)}{last})")
     if written is not None and any(found.write_modes for found in inputs) and len(inputs) > 1:
         spans = [(_span(found), bool(found.write_modes)) for found in inputs]
         values = [found.node.value for found in inputs]
@@ -71,6 +72,13 @@ def add_size_guards(prologue: Trace, sizes: Sizes) -> Trace:
                 )
             )
     return prologue.replace(bound_symbols=[*body, result])
+
+
+def _fetch(snapshot: Snapshot, found: Input) -> str:
+    """The trace makes its writes outside the function's `inference_mode` blocks."""
+    if found.write_modes and found.node.value.is_inference() and not torch.is_inference_mode_enabled():
+        return f"{snapshot.source.constant(as_made_in)}(False, {found.node.expression})"
+    return found.node.expression
 
 
 def _span(found: Input) -> int:

@@ -132,7 +132,15 @@ class Snapshot(Walk):
         """Code may ask whether any two of these are the same object."""
         self.compared.update(names, filter(None, map(self.node_of, values)))
 
+    def note_stored(self) -> None:
+        """The changes so far will really have been made when the call goes on."""
+        for node, _ in self.changed_containers():
+            node.stored_appends = node.appends
+        for store, changes in self.changed_fields():
+            store.stored.update(changes)
+
     def add_grad(self, owner: Found) -> None:
+        owner.uses_grad = True
         self._child(owner, owner.value.grad, f"{owner.expression}.grad", ".grad")
         self._drain()
 
@@ -142,7 +150,11 @@ class Snapshot(Walk):
         for node in self.nodes.values():
             if node.items is not None:
                 items = objects.items_of(node.value)
-                if not same(items, node.shown or node.items) or (node.is_unread and node.appends):
+                if (
+                    not same(items, node.shown or node.items)
+                    or (node.is_unread and node.appends)
+                    or node.stored_appends is not None
+                ):
                     yield node, items
 
     def changes_so_far(self) -> tuple[Any, ...]:

@@ -20,6 +20,12 @@ this_thread = threading.local()  # has `watcher` while it rehearses
 _PLAIN = {type(None), bool, int, float, str, tuple, list, dict, set, types.ModuleType}
 
 
+def watching() -> Any:
+    """The watcher, if the code that is running is a part of the program that it follows."""
+    watcher = getattr(this_thread, "watcher", None)
+    return watcher if watcher and watcher.follows_the_program and sys.getprofile() is not None else None
+
+
 class Substitute:
     __slots__ = ("_by", "_original")
     _by: Callable[..., Any]
@@ -30,8 +36,7 @@ class Substitute:
         object.__setattr__(self, "_by", by or refuse)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        watcher = getattr(this_thread, "watcher", None)
-        if watcher is None or not watcher.follows_the_program or sys.getprofile() is None:
+        if (watcher := watching()) is None:
             return self._original(*args, **kwargs)
         return self._by(watcher, self._original, *args, **kwargs)
 

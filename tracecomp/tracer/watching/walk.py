@@ -364,9 +364,10 @@ class Walk:
     def _read_getter(self, node: Found, name: str, getter: Any) -> None:
         with contextlib.suppress(Exception):  # Then so does the program's own read.
             if is_atom(value := getter.__get__(node.value)):
-                self.guard_equal(
-                    f"{self.source.constant(getter)}.__get__({node.expression})", value, f"{node.path}.{name}"
-                )
+                fetch = f"{self.source.constant(getter)}.__get__({node.expression})"
+                self.guard_equal(fetch, value, f"{node.path}.{name}")
+                fields = DescriptorFields(node.value)
+                node.stores.append(Namespace(node, fields, node.expression, {getter: value}, read={getter}))
 
     def _visit_class(self, node: Found) -> None:
         cls = node.value

@@ -16,6 +16,7 @@ from tracecomp import torch_internals
 from tracecomp.ir import SourceLine
 from tracecomp.tracer.errors import Raised, Untraceable
 from tracecomp.tracer.knowledge import Call, Code, Origin, Reads, Switches, catalogue, known, origins, table
+from tracecomp.tracer.modes import autocast_state, set_autocast_state
 from tracecomp.tracer.watching.bytecode import CodeFacts, facts_about
 from tracecomp.tracer.watching.call_sites import CallSites
 from tracecomp.tracer.watching.epilogue import Replay
@@ -65,6 +66,7 @@ class Watcher:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self.recorder: Any = None  # for substitutes that add steps to the trace
+        self.islands: Any = None
         self.texts = Texts()
         self.messages: list[tuple[Replay, SourceLine | None]] = []
         self.stdout, self.warning_filters = sys.stdout, warnings.filters  # as the call found them
@@ -94,6 +96,7 @@ class Watcher:
         table.enter_loaded_modules()
         # C++ turns these off with no event, as for a Function, so their first setter may find them changed.
         self.switched.update({Switches(get, put): get() for get, put in catalogue.GRAD_SWITCHES})
+        self.switched[Switches(autocast_state, set_autocast_state)] = autocast_state()
         self.base, this_thread.watcher = sys._getframe(), self
         sys.setprofile(self.on_event)
         try:
@@ -161,7 +164,7 @@ class Watcher:
     def release(self) -> None:
         """Breaks our cycles, so that the caller's objects do not wait for the collector."""
         self.interceptors, self.messages, self.texts = {}, [], Texts()
-        self.failure = self.recorder = None
+        self.failure = self.recorder = self.islands = None
 
     def left_switched(self) -> bool:
         return any(switch.get() != before for switch, before in self.switched.items())

@@ -1,0 +1,246 @@
+"""Records the call of a function marked with `disable` as one step, which Python runs on every call.
+
+A rehearsal leaves no mark, so it never runs such an island. It goes on with an example of what the island has
+returned before, and each call checks the real result against that, as the prologue checks inputs.
+"""
+
+import functools
+import operator
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tracecomp import torch_internals
+from tracecomp.ir import Effect, Proxy, Symbol, layout
+from tracecomp.ir.proxy import tensors_in
+from tracecomp.ir.sizes import evaluator, hints
+from tracecomp.ops import boundary, prims
+from tracecomp.ops.prims import GuardFailed
+from tracecomp.tracer.errors import MeetsIsland, Untraceable
+from tracecomp.tracer.knowledge import Switches
+from tracecomp.tracer.recording import data_sizes
+from tracecomp.tracer.recording.recorder import Recorder
+from tracecomp.tracer.recording.tensors import is_dense_tensor, with_dummy_history
+from tracecomp.tracer.watching import objects
+from tracecomp.tracer.watching.epilogue import Epilogue
+from tracecomp.tracer.watching.places import Places
+
+this_thread = threading.local()  # `log` is that of the running call, if its function has islands
+_KEPT_VALUES = 4096
+
+
+class Form(NamedTuple):
+    """All that a trace assumes of one part of a result, apart from the sizes of a tensor."""
+
+    kind: Any  # None stands for one of the tensors that the island was given
+    detail: Any
+    parts: tuple["Form", ...] = ()
+
+
+def form_of(value: Any, given: Sequence[Tensor], leaves: list[Any]) -> Form:
+    """Adds its new tensors and its numbers to `leaves`."""
+    kind = type(value)
+    if (place := next((at for at, tensor in enumerate(given) if tensor is value), None)) is not None:
+        return Form(None, place)
+    if (
+        kind in (Tensor, torch.nn.Parameter)
+        and is_dense_tensor(value)
+        and torch_internals.has_plain_memory(value)
+    ):
+        memory = torch_internals.storage_id
+        shared = tuple(at for at, t in enumerate(given) if is_dense_tensor(t) and memory(t) == memory(value))
+        leaves.append(value)
+        return Form(Tensor, (value.dtype, value.device, value.ndim, value.requires_grad, shared))
+    if kind is float or (kind is int and abs(value) < 2**53):
+        leaves.append(value)
+        return Form(kind, None)
+    if kind in (list, dict) or (objects.is_bare_tuple(value) and kind is not torch.Size):
+        keys, items = (tuple(value), value.values()) if kind is dict else ((), value)
+        return Form(kind, keys, tuple(form_of(item, given, leaves) for item in items))
+    return Form(object, (kind, repr(value), value)) if objects.is_atom(value) else Form(NotImplemented, kind)
+
+
+def _filled(form: Form, given: Sequence[Tensor], next_leaf: Callable[[Form], Any]) -> Any:
+    if form.kind is NotImplemented:
+        remedy = "Return tensors and numbers, in tuples, lists and dicts"
+        raise Untraceable(f"its disabled function returns a {form.detail.__name__}", remedy)
+    if form.kind is None or form.kind is object:
+        return given[form.detail] if form.kind is None else form.detail[-1]
+    if form.kind in (Tensor, int, float):
+        return next_leaf(form)
+    items = [_filled(part, given, next_leaf) for part in form.parts]
+    if form.kind in (list, dict):
+        return items if form.kind is list else dict(zip(form.detail, items))
+    return tuple.__new__(form.kind, items)
+
+
+class Example:
+    """What an island has returned. Unless it `is_exact`, it keeps too few values to hold on to memory."""
+
+    def __init__(self, result: Any, given: Sequence[Tensor], is_exact: bool) -> None:
+        leaves: list[Any] = []
+        self.form = form_of(result, given, leaves)
+        self.given_sizes = [size for tensor in given if is_dense_tensor(tensor) for size in tensor.shape]
+        tensors = [_as_tensor(leaf).detach() for leaf in leaves]
+        self.layouts = [(t.shape, layout.memory_order(t.shape, t.stride())) for t in tensors]
+        self.values = [t.flatten() if is_exact else t.flatten()[:_KEPT_VALUES].clone() for t in tensors]
+
+    def tensors_for(self, sizes: Sequence[int]) -> list[Tensor]:
+        """A guess for arguments of these sizes. If it is wrong, the next rehearsal has the real result."""
+        follows, made = dict(zip(self.given_sizes[::-1], sizes[::-1])), []
+        for values, (shape, order) in zip(self.values, self.layouts):
+            shape = [follows.get(size, size) if size > 1 else size for size in shape]
+            tensor = values.new_empty_strided(shape, layout.strides_in_order(shape, order))
+            repeats = -(-tensor.numel() // max(1, len(values)))
+            made.append(tensor.copy_(values.repeat(repeats)[: tensor.numel()].view(shape)))
+        return made
+
+
+def _as_tensor(leaf: Any) -> Tensor:
+    dtype = torch.int64 if type(leaf) is int else torch.float64
+    return leaf if isinstance(leaf, Tensor) else torch.scalar_tensor(leaf, dtype=dtype, device="cpu")
+
+
+@dataclass(eq=False)
+class Island:
+    """One call of an island in a trace."""
+
+    name: str
+    prepare: Callable[
+        ..., Any
+    ]  # an epilogue: it makes the stores so far, and gives the function and its arguments
+    tensors: int  # The first operands are for `prepare`. The next are the new values of `written`.
+    written: list[int]  # inputs, by their places among the objects that the prologue fetches
+    read: list[int]  # the same, for those that the trace has used so far
+    has_messages: bool
+    modes: dict[Switches, Any]
+    inference_mode: bool
+    form: Form
+
+
+class IslandRecorder:
+    def __init__(self, recorder: Recorder, epilogue: Epilogue) -> None:
+        self.recorder, self.tensors, self.epilogue = recorder, recorder.tensors, epilogue
+        self.outputs: list[Proxy] = []  # As outputs of the trace, they keep their own memory and history.
+        self._keys: list[Any] = []  # of the islands so far
+
+    def places(self) -> Places | None:
+        """All that the call has read or stored, where an island may change it unseen."""
+        return Places(self.tensors.snapshot, self.epilogue) if self._keys else None
+
+    def record(self, key: Any, name: str, fn: Any, args: Any, kwargs: Any) -> Any:
+        recorder, watcher, snapshot = self.recorder, self.recorder.watcher, self.tensors.snapshot
+        watcher.check_runs_once(f"calls the disabled function {name}")
+        with recorder.emitting(), torch_internals.function_modes_disabled():
+            given, log = tensors_in((args, kwargs)), getattr(this_thread, "log", None)
+            example, writes = (
+                (None, ()) if log is None else log.example_for(key, len(self._keys), self._keys.count(key))
+            )
+            if example is None:
+                raise MeetsIsland([n.value for n in snapshot.nodes.values() if isinstance(n.value, Tensor)])
+            self._keys.append(key)
+            island, operands = self._describe(name, (fn, args, kwargs), example.form, writes)
+            with torch_internals.dispatch_modes_disabled():
+                made = example.tensors_for([size for t in given if is_dense_tensor(t) for size in t.shape])
+            forms: list[Form] = []
+            _filled(example.form, given, forms.append)
+            leaves = iter(self._emit(island, operands, made, forms, given))
+        return _filled(
+            example.form, given, lambda form: next(leaves) if form.kind is Tensor else next(leaves).item()
+        )
+
+    def _describe(self, name: str, call: Any, form: Form, writes: Any) -> tuple[Island, list[Proxy]]:
+        watcher, edits, inputs = self.recorder.watcher, self.recorder.edits, self.tensors.all_inputs()
+        for found in inputs:
+            has_history = "tracked" in found.write_modes and found.buffer.value.requires_grad
+            if id(found.node.value) in writes:
+                raise Untraceable(
+                    f"its disabled function {name} writes to {found.node.path}, which it has used"
+                )
+            if has_history or found.is_rebased or found.gets_new_data or found.layout_changes:
+                raise Untraceable(
+                    f"its disabled function {name} could not see what it does to {found.node.path}"
+                )
+        before = Epilogue(self.tensors.snapshot, self.tensors.original, self.epilogue.fetched)
+        messages, watcher.messages = watcher.messages, []
+        before.repeat_messages(messages)
+        prepare = before.write_so_far(call, gradients := edits.stored_gradients())
+        for replay in gradients:
+            if node := self.tensors.snapshot.node_of(self.tensors.original(replay.args[0])):
+                node.uses_grad = True
+        operands = []
+        for tensor in before.tensors:
+            operands.append(
+                self.tensors.operand(tensor, self.tensors.tracks_grad and not edits.is_used_up(tensor))
+            )
+            if (memory := self.tensors.ref(tensor).buffer).input is None:
+                memory.frozen = f"a tensor that {name} may have kept"
+        self.outputs += operands
+        written = [found for found in inputs if found.write_modes]
+        operands += [prims.stop_gradient(found.buffer.value) for found in written]
+        island = Island(
+            name,
+            prepare.python_callable(),
+            len(before.tensors),
+            [self.epilogue.place_of(found.node.expression) for found in written],
+            [self.epilogue.place_of(found.node.expression) for found in inputs],
+            bool(messages),
+            {switch: switch.get() for switch in watcher.switched},
+            torch.is_inference_mode_enabled(),
+            form,
+        )
+        return island, operands
+
+    def _emit(
+        self,
+        island: Island,
+        operands: list[Proxy],
+        made: list[Tensor],
+        forms: list[Form],
+        given: list[Tensor],
+    ) -> list[Tensor]:
+        variables, where = self.tensors.snapshot.variables, self.recorder.operators.where
+        sizes = [size for tensor in given for size in self.tensors.ref(tensor).read().shape]
+        first, sources, proxies = len(variables.sizes.variables), [], []
+        for place, (tensor, form) in enumerate(zip(made, forms)):
+            shape: list[Any] = []
+            for dim, size in enumerate(tensor.shape):
+                shape.append(
+                    variables.measured_size(size, (where, island.name, place, dim), where, sizes, False)
+                )
+                if len(variables.sizes.variables) > first + len(sources):
+                    sources.append((place, dim))
+                    sizes.append(shape[-1])
+            strides = layout.strides_in_order(shape, layout.memory_order(hints(shape), tensor.stride()))
+            proxies.append(proxy := Proxy(shape, tensor.dtype, tensor.device, strides))
+            proxy.requires_grad, shared = form.detail[-2:] if form.kind is Tensor else (False, ())
+            with torch_internals.dispatch_modes_disabled():
+                made[place] = with_dummy_history(tensor) if proxy.requires_grad else tensor
+            for ref in (
+                self.tensors.add(made[place], proxy),
+                *(self.tensors.ref(given[at]) for at in shared),
+            ):
+                ref.buffer.frozen = f"memory that {island.name} has returned"
+        if any(proxy.requires_grad for proxy in proxies):  # It may reach parameters that the trace does not.
+            operands.append(boundary.new_leaf(prims.full((), 0.0, torch.float32, torch.device("cpu"))))
+            operands[-1].requires_grad = True
+            self.recorder.edits.obstacle = f"the disabled function {island.name}"
+        decide = data_sizes._decider(variables.sizes, range(first, first + len(sources))) if sources else None
+        expected = functools.cache(lambda: [evaluator(proxy.shape) for proxy in proxies])
+
+        def run(*tensors: Tensor) -> tuple[Tensor, ...]:
+            results = tuple(map(_as_tensor, this_thread.log.run_step(island, tensors)))
+            if decide is not None:
+                decide([results[place].shape[dim] for place, dim in sources])
+            if any(map(operator.ne, (t.shape for t in results), (tuple(shape()) for shape in expected()))):
+                raise GuardFailed(f"the result of {island.name} no longer has the shapes that it had")
+            return results
+
+        effects = Effect.RANDOM | Effect.RAISES | Effect.GUARDS | Effect.PYTHON
+        Symbol(island.name, run, module="disabled", effects=effects).emit(operands, {}, tuple(proxies))
+        self.outputs += proxies
+        return made
