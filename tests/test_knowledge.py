@@ -106,6 +106,25 @@ def precision_setting():
     )
 
 
+def dict_that_is_its_own_attributes():
+    options = type("Options", (dict,), {})(gain=1.5)
+    options.__dict__ = options
+    changes = (setter(options, "gain", value) for value in (2.5, 3.5))
+    return (lambda x: x * options.gain + options["gain"]), *changes
+
+
+def current_thread():
+    thread = threading.current_thread()
+    gain = lambda x: x * getattr(threading.current_thread(), "gain", 1)
+    return gain, setter(thread, "gain", 3), lambda: delattr(thread, "gain")
+
+
+def subclasses():
+    base, made = type("Base", (), {}), []
+    total = lambda x: x * sum(cls.k for cls in base.__subclasses__())
+    return total, lambda: made.append(type("Child", (base,), {"k": 2})), lambda: setattr(made[0], "k", 3)
+
+
 def lists_that_become_one():
     holder = types.SimpleNamespace(left=[1], right=[1])
     return (lambda x: x * (holder.left is holder.right)), lambda: setattr(holder, "left", holder.right)
@@ -115,6 +134,7 @@ def lists_that_become_one():
     "reader",
     [
         *(cached_getter, cached_method, default_of_a_context_variable, view_of_a_dict),
+        *(dict_that_is_its_own_attributes, current_thread, subclasses),
         *(computed_name_on_a_class, switch_on_a_class_of_torchs, precision_setting, lists_that_become_one),
     ],
 )

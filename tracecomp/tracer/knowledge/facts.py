@@ -13,6 +13,7 @@ class Call(enum.Enum):
     # These are seen as well, once the watcher has taken note.
     APPENDS = enum.auto()
     REFLECTS = enum.auto()  # It reads attributes that no code names.
+    FETCHES = enum.auto()  # It takes no arguments, and gives objects that are older than the call.
     UNLOCKS = enum.auto()  # the end of a `with` block, whose beginning gives no event
     LOOKS_FOR_MODES = enum.auto()
 

@@ -70,6 +70,7 @@ know(Call.SEEN, *c_functions(BaseException, re.Pattern, re.Match, contextvars.Co
 know(Call.SEEN, *c_functions(types.GetSetDescriptorType, types.MemberDescriptorType, functools.partial))
 know(Call.SEEN, *(fn for lock in LOCKS for fn in present(lock, "__enter__", "_is_owned")))
 know(Call.UNLOCKS, *(lock.__exit__ for lock in LOCKS))
+know(Call.FETCHES, vars(type)["__subclasses__"])
 know(Call.APPENDS, list.append, collections.deque.append)
 know(Call.REFLECTS, getattr, hasattr, setattr, delattr, vars, dir, object.__reduce_ex__, object.__reduce__)
 

@@ -3,6 +3,7 @@
 import functools
 import gc
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Iterator
@@ -36,6 +37,13 @@ def _identity(watcher: Watcher, _id: Any, value: Any) -> int:
             if origin is Origin.USER or (origin is Origin.TORCH and not isinstance(value, torch.Tensor)):
                 watcher.snapshot.pin(node)
     return id(original_of(value))
+
+
+def _fetch_again(watcher: Watcher, fetch: Any) -> Any:
+    """It hands out an object from the globals of the standard library, which the snapshot does not follow."""
+    with watcher.paused():
+        snapshot = watcher.snapshot
+        return snapshot.add_root(fetch(), f"{fetch.__name__}()", f"{snapshot.source.constant(fetch)}()")
 
 
 def _through_cache(watcher: Watcher, cached: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -139,4 +147,5 @@ def _holds(cache: Any, result: Any) -> bool:
 
 know(Replaced(_by_name), getattr, hasattr, setattr, delattr)
 know(Replaced(_identity), id)
+know(Replaced(_fetch_again), threading.current_thread, threading.main_thread)
 know(InstancesReplaced(_through_cache), LRU_CACHE)

@@ -489,7 +489,7 @@ class Walk:
                 if origins.origin_of_class(type(held)) is Origin.OURS and held is not MISSING:
                     self._read(store, slot)
         members = objects.instance_dict(value)
-        if members is None:
+        if members is None or members is value:  # A dict may serve as its own attributes.
             return
         fetch = f"{node.expression}.__dict__"
         if type(kind.__getattribute__) is types.FunctionType:

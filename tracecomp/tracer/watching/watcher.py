@@ -312,6 +312,11 @@ class Watcher:
         elif call is Call.REFLECTS:
             if module.trust < Code.PLUMBING:
                 self.snapshot.open_whole(_values_in(frame), frame.f_code.co_names)
+        elif call is Call.FETCHES:
+            if module.trust is Code.WATCHED:
+                self.snapshot.add_root(
+                    builtin(), builtin.__qualname__, f"{self.snapshot.source.constant(builtin)}()"
+                )
         elif call is Call.UNLOCKS:
             ours = module.origin is Origin.TORCH or frame.f_globals is vars(
                 functools
