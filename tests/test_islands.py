@@ -112,7 +112,9 @@ def test_it_sees_the_stores_writes_and_modes_before_it(jit):
 def test_it_sees_the_gradients_of_a_whole_step(jit):
     net, norms = nn.Linear(3, 1), []
     optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
-    log = tracecomp.disable(lambda loss: norms.append((loss.item(), net.weight.grad.norm().item())))
+    log = tracecomp.disable(
+        lambda loss: norms.append((loss.item(), (net.weight * net.weight.grad).norm().item()))
+    )
 
     @jit
     def step(x):
@@ -121,6 +123,7 @@ def test_it_sees_the_gradients_of_a_whole_step(jit):
         loss.backward()
         log(loss)
         optimizer.step()
+        log(net.weight.sum().detach())
 
     return [step(torch.randn(4, 3)) for _ in range(5)], norms, dict(net.state_dict())
 

@@ -145,7 +145,7 @@ class GraphEdits:
         self._replays.append(replay)
 
     def stored_gradients(self) -> list[Replay]:
-        return [replay for replay in self._replays if replay.fn is setattr and replay.args[1] == "grad"]
+        return list(self._grads.values())
 
     def read_grad(self, tensor: Tensor) -> Tensor | None:
         if id(tensor) in self._grads:
