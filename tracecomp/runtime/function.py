@@ -27,6 +27,7 @@ from tracecomp.runtime.extensions import wanted_whole, warn_of_unmatched
 from tracecomp.runtime.net import Net, Spots
 from tracecomp.runtime.options import Options
 from tracecomp.runtime.pipeline import Entry, compile_recording
+from tracecomp.runtime.settling import unsettled
 from tracecomp.runtime.shortfalls import (
     RETRACES_TO_WARN,
     CompileError,
@@ -94,6 +95,10 @@ class JittedFunction:
         # A budget is a promise about bytes, which only static sizes can keep.
         self._sizes_seen = SizeHistory(options.dynamic if options.memory_budget is None else False)
         self._lock = threading.RLock()
+
+    @property
+    def _is_child(self) -> bool:
+        return type(self.descent) is weakref.ProxyType
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         is_function = isinstance(self.__wrapped__, types.FunctionType)
@@ -286,6 +291,8 @@ class JittedFunction:
             return Fallback(
                 f"it has {MAX_TRACES} traces already, and none fits", "See explain() for what keeps changing"
             )
+        if waiting := unsettled(self, self._is_child):
+            return waiting
         if self._failures >= MAX_FAILED_REHEARSALS:
             return next(reversed(self.fallbacks), Fallback("recording it keeps failing", "See explain()"))
         self.counts.cache_misses += 1
@@ -307,7 +314,7 @@ class JittedFunction:
             return fallback
         self._traces += 1
         variants.entries = [entry, *variants.entries]
-        warn_of_unmatched(self.name, entry, type(self.descent) is not weakref.ProxyType)
+        warn_of_unmatched(self.name, entry, not self._is_child)
         if self._traces > 1:
             self._note_retrace(_retrace(nearest, entry))
         return entry
