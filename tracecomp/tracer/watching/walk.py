@@ -49,6 +49,7 @@ class Walk:
         self.function_codes: set[types.CodeType] = set()
         self.seen: dict[str, Any] = {}  # what each guard expects, by its path, if that is an atom
         self._substitutes: dict[int, tuple[Any, Any]] = {}
+        self.payloads: set[str] = set()  # names of arguments' lists that seldom come twice; see lines.py
         self._names: set[str] = set()
         self._consumed: set[str] = set()  # names that code uses for more than calling `append`
         self._unread: dict[str, list[Found]] = collections.defaultdict(list)  # by the names that lead to them
@@ -525,6 +526,13 @@ class Walk:
         node.stores.append(store)
         for key in before:
             name = key if isinstance(key, str) else getattr(key, "__name__", "")
+            if (
+                node.is_argument
+                and type(held := before[key]) is list
+                and held
+                and not kinds.has_structure(held[0])
+            ):
+                self.payloads.add(name)
             if read_now:
                 self._read(store, key)
             elif name not in ("__dict__", "__weakref__", "__doc__", "__module__", "__annotations__"):

@@ -20,6 +20,7 @@ from tracecomp.tracer.modes import autocast_state, set_autocast_state
 from tracecomp.tracer.watching.bytecode import CodeFacts, facts_about
 from tracecomp.tracer.watching.call_sites import CallSites
 from tracecomp.tracer.watching.epilogue import Replay
+from tracecomp.tracer.watching.lines import Lines
 from tracecomp.tracer.watching.snapshot import Snapshot
 from tracecomp.tracer.watching.substitutes import cannot_repeat, this_thread
 from tracecomp.tracer.watching.texts import Texts
@@ -84,6 +85,7 @@ class Watcher:
         self._call_sites = CallSites(snapshot.variables)
         self._hidden_modes: list[Any] = []
         self._facts: dict[CodeType, CodeFacts] = {}
+        self._lines = Lines()
         self._modules: dict[int, _Module] = {}
         self._nested_code: set[CodeType] = set()
         self._returns: list[tuple[FrameType, OnReturn]] = []
@@ -102,7 +104,7 @@ class Watcher:
         try:
             return fn(*args, **kwargs)
         finally:
-            if self.failure is not None:
+            if self.failure is not None or self._lines.names:
                 sys.settrace(tracer)
             sys.setprofile(profiler)
             self._call_sites.withdraw()
@@ -200,6 +202,8 @@ class Watcher:
             elif self._hidden_modes and event in ("c_return", "c_exception"):
                 while self._hidden_modes:
                     torch_internals.push_function_mode(self._hidden_modes.pop())
+            elif event == "line":
+                self.snapshot.add_names(self._lines.reached(frame))
             elif event == "return":
                 if frame is self.muted:
                     self.muted = None
@@ -248,6 +252,8 @@ class Watcher:
                 self.muted = frame
                 return
             facts = self._facts[code] = self._first_entry(frame)
+        if self._lines.names.get(code) and self.failure is None:
+            self._lines.follow(frame, self.on_event)
         if facts.reflects:
             through = None if facts.follows_paths else facts.attributes
             self.snapshot.open_whole(
@@ -280,7 +286,10 @@ class Watcher:
             return CodeFacts()
         facts = facts_about(code)
         self._call_sites.add(code, facts.globals)
-        snapshot.add_names(facts.attributes, facts.consumed)
+        certain = {*code.co_freevars, *facts.texts}
+        later = self._lines.hold_back(code, snapshot.payloads.intersection(code.co_names) - certain)
+        attributes = [name for name in facts.attributes if name not in later]
+        snapshot.add_names(attributes, [name for name in facts.consumed if name not in later])
         snapshot.add_code(code)
         if module.trust is Code.WATCHED:
             snapshot.add_globals(frame.f_globals, facts.globals, facts.attributes)
