@@ -150,6 +150,11 @@ def test_tensors_that_share_a_path_are_static_on_the_first_call():
     assert "f32[s" not in tracecomp.last_traces(fast)[0].python()
 
 
+def test_a_measured_size_may_equal_that_of_an_input_that_is_used_later():
+    calls = [(leaf(rows, 3), leaf(2 * rows, 3)) for rows in (4, 5, 6, 7)]
+    assert traces_for(lambda x, y: twice(x.detach()) * y, calls) == 2
+
+
 def test_experts_with_different_numbers_of_tokens():
     def route(x):
         out, chosen = torch.zeros_like(x), x.argmax(1)

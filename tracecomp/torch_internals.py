@@ -303,9 +303,8 @@ no_torch_function: Any = _C._disabled_torch_function_impl
 
 def with_sizes_in_python(kind: type[Any], tensor: torch.Tensor) -> Any:
     """A `kind` on the data of `tensor`, whose sizes and strides torch asks the dispatch mode for."""
-    return torch.Tensor._make_subclass(
-        kind, tensor, tensor.requires_grad, dispatch_sizes_strides_policy="sizes"
-    )
+    make = _C.TensorBase._make_subclass
+    return make(kind, tensor, tensor.requires_grad, dispatch_sizes_strides_policy="sizes")
 
 
 def _key_set(*names: str) -> Any:

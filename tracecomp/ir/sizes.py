@@ -95,8 +95,8 @@ class Sizes(VariableTable):
         return self._bounds[polynomial]
 
     def solve(self, difference: Polynomial) -> None:
-        """`difference` is zero. If that defines its newest variable, the definition replaces it."""
-        newest = max(self.variables_of(difference))
+        """`difference` is zero. If that defines its variable that is known last, that one is replaced."""
+        newest = max(self.variables_of(difference), key=lambda at: (self.variables[at].from_data, at))
         number = self._atom_numbers.get(self.variables[newest].name)
         coefficient = dict(difference).get((number or 0,), 0)
         if self._settled or number is None or not coefficient:
@@ -132,14 +132,8 @@ class Symbolic:
     """Torch's argument parser lets these pass as its own symbolic numbers."""
 
     sizes: Sizes
-
-    @property
-    def text(self) -> str:
-        raise NotImplementedError
-
-    @property
-    def variables(self) -> frozenset[int]:
-        raise NotImplementedError
+    text: str
+    variables: frozenset[int]
 
     @property
     def hint(self) -> Any:
@@ -230,13 +224,13 @@ class SymbolicInt(Symbolic, torch.SymInt):
         return self._polynomial
 
     @property
-    def text(self) -> str:
+    def text(self) -> str:  # type: ignore[override]
         polynomial = self.polynomial
         self._text = self._text or self.sizes.text_of(polynomial)
         return self._text
 
     @property
-    def variables(self) -> frozenset[int]:
+    def variables(self) -> frozenset[int]:  # type: ignore[override]
         return self.sizes.variables_of(self.polynomial)
 
     def pin(self) -> int:
@@ -254,31 +248,11 @@ class SymbolicFloat(Symbolic, torch.SymFloat):
     __class__ = float  # type: ignore[assignment]
 
     def __init__(self, sizes: Sizes, text: str, variables: frozenset[int]) -> None:
-        self.sizes, self._text, self._variables = sizes, sizes.shared(text, variables), variables
-
-    @property
-    def text(self) -> str:
-        return self._text
-
-    @property
-    def variables(self) -> frozenset[int]:
-        return self._variables
+        self.sizes, self.text, self.variables = sizes, sizes.shared(text, variables), variables
 
     def pin(self) -> float:
         self.sizes.assume(f"repr({self.text}) == {repr(self.hint)!r}", self.variables, pins=True)
         return self.hint
-
-    def __abs__(self) -> Any:
-        return computed("math.fabs", math.fabs, self)
-
-    def __floor__(self) -> Any:
-        return computed("math.floor", math.floor, self)
-
-    def __ceil__(self) -> Any:
-        return computed("math.ceil", math.ceil, self)
-
-    def __trunc__(self) -> Any:
-        return computed("math.trunc", math.trunc, self)
 
     def is_integer(self) -> bool:
         return _arithmetic("%", self, 1) == 0
@@ -381,9 +355,8 @@ def computed(name: str, fn: Callable[..., Any], *args: Any) -> Any:
     except (ValueError, ArithmeticError):  # The program may catch it.
         return fn(*map(pin, args))
     text = sizes.shared(f"{name}({', '.join(map(_operand_text, args))})", variables, can_fail=True)
-    return (
-        SymbolicFloat(sizes, text, variables) if type(value) is float else sizes.opaque(text, variables, None)
-    )
+    is_float = type(value) is float
+    return SymbolicFloat(sizes, text, variables) if is_float else sizes.opaque(text, variables, None)
 
 
 def _operand_text(value: Any) -> str:
@@ -509,8 +482,14 @@ def _method(apply: Callable[[str, Any, Any], Any], sign: str, reflected: bool = 
     return lambda self, other: apply(sign, self, other)
 
 
+def _applying(fn: Any) -> Callable[..., Any]:
+    return lambda self: computed(f"math.{fn.__name__}", fn, self)
+
+
 for _name, _sign in (_ARITHMETIC | _BITWISE).items():
     setattr(Symbolic, f"__{_name}__", _method(_arithmetic, _sign))
     setattr(Symbolic, f"__r{_name}__", _method(_arithmetic, _sign, reflected=True))
 for _name, _sign in _COMPARISONS.items():
     setattr(Symbolic, f"__{_name}__", _method(_compare, _sign))
+for _name, _fn in {"abs": math.fabs, "floor": math.floor, "ceil": math.ceil, "trunc": math.trunc}.items():
+    setattr(SymbolicFloat, f"__{_name}__", _applying(_fn))

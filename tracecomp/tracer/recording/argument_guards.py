@@ -148,7 +148,7 @@ def guard_arguments(op: Any, operands: Any, options: dict[str, Any]) -> tuple[An
     holds = all(_CONDITIONS[packet](*operands, **read) for packet in families if packet in _CONDITIONS)
     if not holds:
         map_symbolic(pin, [proxy.shape for proxy in proxies_in((operands, options))])
-    dtypes = {proxy.dtype for proxy in proxies_in(operands)} | {options.get("dtype")}
+    dtypes: set[Any] = {proxy.dtype for proxy in proxies_in(operands)} | {options.get("dtype")}
     takes_any = holds and not TAKE_ANY_NUMBER.isdisjoint(families)
 
     def admit(kind: str, number: Any) -> Any:

@@ -50,7 +50,7 @@ _REFUSED = {
     Tensor.register_post_accumulate_grad_hook: "changes how gradients accumulate",
     **dict.fromkeys(spellings("_version", "_base", "_is_view", "retains_grad"), "inspects autograd's state"),
 }
-_PROPERTIES = dict(inspect.getmembers(Tensor, inspect.isdatadescriptor))
+_PROPERTIES: dict[str, Any] = dict(inspect.getmembers(Tensor, inspect.isdatadescriptor))
 _REQUIRES_GRAD, _GRAD, _DATA, _HOOKS = map(
     _PROPERTIES.get, ("requires_grad", "grad", "data", "_backward_hooks")
 )

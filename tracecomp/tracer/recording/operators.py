@@ -14,7 +14,7 @@ from tracecomp.ir.sizes import hint, map_symbolic, numbers_in, pin, varies
 from tracecomp.ops import boundary, lang, prims
 from tracecomp.ops.aten import AtenSymbol, ShapeRuleMismatch, aten, symbol_for
 from tracecomp.ops.dtypes import STORED, is_differentiable
-from tracecomp.ops.functional import Place, argument_at, decompose_write, on_copies, really_written
+from tracecomp.ops.functional import argument_at, decompose_write, on_copies, really_written
 from tracecomp.ops.normalization import decompose_batch_norm
 from tracecomp.tracer.dynamic import like_observed, pin_sizes
 from tracecomp.tracer.errors import Raised, Untraceable
@@ -122,11 +122,9 @@ class OperatorRecorder:
             return None
         operands, options = map_leaves(Tensor, lambda t: self._operand(t, grad_enabled), (args, kwargs))
         operands, options = self._guarded(op, operands, options)
-        plain = not any(tensor.is_neg() or tensor.is_conj() for tensor in given)
-        if places := written_places(op, args):
-            places = really_written(op, places, kwargs)
-            return self._write(op, places, args, kwargs, operands, options, grad_enabled, plain)
-        result = self._run(op, args, kwargs)
+        if written_places(op, args):
+            return self._write(op, args, kwargs, operands, options, grad_enabled)
+        result, plain = self._run(op, args, kwargs), _are_plain(given)
         if op is aten._local_scalar_dense.default:
             self.guard_value(operands[0], args[0])
         elif op.overloadpacket not in facts.RETURN_LENGTHS and any(
@@ -189,18 +187,13 @@ class OperatorRecorder:
                 ) from None
             if output is not NotImplemented:
                 return output
+        effects = Effect.NONE if sym.meta else Effect.RAISES
         by_data = data_sizes.shape_depends_on_data(op, operands, options)
         output = None if by_data or not results else self._by_rule(sym, operands, options, result)
-        if output is None and results:
-            return data_sizes.emit_measured(
-                self.variables, sym, operands, options, result, self.where, self._is_exact
-            )
-        return sym.emit(
-            operands,
-            options,
-            output if results else result,
-            effects=Effect.NONE if sym.meta else Effect.RAISES,
-        )
+        if output is not None or not results:
+            return sym.emit(operands, options, output if results else result, effects=effects)
+        where, may_vary = self.where, self._is_exact
+        return data_sizes.emit_measured(self.variables, sym, operands, options, result, where, may_vary)
 
     def _adopt(self, result: Any, output: Any, given: list[Tensor], operands: Any) -> None:
         """Enters the new tensors that an operator returned."""
@@ -250,11 +243,11 @@ class OperatorRecorder:
             pin(self.tensors.offset_in_buffer(base))
             self._strided_view(result, parent, cut, explicit_offset=len(args) > 3 and args[3] is not None)
             return result
-        plain = not (base.is_neg() or base.is_conj())
+        plain = _are_plain([base])
         output = self._emit(op, (source, *rest), kwargs, result, plain)
-        likes, split = map_proxies(_metadata, output), object()
+        split = object()
         for place, (tensor, proxy) in enumerate(zip(tensors_in(result), proxies_in(output), strict=True)):
-            take = functools.partial(self._take_again, op, rest, kwargs, likes, plain, place, bool(cut))
+            take = functools.partial(self._take_again, op, rest, kwargs, output, plain, place, bool(cut))
             ref = self.tensors.add_view(tensor, parent, take, cut)
             ref.proxy, ref.version = proxy, parent.buffer.version
             # Forward mode adds a tensor to its zeros by a copy of an expansion, made below autograd.
@@ -270,7 +263,7 @@ class OperatorRecorder:
         sym, operands = symbol_for(op), (prims.stop_gradient(parent) if cut else parent, *rest)
         output = sym.decompose(operands, kwargs) if plain else NotImplemented
         if output is NotImplemented:
-            output = sym.emit(operands, kwargs, map_leaves(functools.partial, lambda make: make(), likes))
+            output = sym.emit(operands, kwargs, map_proxies(_twin, likes))
         return proxies_in(output)[place]
 
     def _strided_view(self, result: Tensor, parent: Ref, cut: str, explicit_offset: bool) -> None:
@@ -325,19 +318,11 @@ class OperatorRecorder:
         self.operands.clear()
         return tensor
 
-    def _write(
-        self,
-        op: Any,
-        places: tuple[Place, ...],
-        args: Any,
-        kwargs: Any,
-        operands: Any,
-        options: Any,
-        grad_enabled: bool,
-        plain: bool,
-    ) -> Any:
+    def _write(self, op: Any, args: Any, kwargs: Any, operands: Any, options: Any, grad_enabled: bool) -> Any:
+        places = really_written(op, written_places(op, args), kwargs)
+        plain = _are_plain(tensors_in((args, kwargs)))
         written = [argument_at(args, kwargs, place) for place in places]
-        targets, declared = (tensors_in(written), op.overloadpacket not in facts.UNTRACKED_WRITERS)
+        targets, declared = tensors_in(written), op.overloadpacket not in facts.UNTRACKED_WRITERS
         shapes = _shapes(targets)
         for target in targets:
             self.tensors.prepare_write(target, check_saved=declared)
@@ -357,7 +342,7 @@ class OperatorRecorder:
                 copies = map_leaves(Tensor, Proxy.describing, tuple(written))
             else:
                 before = tuple(argument_at(operands, options, place) for place in places)
-                copies = map_proxies(lambda proxy: proxy.like(strides=proxy.strides), before)
+                copies = map_proxies(_twin, before)
             on_copies(op, places).emit(operands, options, (output, copies))
             values = proxies_in(copies)
             if torch.Tag.dynamic_output_shape in op.tags:
@@ -386,6 +371,10 @@ class OperatorRecorder:
 BORROWED = "a tensor that shares memory with a numpy array"
 
 
+def _are_plain(tensors: list[Tensor]) -> bool:
+    return not any(tensor.is_neg() or tensor.is_conj() for tensor in tensors)
+
+
 def _is_same_call(exact: tuple[Any, Any, Any], op: Any, args: Any, kwargs: Any) -> bool:
     """On the way down, a lazy conjugate or negation is resolved, and a custom operator may do anything."""
     if op is not exact[0]:
@@ -411,8 +400,8 @@ def _constant_for(tensor: Tensor) -> Proxy:
     return boundary.constant.emit((copy,), {}, Proxy.describing(copy))
 
 
-def _metadata(proxy: Proxy) -> functools.partial[Proxy]:
-    return functools.partial(Proxy, proxy.shape, proxy.dtype, proxy.device, proxy.strides)
+def _twin(proxy: Proxy) -> Proxy:
+    return proxy.like(strides=proxy.strides)
 
 
 def _shapes(tree: Any) -> list[tuple[int, ...]]:

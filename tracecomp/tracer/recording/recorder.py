@@ -3,10 +3,9 @@
 import contextlib
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +19,6 @@ from tracecomp.ir.sizes import hint, map_symbolic, pin, simplest, varies
 from tracecomp.ops import prims
 from tracecomp.ops.calls import call_symbol
 from tracecomp.ops.dtypes import is_differentiable
-from tracecomp.tracer.dynamic import pin_sizes
 from tracecomp.tracer.errors import Raised, Unsupported, Untraceable
 from tracecomp.tracer.knowledge import catalogue
 from tracecomp.tracer.knowledge import of_operators as facts
@@ -39,8 +37,7 @@ MAX_TRACE_LENGTH = 100_000
 _CURRENT_GPU = torch.device("cuda")
 
 
-@dataclass
-class Call:
+class Call(NamedTuple):
     """A call that the user wrote, and the span of bound symbols that it came down to."""
 
     bsym: BoundSymbol
@@ -116,7 +113,7 @@ class Recorder:
             raise Untraceable(f"it runs {op} under cudnn.flags", "Set the flags outside the function")
         if "c10d" in namespace:
             raise Untraceable(f"it calls {op}, a collective that cannot be recorded in this form")
-        if self.observer is not None or self.watcher.muted is not None:
+        if self.unrecorded:
             if self.observer is not None:
                 self.observer(op, args, kwargs)
             self.operators.note_generators((*args, *kwargs.values()))
@@ -147,9 +144,8 @@ class Recorder:
         call, row, unrecorded = TorchCall(fn, types, args, kwargs, given), HANDLERS.get(fn), self.unrecorded
         if not unrecorded and func_transforms.applies(given):
             return _replace_tensors(self.tensors.original, func_transforms.record_call(self, call))
-        result = (
-            row.handler(self, call) if row and (row.also_unrecorded or not unrecorded) else NotImplemented
-        )
+        handler = row.handler if row and (row.also_unrecorded or not unrecorded) else None
+        result = handler(self, call) if handler else NotImplemented
         if unrecorded:  # A Function was given stand-ins, and has to get them back.
             args, kwargs = map_symbolic(pin, (args, kwargs))
             return fn(*args, **kwargs) if result is NotImplemented else result
@@ -158,15 +154,9 @@ class Recorder:
             result = self._call_custom_symbol(fn, args, kwargs) if is_custom else self.record_call(call)
         return _replace_tensors(self.tensors.original, result)
 
-    def _needs_shadows(self, call: TorchCall, operands: Iterable[Proxy]) -> bool:
-        if self.tensors.snapshot.variables.expects_measured_sizes(self.operators.where):
-            return True
-        layouts = ([proxy.shape, proxy.strides] for proxy in operands)
-        return bool(self.sizes.variables) and varies([call.args, call.kwargs, *layouts])
-
     def record_call(self, call: TorchCall, is_one_step: bool = True) -> Any:
         """Runs the call and records its operators. If `is_one_step`, the trace shows them under it."""
-        args, kwargs = map_symbolic(simplest, (call.args, call.kwargs))
+        args, kwargs = map_symbolic(simplest if is_one_step else pin, (call.args, call.kwargs))
         fn, given, operators, emitted = call.fn, call.tensors, self.operators, self.builder.bound_symbols
         self._grad_enabled_at_call = grad_enabled = torch.is_grad_enabled()
         if fn in facts.CHOOSE_ATTENTION:
@@ -177,7 +167,9 @@ class Recorder:
         start, variables = len(emitted), len(self.sizes.variables)
         buffers = {buffer: buffer.version for buffer in (self.tensors.ref(tensor).buffer for tensor in given)}
         try:
-            result = self._run_call(call._replace(args=args, kwargs=kwargs), operands.values(), is_one_step)
+            run = call_rules.EQUIVALENTS.get(fn, fn)
+            needs_shadows = is_one_step and fn not in facts.CUTS and self._is_symbolic(args, kwargs, operands)
+            result = ShadowCall(self).run(run, args, kwargs) if needs_shadows else run(*args, **kwargs)
             operators.keep_filled_blanks()
         except Exception as error:
             if len(emitted) > start:  # It may have depended on data that no guard covers.
@@ -195,24 +187,19 @@ class Recorder:
         unchanged = all(buffer.version == version for buffer, version in buffers.items())
         # An executor that claimed the call would not give a variable that data decides in it its value.
         decides = any(each.from_data for each in self.sizes.variables[variables:])
-        visible = (
-            results and unchanged and is_one_step and not (decides or torch_internals.any_autocast_enabled())
-        )
-        if visible and all(tensor is not other for tensor in results for other in given):
+        visible = results and unchanged and not decides and not torch_internals.any_autocast_enabled()
+        if visible and is_one_step and all(tensor is not other for tensor in results for other in given):
             output = map_leaves(Tensor, lambda tensor: self.tensors.ref(tensor).read(), result)
             given_as, options = map_leaves(Tensor, lambda tensor: operands[id(tensor)], (args, kwargs))
             bsym = BoundSymbol(call_symbol(fn), given_as, options, output, source=self.builder.source)
             self.calls.append(Call(bsym, start, len(emitted)))
         return result
 
-    def _run_call(self, call: TorchCall, operands: Iterable[Proxy], may_stay_symbolic: bool) -> Any:
-        fn, args, kwargs = call_rules.EQUIVALENTS.get(call.fn, call.fn), call.args, call.kwargs
-        if self.operators.cut or not self._needs_shadows(call, operands):
-            return fn(*args, **kwargs)
-        if may_stay_symbolic and not torch_internals.functorch_active():
-            return ShadowCall(self).run(fn, args, kwargs)
-        pin_sizes((args, kwargs, [*operands]))
-        return fn(*map_symbolic(hint, args), **map_symbolic(hint, kwargs))
+    def _is_symbolic(self, args: Any, kwargs: Any, operands: dict[int, Proxy]) -> bool:
+        if self.tensors.snapshot.variables.expects_measured_sizes(self.operators.where):
+            return True
+        layouts = ([proxy.shape, proxy.strides] for proxy in operands.values())
+        return bool(self.sizes.variables) and varies([args, kwargs, *layouts])
 
     def _guard_values_read_directly(
         self, call: TorchCall, results: list[Tensor], result: Any, operands: dict[int, Proxy]
@@ -230,23 +217,17 @@ class Recorder:
             if fn in facts.NUMBER_READERS or is_item or is_read:
                 operators.guard_value(operands[id(tensor)], tensor)
             elif silent and fn not in (Tensor.type, Tensor.__setitem__):
-                raise Untraceable(
-                    f"it calls {call.name}, which reads a tensor in a way that cannot be guarded"
-                )
+                raise Untraceable(f"it calls {call.name}, whose reading of a tensor cannot be guarded")
 
     def _make_whole_buffer(self, tensor: Tensor) -> None:
         """A view of memory that nothing else can reach, as `linear` returns, counts as owning it."""
         ref = self.tensors.ref(tensor)
         if ref.parent is None or ref.buffer.input is not None or ref.buffer.frozen:
             return
-        proxy = ref.read()
-        whole = ref.buffer.value
-        covers = (
-            proxy.dtype is whole.dtype
-            and proxy.numel() == whole.numel()
-            and layout.is_dense(proxy.shape, proxy.strides)
-        )
-        if covers and not (tensor.is_conj() or tensor.is_neg()):
+        proxy, whole = ref.read(), ref.buffer.value
+        covers = proxy.dtype is whole.dtype and proxy.numel() == whole.numel()
+        is_plain = not (tensor.is_conj() or tensor.is_neg())
+        if covers and layout.is_dense(proxy.shape, proxy.strides) and is_plain:
             self.tensors.add(tensor, proxy).buffer.saved = ref.buffer.saved
 
     def detach_in_place(self, tensor: Tensor) -> None:

@@ -107,7 +107,7 @@ class ShadowCall(torch_internals.DispatchMode):
         proxy, shadow = self.tensors.ref(value).read(), self._shadows.get(id(value))
         for size in filter(is_symbolic, proxy.shape):
             if not size >= LEAST_SIZE:  # As for inputs. This also keeps out sizes for which torch raises.
-                size.pin()
+                pin(size)
         if shadow is None:
             if not varies((proxy.shape, proxy.strides)):
                 return value

@@ -70,19 +70,13 @@ def tensor_of_numbers(data: Any, **options: Any) -> Any:
 # Composite operators. Each runs on shadows, and returns NotImplemented likewise.
 
 
-def _dropout(a: Tensor, p: float, train: bool, in_place: bool = False) -> Any:
-    if not (is_symbolic(p) and train and 0 < p < 1 and a.numel()):
+def _dropout(a: Tensor, p: float, train: bool, in_place: bool, by_channel: bool) -> Any:
+    if not (train and 0 < p < 1 and a.numel() and (a.ndim >= 2 if by_channel else is_symbolic(p))):
         return NotImplemented
-    if a.is_cuda and not in_place:
+    if a.is_cuda and not (in_place or by_channel):
         return torch.native_dropout(a, p, train)[0]
-    noise = torch.empty_like(a).bernoulli_(1 - p).div_(1 - p)
-    return a.mul_(noise) if in_place else a * noise
-
-
-def _feature_dropout(a: Tensor, p: float, train: bool, in_place: bool = False) -> Any:
-    if not (train and 0 < p < 1 and a.numel() and a.ndim >= 2):
-        return NotImplemented
-    noise = a.new_empty((*a.shape[:2], *[1] * (a.ndim - 2))).bernoulli_(1 - p).div_(1 - p)
+    noise = a.new_empty((*a.shape[:2], *[1] * (a.ndim - 2))) if by_channel else torch.empty_like(a)
+    noise.bernoulli_(1 - p).div_(1 - p)
     return a.mul_(noise) if in_place else a * noise
 
 
@@ -92,7 +86,7 @@ def _batch_norm(a: Tensor, *arguments: Any) -> Any:
         is_symbolic(momentum) and a.numel() and all(t is None or t.numel() == a.shape[1] for t in tensors)
     ):
         return NotImplemented
-    return torch.native_batch_norm(a, *tensors, training, momentum, float(eps))[0]
+    return aten.native_batch_norm.default(a, *tensors, training, momentum, float(eps))[0]
 
 
 def _upsample(plain: Any, a: Tensor, sizes: Any, *arguments: Any) -> Any:
@@ -106,10 +100,10 @@ def _upsample(plain: Any, a: Tensor, sizes: Any, *arguments: Any) -> Any:
 
 
 RESTATED_OPERATORS: dict[Any, Callable[..., Any]] = {
-    aten.dropout.default: _dropout,
-    aten.dropout_.default: functools.partial(_dropout, in_place=True),
-    aten.feature_dropout.default: _feature_dropout,
-    aten.feature_dropout_.default: functools.partial(_feature_dropout, in_place=True),
+    aten.dropout.default: functools.partial(_dropout, in_place=False, by_channel=False),
+    aten.dropout_.default: functools.partial(_dropout, in_place=True, by_channel=False),
+    aten.feature_dropout.default: functools.partial(_dropout, in_place=False, by_channel=True),
+    aten.feature_dropout_.default: functools.partial(_dropout, in_place=True, by_channel=True),
     aten.batch_norm.default: _batch_norm,
 }
 for _packet in (
