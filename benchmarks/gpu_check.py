@@ -99,11 +99,13 @@ def compare(name: str, options: argparse.Namespace) -> str:
 
 def print_bandwidths(names: Sequence[str], options: argparse.Namespace, deadline: float) -> list[str]:
     """Times each Triton launch by itself, against a copy of 256 MB."""
-    from tracecomp.executors.triton import TritonExecutor, measure
+    import kernel_counts
+
+    from tracecomp.executors.triton import TritonExecutor
     from tracecomp.executors.triton.interpreter import InterpretingExecutor
 
     executor = InterpretingExecutor() if options.device == "cpu" else TritonExecutor()
-    device = measure.Recorded(executor.device(torch.device(options.device)))
+    device = kernel_counts.Recorded(executor.device(torch.device(options.device)))
     executor.device = lambda _: device  # type: ignore[method-assign,assignment]
     source = torch.ones(1 << 28, dtype=torch.uint8, device=options.device)
     ceiling = 2 * source.nbytes / device.seconds(functools.partial(torch.empty_like(source).copy_, source))
@@ -116,7 +118,7 @@ def print_bandwidths(names: Sequence[str], options: argparse.Namespace, deadline
         device.calls.clear()
         runner.step()
         for launch, run in device.calls:
-            moved, seconds = measure.bytes_moved(launch), device.seconds(run)
+            moved, seconds = kernel_counts.bytes_moved(launch), device.seconds(run)
             share = moved / seconds / ceiling
             print(f"| {name} | {launch.name} | {moved / 1e6:.1f} | {seconds * 1e6:.1f} | {share:.0%} |")
         return "" if device.calls else f"{name} launched no Triton kernel"

@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # Runs from a checkout with nothing installed.
 
+import kernel_counts
 import torch
 from torch import Tensor
 from workloads import GROUPS, Workload
 
 import tracecomp
-from tracecomp.executors.triton import measure
 from tracecomp.executors.triton.generator import Launch
 from tracecomp.ir import Trace
 
@@ -53,7 +53,7 @@ def unfused(trace: Trace) -> list[str]:
 def plan(workload: Workload) -> dict[str, Step]:
     """At the least, forward reads its arguments and writes its results. Backward reads cotangents, writes
     gradients, and reads what was saved or else the arguments, whichever is smaller."""
-    executor = measure.PlanningExecutor()
+    executor = kernel_counts.PlanningExecutor()
     jitted = tracecomp.jit(workload.fn, executors=[executor], fallback="error")
     arguments = workload.leaves()
     before = [tensor.detach().clone() for tensor in arguments]
@@ -74,8 +74,8 @@ def plan(workload: Workload) -> dict[str, Step]:
 
 def report(name: str, direction: str, step: Step, arch: int) -> list[str]:
     """Prints one row, and returns what misses its bound."""
-    usages = measure.usages(step.launches, arch)
-    count, moved = len(step.launches) + len(step.unfused), sum(map(measure.bytes_moved, step.launches))
+    usages = kernel_counts.usages(step.launches, arch)
+    count, moved = len(step.launches) + len(step.unfused), sum(map(kernel_counts.bytes_moved, step.launches))
     spilled = sum(usage.spilled_bytes for usage in usages)
     narrowest = min((bits for usage in usages for bits in usage.contiguous_load_bits), default=None)
     registers = max(usage.registers for usage in usages)

@@ -1,7 +1,9 @@
 """The values of generated Triton kernels, against eager mode and the torch executor."""
 
+import copy
 import dataclasses
 import math
+import random
 
 import pytest
 import torch
@@ -289,3 +291,33 @@ def test_a_variance_in_pieces_survives_a_large_mean(layout, executor):
     expected = torch.var_mean(x.double(), (0, 2, 3), correction=0, keepdim=True)[::-1]
     torch.testing.assert_close([t.double() for t in run(claimed, [x])[:2]], list(expected), rtol=1e-4, atol=0)
     assert launches(source_of(claimed)) == 2
+
+
+def test_random_updates_of_many_tensors_keep_their_order():
+    """A few look-alike steps on tensors that depend on each other, so that batches form and must break."""
+    steps = (
+        lambda a, b: a.mul_(0.5),
+        lambda a, b: a.add_(b),
+        lambda a, b: a.copy_(b),
+        lambda a, b: a * 2 + b,
+        lambda a, b: a.T.contiguous() - b,
+        lambda a, b: a @ b,
+        lambda a, b: a.div_(1 + b.abs().amax()),
+    )
+    batches = 0
+    for seed in range(16):
+        choose = random.Random(seed).choice
+        some = [(choose(steps), choose(range(3)), choose(range(3))) for _ in range(4)]
+        plan = [(step, size, first, second) for step, first, second in some for size in range(3)]
+
+        def fn(groups, plan=plan):
+            groups = [list(group) for group in groups]
+            for step, size, first, second in plan:
+                groups[size][first] = step(groups[size][first], groups[size][second])
+            return groups
+
+        ours = [[torch.randn(size, size, device=DEVICE) for _ in range(3)] for size in (2, 3, 5)]
+        theirs, jitted = copy.deepcopy(ours), tracecomp.jit(fn, executors=[new_executor()], fallback="error")
+        torch.testing.assert_close((jitted(ours), ours), (fn(theirs), theirs), rtol=1e-4, atol=1e-4)
+        batches += source_of(tracecomp.last_traces(jitted)[-1]).count("def one_part")
+    assert batches >= 10

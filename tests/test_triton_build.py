@@ -1,7 +1,6 @@
 """The default order of executors, and what Triton's compiler makes of the kernels. No GPU is needed."""
 
-from pathlib import Path
-
+import kernel_counts
 import pytest
 import torch
 from fusion_cases import fusions
@@ -10,15 +9,13 @@ from triton_support import compile_all
 
 import tracecomp
 from tracecomp.executors import registry
-from tracecomp.executors.triton import build, measure
+from tracecomp.executors.triton import build
 from tracecomp.executors.triton.interpreter import InterpretingExecutor
 from tracecomp.ops import lang
 
-ROOT = Path(__file__).parents[1]
-
 
 def planned(fn, *tensors):
-    executor = measure.PlanningExecutor()
+    executor = kernel_counts.PlanningExecutor()
     claim(executor, build_trace(fn, *tensors)).python_callable()(*tensors)
     return executor.launched
 
@@ -54,7 +51,7 @@ def test_a_failed_build_runs_through_torch_with_one_warning(fails_in, monkeypatc
 def test_batch_sizes_share_one_build(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     found = [planned(lambda x: x - lang.mean(x, [1]), torch.randn(rows, 100))[0] for rows in (701, 903)]
-    assert [build.compile_launch(each, measure.GPUTarget("cuda", 90, 32)).built for each in found] == [
+    assert [build.compile_launch(each, kernel_counts.GPUTarget("cuda", 90, 32)).built for each in found] == [
         True,
         False,
     ]
@@ -63,8 +60,8 @@ def test_batch_sizes_share_one_build(tmp_path, monkeypatch):
 def test_only_aligned_pointers_get_wide_loads():
     (launch,) = planned(lambda a, b: a + b, torch.randn(1 << 16), torch.randn(1 << 16))
     for misaligned, widths in ((frozenset(), {128}), (frozenset([1]), {32, 128})):
-        kernel = build.compile_launch(launch, measure.GPUTarget("cuda", 90, 32), misaligned).kernel
-        assert set(measure.usage(launch, kernel).contiguous_load_bits) == widths
+        kernel = build.compile_launch(launch, kernel_counts.GPUTarget("cuda", 90, 32), misaligned).kernel
+        assert set(kernel_counts.usage(launch, kernel).contiguous_load_bits) == widths
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
@@ -77,7 +74,7 @@ def test_every_kernel_of_a_training_step_compiles(name):
     else:
         sizes = {"intermediate_size": 352, "num_key_value_heads": 2}
         model = hf.LlamaForCausalLM(hf.LlamaConfig(**shared, **sizes, use_cache=False))
-    executor, ids = measure.PlanningExecutor(), torch.randint(1000, (4, 64))
+    executor, ids = kernel_counts.PlanningExecutor(), torch.randint(1000, (4, 64))
     jitted = tracecomp.jit(model.bfloat16(), executors=[executor], fallback="error", rng="fused")
     jitted(ids, labels=ids.clone()).loss.backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
@@ -86,7 +83,6 @@ def test_every_kernel_of_a_training_step_compiles(name):
 
 
 def test_the_kernel_report_holds_its_bounds_and_can_fail(monkeypatch, capsys, request):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
     import gpu_kernels
 

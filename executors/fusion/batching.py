@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tracecomp.executors.fusion.loop_ir import operands_first
 from tracecomp.executors.fusion.region import HOST_NUMBERS, Region
 from tracecomp.ir import BoundSymbol, Builder, Effect, Kind, Proxy, Size, Trace, layout, map_proxies
 from tracecomp.ir.sizes import is_symbolic
@@ -59,18 +60,10 @@ def _keeps_order(bsym: BoundSymbol) -> bool:
 def _in_order_of_use(region: Region) -> Region:
     """A step that regions share stands at another place in each. Writes act last wherever they stand."""
     producers = {proxy: bsym for bsym in region.bound_symbols for proxy in bsym.outputs}
-    stack = [*(b for b in region.bound_symbols if b.effects), *map(producers.__getitem__, region.outputs)][
-        ::-1
-    ]
-    bsyms: dict[BoundSymbol, None] = {}
-    while stack:
-        operands = [producers[proxy] for proxy in stack[-1].inputs if proxy in producers]
-        if missing := [bsym for bsym in operands if bsym not in bsyms]:
-            stack += reversed(missing)
-        else:
-            bsyms[stack.pop()] = None
+    results = [*(b for b in region.bound_symbols if b.effects), *map(producers.get, region.outputs)]
+    bsyms = operands_first(results, lambda bsym: filter(None, map(producers.get, bsym.inputs)))
     inputs = dict.fromkeys(proxy for bsym in bsyms for proxy in bsym.inputs if proxy not in producers)
-    return dataclasses.replace(region, inputs=list(inputs), bound_symbols=list(bsyms))
+    return dataclasses.replace(region, inputs=list(inputs), bound_symbols=bsyms)
 
 
 def template(region: Region, length: Size) -> Region:
@@ -147,18 +140,13 @@ def share_launches(steps: Sequence[Step], trace: Trace, max_size: float) -> list
         placed[position] = batch = batch or new
         if batch.held_bytes < _HELD_BYTES:
             open_batches = dict([*open_batches.items(), (key, batch)][-_MAX_OPEN:])
-    result: list[Step] = []
-    for each in placed.values():
-        if isinstance(each, _Batch):
-            each = each.parts[0] if len(each.parts) == 1 else Region.joining(each.parts, as_batch=True)
-        last = result[-1] if result else None
-        if (
-            isinstance(last, Region)
-            and isinstance(each, Region)
-            and _can_ride_along(last, each, base, max_size)
-        ):
-            each = Region.joining([last, each], as_batch=False)
-            result.pop()
+    result: list[Any] = []
+    for entry in placed.values():
+        each: Any = entry
+        if isinstance(entry, _Batch):
+            each = entry.parts[0] if len(entry.parts) == 1 else Region.joining(entry.parts, as_batch=True)
+        if result and _can_ride_along(result[-1], each, base, max_size):
+            each = Region.joining([result.pop(), each], as_batch=False)
         result.append(each)
     return result
 
@@ -168,16 +156,17 @@ def _has_other_effects(step: Step) -> bool:
     return any(bsym.effects is not Effect.NONE and bsym.sym is not prims.copy_ for bsym in bsyms)
 
 
-def _can_ride_along(first: Region, second: Region, base: Bases, max_size: float) -> bool:
+def _can_ride_along(first: Step, second: Step, base: Bases, max_size: float) -> bool:
     def is_tiny(region: Region) -> bool:
         counts = [p.numel() for bsym in region.bound_symbols for p in (*bsym.inputs, *bsym.outputs)]
         return all(not _varies(count) and count <= _TINY for count in counts)
 
-    if first.parts or second.parts or len(first.bound_symbols) + len(second.bound_symbols) > max_size:
+    if not (isinstance(first, Region) and isinstance(second, Region)) or first.parts or second.parts:
+        return False
+    if len(first.bound_symbols) + len(second.bound_symbols) > max_size:
         return False
     syms = {bsym.sym for bsym in (*first.bound_symbols, *second.bound_symbols)}
     if syms >= {prims.require, prims.copy_} or first.device != second.device:
         return False  # A check has to fail before anything is written.
-    return (is_tiny(first) or is_tiny(second)) and not _Batch.of(first, base).precedes(
-        _Batch.of(second, base)
-    )
+    depends = _Batch.of(first, base).precedes(_Batch.of(second, base))
+    return not depends and (is_tiny(first) or is_tiny(second))

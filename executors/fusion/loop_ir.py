@@ -14,8 +14,9 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -131,11 +132,26 @@ class Value:
     axes: frozenset[Axis] = frozenset()  # the loops that it varies with
 
 
+def operands_first(
+    results: Iterable[Any], operands: Callable[[Any], Iterable[Any]] = attrgetter("operands")
+) -> list[Any]:
+    """`results` and all that they are made of."""
+    ordered: dict[Any, None] = {}
+    stack = list(results)[::-1]
+    while stack:
+        if missing := [operand for operand in operands(stack[-1]) if operand not in ordered]:
+            stack += reversed(missing)
+        else:
+            ordered[stack.pop()] = None
+    return list(ordered)
+
+
 class Values:
     """Makes values, each once. `ordered` lists operands before their users."""
 
     def __init__(self) -> None:
         self._known: dict[Any, Value] = {}
+        self._positions: dict[tuple[int, Value], Index] = {}
 
     @property
     def ordered(self) -> list[Value]:
@@ -147,6 +163,28 @@ class Values:
             if value in needed:
                 needed.update(value.operands)
         return [value for value in self.ordered if value in needed]
+
+    def copy(
+        self, olds: Iterable[Value], locate: Callable[[Value], Value | tuple[Buffer | None, Index]]
+    ) -> dict[Value, Value]:
+        """`olds` lists operands first. For a load or an index, `locate` gives its new place, or a value."""
+        new: dict[Value, Value] = {}
+        for old in olds:
+            if old.op == "constant":
+                new[old] = self.constant(old.number, old.dtype)
+            elif old.op not in ("load", "index"):
+                new[old] = self.apply(old.op, old.dtype, *[new[operand] for operand in old.operands])
+            elif isinstance(place := locate(old), Value):
+                new[old] = place
+            else:
+                keys = {
+                    axis: (axis.size, new[axis.value]) for axis in place[1].axes if axis.value is not None
+                }
+                gathered = {
+                    a: self._positions.setdefault(key, Index.of(Axis(*key))) for a, key in keys.items()
+                }
+                new[old] = self.at(place[0], place[1].substitute(gathered))
+        return new
 
     def constant(self, number: Any, dtype: torch.dtype) -> Value:
         return self._known.setdefault((repr(number), dtype), Value("constant", dtype, number=number))

@@ -206,21 +206,10 @@ class _PhaseBuilder:
 
     def _rebuild(self, member: Placed, values: Values, at_hand: dict[Access, Value]) -> Value:
         """The value of the member's statement, in the phase's axes."""
-        new: dict[Value, Value] = {}
         loads = iter(member.loads)
-        for old in member.nest.values:
-            if old.op == "constant":
-                new[old] = values.constant(old.number, old.dtype)
-            elif old.op not in ("load", "index"):
-                new[old] = values.apply(old.op, old.dtype, *[new[operand] for operand in old.operands])
-            elif (access := next(loads)) in at_hand:
-                new[old] = at_hand[access]
-            else:
-                buffer, index = self._locate(access)
-                gathered = {
-                    a: Index.of(Axis(a.size, new[a.value])) for a in index.axes if a.value is not None
-                }
-                new[old] = values.at(buffer, index.substitute(gathered))
+        new = values.copy(
+            member.nest.values, lambda _: at_hand.get(load := next(loads)) or self._locate(load)
+        )
         return new[member.nest.statement.value]
 
     def _locate(self, access: Access) -> tuple[Buffer | None, Index]:

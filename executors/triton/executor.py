@@ -61,12 +61,11 @@ class TritonExecutor(LoopExecutor):
         self, kernel: Kernel, region: Region, plan: Callable[[Tuning], Sequence[Launch]]
     ) -> Callable[[], Fused]:
         def start(launches: Sequence[Launch]) -> Callable[[], Fused]:
-            with _as_fusion_failure():
-                waits = [self.device(region.device).start(launch) for launch in launches]
+            waits = [self.device(region.device).start(launch) for launch in launches]
 
+            @_as_fusion_failure()
             def finish() -> Fused:
-                with _as_fusion_failure():
-                    runners = [wait() for wait in waits]
+                runners = [wait() for wait in waits]
                 fn = _launcher(kernel, region, launches, runners)
                 source = "\n".join(launch.listing for launch in launches)
                 return Fused(fn, source, any(runner.built for runner in runners), exact_strides=True)
@@ -75,11 +74,10 @@ class TritonExecutor(LoopExecutor):
 
         wanted = os.environ.get("TRACECOMP_AUTOTUNE", "0") not in ("", "0")
         try:
-            if wanted if self.autotune is None else self.autotune:
-                with _as_fusion_failure():
-                    device = self.device(region.device)
-                return autotuned(plan, start, device, kernel.written)
-            return start(plan(Tuning()))
+            with _as_fusion_failure():
+                if wanted if self.autotune is None else self.autotune:
+                    return autotuned(plan, start, self.device(region.device), kernel.written)
+                return start(plan(Tuning()))
         except FusionFailed as failure:
             return functools.partial(_raise, failure)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from tracecomp.executors.fusion.loop_ir import (
     Sweep,
     Value,
     Values,
+    operands_first,
     volume,
     weight,
 )
@@ -43,52 +44,14 @@ def stores(phase: Phase) -> list[Store]:
     return [store for sweep in phase.sweeps for store in sweep.stores]
 
 
-class _Copier(Values):
-    """Copies expressions into one pool, so that equal ones are one object in all sweeps of a phase."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._gathered: dict[tuple[int, Value], Index] = {}
-
-    def copy(
-        self, olds: Iterable[Value], load: Loader | None = None, moved: Mapping[Axis, Index] | None = None
-    ) -> dict[Value, Value]:
-        """`load` may give a value to stand for a load, and `moved` replaces loop axes."""
-        new: dict[Value, Value] = {}
-        for old in olds:
-            if old.op == "constant":
-                new[old] = self.constant(old.number, old.dtype)
-            elif old.op not in ("load", "index"):
-                new[old] = self.apply(old.op, old.dtype, *[new[operand] for operand in old.operands])
-            else:
-                gathered = {a: self._position(a.size, new[a.value]) for a in old.index.axes if a.value}
-                index = old.index.substitute({**(moved or {}), **gathered})
-                found = load(old.buffer, index) if load and old.buffer else None
-                new[old] = found or self.at(old.buffer, index)
-        return new
-
-    def _position(self, size: int, value: Value) -> Index:
-        return self._gathered.setdefault((size, value), Index.of(Axis(size, value)))
-
-    def statements(self, sweep: Sweep, load: Loader) -> list[Statement]:
-        new = self.copy(sweep.values, load)
-        return [replace(statement, value=new[statement.value]) for statement in sweep.statements]
-
-
-def _needed(results: Iterable[Value]) -> list[Value]:
-    """`results` and all that they are made of, operands first."""
-    ordered: dict[Value, None] = {}
-    stack = list(results)[::-1]
-    while stack:
-        if missing := [operand for operand in stack[-1].operands if operand not in ordered]:
-            stack += reversed(missing)
-        else:
-            ordered[stack.pop()] = None
-    return list(ordered)
+def _statements(sweep: Sweep, values: Values, load: Loader) -> list[Statement]:
+    """Copied into `values`, so that equal expressions are one object in all sweeps of a phase."""
+    new = values.copy(sweep.values, lambda v: (v.buffer and load(v.buffer, v.index)) or (v.buffer, v.index))
+    return [replace(statement, value=new[statement.value]) for statement in sweep.statements]
 
 
 def _phase(rows: Sequence[Axis], sweeps: Iterable[tuple[Sequence[Axis], Sequence[Statement]]]) -> Phase:
-    built = [Sweep(axes, _needed(s.value for s in found), found) for axes, found in sweeps if found]
+    built = [Sweep(axes, operands_first(s.value for s in found), found) for axes, found in sweeps if found]
     return Phase(rows, built)
 
 
@@ -99,20 +62,20 @@ def forward_stores(phase: Phase) -> Phase:
     still hand on are the results of reductions, whose LOCAL buffers get the rows in their index. Writes to
     inputs move to the end, since computing a value again must see the old contents.
     """
-    copier, rows = _Copier(), Index.dense(phase.rows)
+    values, rows = Values(), Index.dense(phase.rows)
     known: dict[tuple[Buffer, Index], Value] = {}
     sweeps: list[tuple[Sequence[Axis], list[Statement]]] = []
     writes: dict[bool, list[Statement]] = {True: [], False: []}  # by whether the sweep has axes
     for sweep in phase.sweeps:
         kept: list[Statement] = []
-        for each in copier.statements(sweep, lambda buffer, index: known.get((buffer, index))):
+        for each in _statements(sweep, values, lambda buffer, index: known.get((buffer, index))):
             if not isinstance(each, Store):
                 kept.append(each)
             elif each.buffer.role is Role.INPUT:
                 writes[bool(sweep.axes)].append(each)
             elif each.reduction:
                 index = rows if each.buffer.role is Role.LOCAL else each.index
-                known[each.buffer, each.index] = copier.at(each.buffer, index)
+                known[each.buffer, each.index] = values.at(each.buffer, index)
                 kept.append(replace(each, index=index))
             else:
                 known[each.buffer, each.index] = each.value
@@ -149,9 +112,11 @@ def _is_worth_recomputing(store: Store, readers: Sequence[Phase], overwritten: C
     for phase in readers:
         if size > 1 and weight(all_axes(phase)) > _MAX_REPEATS * size:
             return False
-        if any(access.buffer is buffer and access.footprint != written.footprint for access in loads(phase)):
+        reads = [access for access in loads(phase) if access.buffer is buffer]
+        is_gathered = any(axis.value for access in reads for axis in access.position.axes)
+        if is_gathered or any(access.footprint != written.footprint for access in reads):
             return False
-    values = _needed([store.value])
+    values = operands_first([store.value])
     sources = [(value.buffer, weight(value.axes)) for value in values if value.buffer is not None]
     is_gone = any(source.role is Role.LOCAL or source.memory in overwritten for source, _ in sources)
     if len(values) > _MAX_RECOMPUTED or is_gone:
@@ -161,18 +126,19 @@ def _is_worth_recomputing(store: Store, readers: Sequence[Phase], overwritten: C
 
 
 def _without_buffer(phase: Phase, store: Store) -> Phase:
-    copier = _Copier()
+    values = Values()
 
     def load(buffer: Buffer, index: Index) -> Value | None:
         if buffer is not store.buffer:
             return None
         moved = {old: Index.of(new) for old, new in zip(store.index.axes, index.axes)}
-        return copier.copy(_needed([store.value]), moved=moved)[store.value]
+        new = values.copy(operands_first([store.value]), lambda v: (v.buffer, v.index.substitute(moved)))
+        return new[store.value]
 
     def is_kept(statement: Statement) -> bool:
         return not isinstance(statement, Store) or statement.buffer is not store.buffer
 
-    sweeps = [(sweep.axes, list(filter(is_kept, copier.statements(sweep, load)))) for sweep in phase.sweeps]
+    sweeps = [(sweep.axes, list(filter(is_kept, _statements(sweep, values, load)))) for sweep in phase.sweeps]
     return _phase(phase.rows, sweeps)
 
 
@@ -242,7 +208,7 @@ def _can_absorb(phase: Phase, partial: Partial, others: Sequence[Partial]) -> bo
 
 def _absorb(phase: Phase, partials: Sequence[Partial]) -> Phase:
     """`phase`, after a first sweep that reduces the copies of each element that it reads."""
-    copier, rows, copies = _Copier(), all_axes(phase), Axis(partials[0].copies)
+    values, rows, copies = Values(), all_axes(phase), Axis(partials[0].copies)
     by_buffer = {partial.store.buffer: partial for partial in partials}
     totals: list[Statement] = []
 
@@ -250,9 +216,9 @@ def _absorb(phase: Phase, partials: Sequence[Partial]) -> Phase:
         if buffer not in by_buffer:
             return None
         partial, total = by_buffer[buffer], Buffer(Role.LOCAL, buffer.dtype, 1)
-        term = copier.at(partial.buffer, Index.combine(0, [(index, 1), (Index.of(copies), partial.results)]))
+        term = values.at(partial.buffer, Index.combine(0, [(index, 1), (Index.of(copies), partial.results)]))
         totals.append(Store(total, Index.dense(rows), term, partial.store.reduction))
-        return copier.at(total, Index.dense(rows))
+        return values.at(total, Index.dense(rows))
 
-    statements = copier.statements(phase.sweeps[0], load)
+    statements = _statements(phase.sweeps[0], values, load)
     return _phase(rows, [([copies], totals), ((), statements)])

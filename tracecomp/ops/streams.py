@@ -26,6 +26,6 @@ def hand_over(tensor: torch.Tensor, maker: Stream, reader: Stream) -> None:
     tensor.record_stream(reader)
 
 
-record, wait, wait_stream = map(_step, (Event.record, Event.wait, Stream.wait_stream))
+record, wait, wait_stream = _step(Event.record), _step(Event.wait), _step(Stream.wait_stream)
 record_stream = _step(torch.Tensor.record_stream)
 SYNCHRONIZERS = {fn: _step(fn) for fn in (Event.synchronize, Stream.synchronize, torch.cuda.synchronize)}

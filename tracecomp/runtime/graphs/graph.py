@@ -131,10 +131,10 @@ class Graph:
         places = {id(tensor): at for at, tensor in enumerate(values)}
         for tensor in (each for each in rest if id(each) not in places):
             base = torch_internals.view_base(tensor)
-            source = base if id(base) in places else _holder(tensor, sharing[storage_id(tensor)])
+            source: Any = base if id(base) in places else _holder(tensor, sharing[storage_id(tensor)])
             if source.dtype is not tensor.dtype or tensor.is_conj():
                 raise NotImplementedError("its results show one tensor's memory in several ways")
-            offset = tensor.storage_offset() - source.storage_offset()
+            offset = int(tensor.storage_offset() - source.storage_offset())
             self._views.append(
                 _View(places[id(source)], tensor.shape, tensor.stride(), offset, base is not None)
             )

@@ -45,7 +45,7 @@ class Graphed:
         self.name, self.obstacle = trace.function, obstacle_in(trace)
         self.outcomes = collections.Counter[str]()  # "" for a replay, or else why there was none
         self._run, self._trace, self._sizes, self._log = run, trace, sizes, log
-        self._situations: dict[Hashable, _Situation] = {}
+        self._situations: dict[tuple[Any, ...], _Situation] = {}
         self._runs = 0
         steps = [step for bsym in trace.bound_symbols for step in bsym.leaves()]
         base, self._launches = Bases(steps), sum(map(does_work, trace.bound_symbols))
@@ -150,9 +150,9 @@ class Graphed:
         if reason := self._lack_of_room(family):
             return reason
         # Graphs that lend nothing have no live memory between replays, so those that take turns share it.
-        neighbours = (
+        neighbours = [
             g for key, each in list(self._situations.items()) if key[0] == queue for g in each.graphs
-        )  # type: ignore[index]
+        ]
         pool = None if self._lends else next((graph.graph.pool() for graph in neighbours), None)
         try:
             graph = Graph(refusing_syncs(self._trace), inputs, moving, self._roles, self._device, pool)
