@@ -8,7 +8,7 @@ import tracecomp
 
 ROOT = Path(tracecomp.__file__).parent
 LAYERS = [
-    {"torch_internals", "collector"},
+    {"torch_internals", "collector", "spilling"},
     {"ir"},
     {"ops"},
     {"tracer", "transforms"},

@@ -1,5 +1,7 @@
 """Forward, backward and the optimizer in one trace: memory, errors, and how soon it settles."""
 
+import tempfile
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -120,3 +122,16 @@ def test_optimizers_settle_under_a_scheduler(make, form):
         return list(net.parameters()), optimizer.state_dict()["state"]
 
     assert compare(scenario, executors=["torch"])[0].cache_misses <= 3
+
+
+def test_the_rehearsal_keeps_large_tensors_in_files_and_removes_them(tmp_path, monkeypatch):
+    made, make = [], tempfile.mkstemp
+    monkeypatch.setattr(tempfile, "mkstemp", lambda **_: made.append(1) or make(dir=tmp_path))
+
+    def scenario(jit):
+        net = deep_net(256, 2)
+        step = jit(stepper(net, optim.SGD(net.parameters(), lr=1.0)))
+        return step(torch.randn(256, 256), torch.randint(3, (256,))), list(net.parameters())
+
+    compare(scenario, executors=["torch"])
+    assert len(made) >= 4 and not list(tmp_path.iterdir())

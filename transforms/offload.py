@@ -1,16 +1,15 @@
 """Keeps the tensors that are saved for backward out of the device's memory."""
 
 import os
-import tempfile
-import weakref
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tracecomp.ir import BoundSymbol, Effect, Kind, Scope, Trace
+from tracecomp import torch_internals
+from tracecomp.ir import BoundSymbol, Effect, Kind, Scope, Trace, layout
+from tracecomp.spilling import spill
 from tracecomp.transforms.base import Transform
 
 
@@ -49,7 +48,8 @@ class Offload(Transform):
         is_parameter = isinstance(tensor, torch.nn.Parameter)  # It stays in memory anyway.
         if is_parameter or tensor.nbytes < max(self.min_bytes, 1) or 0 in tensor.stride():
             return _keep(tensor)
-        return _to_file(tensor.detach(), self.directory) if tensor.is_cpu else _to_host(tensor.detach())
+        has_gaps = not layout.is_dense(tensor.shape, tensor.stride())
+        return spill(tensor.detach().clone() if has_gaps else tensor, self.directory)
 
 
 def _library_bytes(bsym: BoundSymbol) -> int:
@@ -57,35 +57,11 @@ def _library_bytes(bsym: BoundSymbol) -> int:
 
 
 def _keep(tensor: Tensor) -> Callable[[], Tensor]:
-    kept, version = tensor.detach(), tensor._version
+    kept, version = tensor.detach(), torch_internals.version_of(tensor)
 
     def fetch() -> Tensor:
-        if kept._version != version:  # Under hooks, autograd does not check this itself.
+        if torch_internals.version_of(kept) != version:  # Under hooks, autograd does not check this itself.
             raise RuntimeError("a tensor saved for backward has been modified by an inplace operation")
         return kept
 
-    return fetch
-
-
-def _to_host(tensor: Tensor) -> Callable[[], Tensor]:
-    device, host = tensor.device, torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
-    host.copy_(tensor)
-    return lambda: host.to(device, non_blocking=True)
-
-
-def _delete(path: str, owner: int) -> None:
-    if os.getpid() == owner:  # A forked data loader must not delete its parent's files.
-        Path(path).unlink(missing_ok=True)
-
-
-def _to_file(tensor: Tensor, directory: str | os.PathLike[str] | None) -> Callable[[], Tensor]:
-    descriptor, path = tempfile.mkstemp(prefix="tracecomp-saved-", dir=directory)
-
-    def fetch() -> Tensor:
-        return torch.load(path, weights_only=True)
-
-    weakref.finalize(fetch, _delete, path, os.getpid())
-    with open(descriptor, "wb") as file:
-        # A view would be written with all of its base.
-        torch.save(tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone(), file)
     return fetch

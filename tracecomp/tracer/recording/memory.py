@@ -33,7 +33,7 @@ class Input:
     stand_in: torch.Tensor
     proxy: Proxy
     buffer: Allocation
-    backup: torch.Tensor | None = None  # its data, from before the first write
+    backup: Callable[[], torch.Tensor] | None = None  # gives its data, from before the first write
     write_modes: set[str] = field(default_factory=set)
     layout_changes: list[tuple[Any, Any, Any]] = field(default_factory=list)  # such as t_()
     offset_matters: bool = False
@@ -53,7 +53,7 @@ class Allocation:
     input: Input | None = None
     version: int = 0
     saved: set[Piece | None] = field(default_factory=set)  # by eager autograd; None is the whole of it
-    packed: list[weakref.ref[torch.Tensor]] = field(default_factory=list)  # if autograd really keeps them
+    packed: list[weakref.ref[Any]] = field(default_factory=list)  # if autograd really keeps them
     frozen: str = ""  # why a write could not be reproduced
     is_overwritten: bool = False  # The real memory no longer holds `value`.
 

@@ -50,6 +50,7 @@ class Recorder:
         self.builder, self.watcher, self.tensors = builder, watcher, tensors
         self.operators = OperatorRecorder(tensors)
         self.sizes = tensors.snapshot.variables.sizes
+        tensors.spills = keeps_saved
         self.keeps_saved, self.edits = keeps_saved, GraphEdits(tensors, builder)
         self.collectives = Collectives(builder, watcher, tensors)
         self.streams = Streams(self)
@@ -63,7 +64,7 @@ class Recorder:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         try:
-            hooks = torch_internals.only_saved_tensor_hooks((self._pack, lambda tensor: tensor))
+            hooks = torch_internals.only_saved_tensor_hooks((self._pack, lambda fetch: fetch()))
             with hooks, self._dispatch_mode, self.function_mode:
                 yield
         finally:
@@ -91,11 +92,16 @@ class Recorder:
         finally:
             sys.setprofile(hook)
 
-    def _pack(self, tensor: Tensor) -> Tensor | None:
+    def _pack(self, tensor: Tensor) -> Callable[[], Tensor] | None:
         with self.emitting(), torch_internals.function_modes_disabled():
             self.tensors.packs += 1
-            packed = tensor.detach() if self.keeps_saved else None
-            if ref := self.tensors.find(tensor):
+            ref, packed = self.tensors.find(tensor), None
+            if (
+                self.keeps_saved
+            ):  # An input stays in memory anyway, and a Function may write to what it saves.
+                stays = ref is None or ref.buffer.input is not None or self.unrecorded
+                packed = tensor.detach().detach if stays else self.tensors.put_aside(tensor)
+            if ref is not None:
                 ref.buffer.saved.add(ref.piece)
                 ref.buffer.packed += [] if packed is None else [weakref.ref(packed)]
             return packed

@@ -1,5 +1,6 @@
 """The table of the real tensors in a rehearsal, and the stand-ins that keep the caller's own untouched."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,11 +12,14 @@ from tracecomp import torch_internals
 from tracecomp.ir import Proxy, Size, layout
 from tracecomp.ir.sizes import hint, is_symbolic
 from tracecomp.ops import boundary, prims
+from tracecomp.spilling import spill
 from tracecomp.tracer.errors import NeedsAutograd, Untraceable
 from tracecomp.tracer.knowledge.catalogue import is_capturing
 from tracecomp.tracer.recording.memory import Allocation, Input, Ref
 from tracecomp.tracer.recording.overlap import Span, flat_around
 from tracecomp.tracer.watching.snapshot import Snapshot
+
+_LEAST_SPILLED_BYTES = 1 << 18
 
 
 class _WithHistory(torch.autograd.Function):
@@ -52,6 +56,7 @@ class TensorTable:
         self.tracks_grad = tracks_grad
         self.spans = spans  # of the inputs that are known to overlap, by id
         self._flat_inputs: dict[Span, Input] = {}
+        self.spills = False  # whether large tensors that are put aside leave their device's memory
         self.packs = 0  # how many tensors autograd has saved so far
         self.new_leaves: set[Proxy] = set()
         self.refs = WeakIdKeyDictionary()  # weak, so that intermediates die as they do in eager mode
@@ -204,15 +209,24 @@ class TensorTable:
             raise Untraceable(f"it writes to {found.node.path} from code that cannot be seen")
         found.packs_at_writes.add(self.packs)
         if found.backup is None:
-            with torch_internals.dispatch_modes_disabled():
-                data = found.node.value.data  # Inside a capture, nothing writes to it.
-                found.backup = data if data.is_cuda and is_capturing() else data.clone()
+            found.backup = self.put_aside(found.node.value.data, will_change=True)
+
+    def put_aside(self, tensor: torch.Tensor, will_change: bool = False) -> Callable[[], torch.Tensor]:
+        """Rehearsing a whole step would otherwise need more memory than running it, checkpointed or not."""
+        with torch_internals.dispatch_modes_disabled():
+            if tensor.is_cuda and is_capturing():  # Inside a capture, nothing writes to it.
+                return tensor.detach().detach
+            is_large = self.spills and tensor.nbytes >= _LEAST_SPILLED_BYTES
+            if is_large and torch_internals.has_plain_memory(tensor) and not tensor.is_conj():
+                with contextlib.suppress(OSError), torch_internals.functorch_suspended():
+                    return spill(tensor)
+            return (tensor.detach().clone() if will_change else tensor.detach()).detach
 
     def restore(self) -> None:
         for found in reversed(self.all_inputs()):
             if found.backup is not None:
                 with torch.inference_mode():  # Also inference tensors can be written to here.
-                    found.node.value.data.copy_(found.backup)
+                    found.node.value.data.copy_(found.backup())
 
     def release(self) -> None:
         """Lets go of every tensor now: the caller's must not wait for the cycle collector."""
