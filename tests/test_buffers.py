@@ -23,11 +23,13 @@ def vector(count):
 
 
 def warmed(count):
-    """An allocator whose size the pool has learnt to keep."""
     allocate = vector(count)
-    for _ in range(3):
-        allocate()
+    allocate()
     return allocate
+
+
+def idle_megabytes():
+    return buffers.idle_bytes() / 2**20
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +71,7 @@ def test_a_loop_takes_no_page_faults():
     for _ in range(10):
         allocate().fill_(1)
     assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 100
-    assert buffers.idle_bytes() == 40 * 2**20
+    assert idle_megabytes() == pytest.approx(40, abs=4)
     buffers.release_buffers()
     assert buffers.idle_bytes() == 0
 
@@ -125,37 +127,36 @@ def test_autograd_takes_the_result_as_a_gradient_without_a_copy():
     assert [x.grad.data_ptr()] == addresses
 
 
-def test_a_size_that_is_not_asked_for_again_is_not_kept():
-    vector(LARGE)()
-    assert buffers.idle_bytes() == 0
-    warmed(8 * LARGE)
-    assert buffers.idle_bytes() == 8 * buffers.POOLED_BYTES
-    held = vector(3 * LARGE)()
-    assert buffers.idle_bytes() == 0, "idle blocks go before the pool grows"
-    del held
-
-    busy = warmed(LARGE)
-    warmed(8 * LARGE)
-    for _ in range(20):
-        busy()
-    assert buffers.idle_bytes() == buffers.POOLED_BYTES
+def test_memory_of_one_size_serves_another():
+    vector(40 * LARGE)().fill_(1)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    held = [vector(count * LARGE)().fill_(count) for count in (3, 20, 9)]
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 100
+    assert idle_megabytes() <= 12 and [x.unique().item() for x in held] == [3, 20, 9]
 
 
-def test_a_huge_block_waits_for_the_next_call_unless_the_pool_would_grow():
-    busy = warmed(LARGE)
-    warmed(40 * LARGE)
-    for _ in range(100):
-        busy()
-    assert buffers.idle_bytes() == 41 * buffers.POOLED_BYTES
-    held = [busy() for _ in range(60)]
-    assert buffers.idle_bytes() == 0 and held
+def test_idle_memory_goes_before_the_pool_grows():
+    blocks = [vector(20 * LARGE)() for _ in range(6)]
+    del blocks[::2]
+    assert idle_megabytes() >= 50
+    blocks.append(vector(70 * LARGE)())
+    assert idle_megabytes() <= 14
 
 
-def test_idle_memory_is_bounded():
-    allocate = warmed(LARGE)
-    held = [allocate() for _ in range(40)]
-    del held
-    assert 0 < buffers.idle_bytes() <= 16 * buffers.POOLED_BYTES
+def test_idle_memory_is_bounded_and_goes_when_it_is_no_longer_used():
+    vector(1000 * LARGE)()
+    assert idle_megabytes() == 512
+    small, kept = vector(LARGE), vector(LARGE)().fill_(7)
+    for _ in range(9000):
+        small()
+    assert idle_megabytes() <= 10 and (kept == 7).all()
+
+
+def test_what_the_pool_cannot_hold_comes_from_torch():
+    held = [vector(1500 * LARGE)() for _ in range(3)]
+    for mark, x in enumerate(held):
+        x[:: 100 * LARGE] = mark
+    assert [x[:: 100 * LARGE].unique().item() for x in held] == [0, 1, 2]
 
 
 def test_running_out_of_memory_is_torchs_error():
@@ -195,5 +196,5 @@ def test_allocation_works_without_a_compiler_and_the_pool_returns_with_one(monke
         patch.setenv("CC", "no-such-compiler")
         assert warmed(LARGE)().shape == (LARGE,)
         assert buffers.idle_bytes() == 0
-    warmed(LARGE)
-    assert buffers.idle_bytes() == buffers.POOLED_BYTES
+    warmed(8 * LARGE)
+    assert buffers.idle_bytes() > 0

@@ -1,27 +1,24 @@
 /* An allocator for large kernel outputs that spares them page faults. buffers.py builds this file as a source.
  *
- * It wraps torch's CPU allocator and only delays giving blocks back, so a storage made with it is resizable, and
- * a block returns here exactly when its storage dies. An idle block is memory that torch's own operators cannot
- * use. So a size is kept only while it keeps being asked for again soon after it was freed. A huge block,
- * which malloc would not keep, may wait for the next call, but then the pool does not grow for its sake. */
+ * Blocks are cut from one range of addresses, so that any size can reuse the memory of any other. A storage made
+ * here is resizable, and its block returns exactly when it dies. Torch's own operators cannot use idle memory, so
+ * the pool holds little more than was lately in use at one time. What does not fit goes to torch's allocator. */
 #include "vector.h"
 
 typedef __SIZE_TYPE__ byte_count;
 extern int madvise(void *, byte_count, int), pthread_mutex_trylock(void *), pthread_mutex_unlock(void *);
+extern void *mmap(void *, byte_count, int, int, int, long);
+extern __attribute__((weak)) int malloc_trim(byte_count);
 
 enum {
-  HEADER_BYTES = 64, /* holds the block's size, and keeps torch's alignment */
-  SOON = 16,         /* allocations */
-  NEXT_CALL = 1024,
-  HUGE_BYTES = 16 << 20,
-  SLIGHT_BYTES = 96 << 20, /* The pool may always hold this much, in use or not. */
-  MOST_IDLE_BLOCKS = 16,
-  MOST_IDLE_BYTES = 512 << 20,
-  SIZE_CLASSES = 64 * 16,
-  MOST_CREDIT = 4,
-  HUGE_PAGE = 2 << 20,
-  ADVISE_HUGE_PAGES = 14,
+  PAGE = 2 << 20, /* Memory is counted, and given back, in huge pages. */
+  PAGES = 2048,
+  MOST_IDLE_PAGES = 256,
+  MOST_BLOCKS = 4096,
+  PERIOD = 4096, /* allocations; "lately" is this period and the last */
+  SKEW = 5 * 64, /* between blocks, which would otherwise compete for the same cache lines */
 };
+enum { READ_AND_WRITE = 3, PRIVATE_ANONYMOUS_UNRESERVED = 0x4022, ADVISE_DONT_NEED = 4, ADVISE_HUGE_PAGES = 14 };
 
 /* c10::DataPtr and c10::Allocator in the Itanium C++ ABI. `pool_open` checks the layout before it is used. */
 struct data_pointer { char *data; void (*deleter)(void *); void *context; u64 device; };
@@ -32,105 +29,87 @@ struct allocator_methods {
 };
 struct allocator { void **methods; };
 
-struct idle_block { char *start; byte_count size; i64 freed_at; };
-struct size_record { i64 freed_at; int credit; };
+struct extent { u64 start, end; }; /* from the start of the range */
 
 static struct {
-  u64 mutex[8]; /* Only ever tried: a thread that finds it taken, even in a forked child, goes to torch. */
+  u64 mutex[8]; /* Only ever tried: a thread that finds it taken, even in a forked child, does without. */
   struct allocator self, *inner;
   struct allocator_methods methods, inner_methods;
-  void (*inner_free)(void *);
-  byte_count least_bytes, idle_bytes, used_bytes, most_used_bytes;
-  i64 now; /* counts allocations */
-  int idle_count;
-  struct idle_block idle[MOST_IDLE_BLOCKS]; /* oldest first */
-  struct size_record sizes[SIZE_CLASSES];
+  byte_count least_bytes;
+  char *range;
+  void *dead; /* blocks that are still to be taken back, each with the address of the next */
+  u32 allocations;
+  int count, busy, resident, most_busy[2], trimmed_at; /* all but the first count pages */
+  struct extent blocks[MOST_BLOCKS];                   /* in order of address */
+  struct { u8 users, is_resident; } pages[PAGES];
 } pool;
 
-/* Sixteen classes to each doubling of size. */
-static int class_shift(byte_count size) { return 59 - __builtin_clzll(size); }
-static byte_count class_size(byte_count size) { return (((size - 1) >> class_shift(size)) + 1) << class_shift(size); }
-static struct size_record *record_of(byte_count size) {
-  return &pool.sizes[class_shift(size) * 16 + (size >> class_shift(size)) % 16];
-}
-
-static char *take_idle(int position) {
-  char *start = pool.idle[position].start;
-  pool.idle_bytes -= pool.idle[position].size;
-  pool.idle_count--;
-  for (int i = position; i < pool.idle_count; i++) pool.idle[i] = pool.idle[i + 1];
-  return start;
-}
-
-static void drop(int position) { pool.inner_free(take_idle(position)); }
-static i64 patience(byte_count size) { return size < HUGE_BYTES ? SOON : NEXT_CALL; }
-
-static char *reuse(byte_count size) {
-  pool.now++;
-  for (int i = pool.idle_count - 1; i >= 0; i--)
-    if (pool.now - pool.idle[i].freed_at > patience(pool.idle[i].size)) {
-      record_of(pool.idle[i].size)->credit = -MOST_CREDIT; /* It was kept for nothing. */
-      drop(i);
-    }
-  struct size_record *record = record_of(size);
-  if (record->freed_at && pool.now - record->freed_at <= patience(size) && record->credit < MOST_CREDIT) record->credit++;
-  for (int i = pool.idle_count - 1; i >= 0; i--)
-    if (pool.idle[i].size == size) return take_idle(i);
-  /* Make room rather than grow, unless this is one more block of a loop that is still filling the pool. */
-  byte_count target = record->credit > 0 ? pool.idle_bytes : pool.idle_bytes > size ? pool.idle_bytes - size : 0;
-  byte_count used = __atomic_load_n(&pool.used_bytes, __ATOMIC_RELAXED) + size;
-  pool.most_used_bytes = GREATER(pool.most_used_bytes, used);
-  for (int i = 0; i < pool.idle_count;) {
-    int is_waiting = pool.idle[i].size >= HUGE_BYTES && (pool.now - pool.idle[i].freed_at > SOON || record->credit <= 0);
-    if (is_waiting ? used + pool.idle_bytes > GREATER(pool.most_used_bytes, SLIGHT_BYTES) : pool.idle_bytes > target) drop(i);
-    else i++;
+static void count_users(struct extent block, int change) {
+  for (u64 page = block.start / PAGE; page * PAGE < block.end; page++) {
+    pool.busy -= pool.pages[page].users > 0;
+    pool.busy += (pool.pages[page].users += change) > 0;
+    pool.resident += !pool.pages[page].is_resident;
+    pool.pages[page].is_resident = 1;
   }
-  return 0;
 }
 
-static int keep(char *start, byte_count size) {
-  struct size_record *record = record_of(size);
-  record->freed_at = pool.now;
-  if (record->credit <= 0 || size > MOST_IDLE_BYTES) return 0;
-  while (pool.idle_count == MOST_IDLE_BLOCKS || pool.idle_bytes + size > MOST_IDLE_BYTES) drop(0);
-  pool.idle[pool.idle_count++] = (struct idle_block){start, size, pool.now};
-  pool.idle_bytes += size;
+static void shrink_to(int pages) {
+  for (i64 page = PAGES - 1; page >= 0 && pool.resident > pages; page--)
+    if (pool.pages[page].is_resident && !pool.pages[page].users) {
+      madvise(pool.range + page * PAGE, PAGE, ADVISE_DONT_NEED);
+      pool.pages[page].is_resident = 0, pool.resident--;
+    }
+}
+
+/* Whether the pool was free. If so, the caller unlocks it. */
+static int lock(void) {
+  if (pthread_mutex_trylock(pool.mutex) != 0) return 0;
+  for (char *dead = __atomic_exchange_n(&pool.dead, 0, __ATOMIC_ACQUIRE); dead; dead = *(char **)dead) {
+    struct extent *block = pool.blocks;
+    while (pool.range + block->start != dead) block++;
+    count_users(*block, -1);
+    __builtin_memmove(block, block + 1, (pool.blocks + --pool.count - block) * sizeof *block);
+  }
+  shrink_to(pool.busy + MOST_IDLE_PAGES);
   return 1;
 }
 
 static void free_block(void *data) {
-  char *start = (char *)data - HEADER_BYTES;
-  int kept = 0;
-  __atomic_fetch_sub(&pool.used_bytes, *(byte_count *)start, __ATOMIC_RELAXED);
-  if (pthread_mutex_trylock(pool.mutex) == 0) {
-    kept = keep(start, *(byte_count *)start);
-    pthread_mutex_unlock(pool.mutex);
-  }
-  if (!kept) pool.inner_free(start);
+  *(void **)data = __atomic_load_n(&pool.dead, __ATOMIC_RELAXED);
+  while (!__atomic_compare_exchange_n(&pool.dead, (void **)data, data, 0, __ATOMIC_RELEASE, __ATOMIC_RELAXED)) {}
+  if (lock()) pthread_mutex_unlock(pool.mutex);
 }
 
-/* `used` of the block's bytes will be written. A huge page past them would only add to the resident size. */
-static char *new_block(byte_count size, byte_count used) {
-  char *start = pool.inner_methods.allocate(pool.inner, size + HEADER_BYTES).data; /* may throw */
-  u64 first = ((u64)start + HUGE_PAGE - 1) & -(u64)HUGE_PAGE, end = ((u64)start + used) & -(u64)HUGE_PAGE;
-  if (first < end) madvise((void *)first, end - first, ADVISE_HUGE_PAGES);
-  *(byte_count *)start = size;
-  return start;
+/* From the smallest gap that holds it, or null. */
+static char *cut_block(byte_count size) {
+  int best = -1;
+  for (u64 at = 0, least = -1; at <= (u64)pool.count && pool.count < MOST_BLOCKS; at++) {
+    u64 gap = (at < (u64)pool.count ? pool.blocks[at].start : (u64)PAGES * PAGE) - (at ? pool.blocks[at - 1].end : 0);
+    if (gap >= size && gap < least) best = at, least = gap;
+  }
+  if (best < 0) return 0;
+  struct extent *block = pool.blocks + best;
+  __builtin_memmove(block + 1, block, (pool.count++ - best) * sizeof *block);
+  block->start = best ? block[-1].end : 0, block->end = block->start + size;
+  count_users(*block, 1);
+  if (++pool.allocations % PERIOD == 0) pool.most_busy[1] = pool.most_busy[0], pool.most_busy[0] = 0;
+  pool.most_busy[0] = GREATER(pool.most_busy[0], pool.busy);
+  shrink_to(GREATER(pool.most_busy[0], pool.most_busy[1]) + 1);
+  /* The recorded call ran eagerly, and left malloc with about as much idle memory as the pool now takes. */
+  if (pool.resident > pool.trimmed_at * 5 / 4 + 4 && malloc_trim) malloc_trim(0), pool.trimmed_at = pool.resident;
+  return pool.range + block->start;
 }
 
 static struct data_pointer allocate_block(void *self, byte_count wanted) {
-  if (wanted < pool.least_bytes || wanted >> 48) return pool.inner_methods.allocate(pool.inner, wanted);
-  byte_count size = class_size(wanted);
   char *start = 0;
-  if (pthread_mutex_trylock(pool.mutex) == 0) {
-    start = reuse(size);
+  if (wanted >= pool.least_bytes && wanted < (u64)PAGES * PAGE && pool.range && lock()) {
+    start = cut_block((wanted + 63) / 64 * 64 + SKEW);
     pthread_mutex_unlock(pool.mutex);
   }
-  if (!start) start = new_block(size, wanted);
-  __atomic_fetch_add(&pool.used_bytes, size, __ATOMIC_RELAXED);
-  struct data_pointer result = pool.inner_methods.allocate(pool.inner, 0); /* for its device */
-  result.data = result.context = start + HEADER_BYTES;
-  result.deleter = free_block;
+  struct data_pointer result = pool.inner_methods.allocate(pool.inner, start ? 0 : wanted); /* may throw */
+  u64 first = ((u64)result.data + PAGE - 1) & -(u64)PAGE, end = ((u64)result.data + wanted) & -(u64)PAGE;
+  if (start) result.data = result.context = start, result.deleter = free_block;
+  else if (first < end) madvise((void *)first, end - first, ADVISE_HUGE_PAGES);
   return result;
 }
 
@@ -142,7 +121,8 @@ void *pool_open(struct allocator *inner, byte_count least_bytes) {
   if (!probe.data || probe.context != probe.data || !probe.deleter || (u8)probe.device != 0) return 0;
   probe.deleter(probe.context);
   pool.inner = inner;
-  pool.inner_free = probe.deleter;
+  char *range = mmap(0, (PAGES + 1ULL) * PAGE, READ_AND_WRITE, PRIVATE_ANONYMOUS_UNRESERVED, -1, 0);
+  if (range != (char *)-1) madvise(pool.range = range + -(u64)range % PAGE, (u64)PAGES * PAGE, ADVISE_HUGE_PAGES);
   pool.least_bytes = least_bytes;
   pool.methods = pool.inner_methods = methods;
   pool.methods.allocate = allocate_block;
@@ -152,12 +132,11 @@ void *pool_open(struct allocator *inner, byte_count least_bytes) {
 
 /* Whether the pool was free to be emptied. */
 int pool_release(void) {
-  if (pthread_mutex_trylock(pool.mutex) != 0) return 0;
-  while (pool.idle_count) drop(0);
-  pool.most_used_bytes = 0;
-  __builtin_memset(pool.sizes, 0, sizeof pool.sizes);
+  if (!lock()) return 0;
+  shrink_to(0);
+  pool.most_busy[0] = pool.most_busy[1] = 0;
   pthread_mutex_unlock(pool.mutex);
   return 1;
 }
 
-byte_count pool_idle_bytes(void) { return pool.idle_bytes; }
+byte_count pool_idle_bytes(void) { return (byte_count)(pool.resident - pool.busy) * PAGE; }
