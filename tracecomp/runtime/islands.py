@@ -25,9 +25,10 @@ from tracecomp.ir.proxy import map_leaves, tensors_in
 from tracecomp.ops.prims import GuardFailed
 from tracecomp.runtime import descent
 from tracecomp.runtime.pipeline import Entry
+from tracecomp.torch_internals import catalogue
 from tracecomp.tracer import is_recording
 from tracecomp.tracer.islands import Example, Island, form_of, this_thread
-from tracecomp.tracer.knowledge import Prepared, catalogue, know, once_loaded
+from tracecomp.tracer.knowledge import Prepared, know, once_loaded
 from tracecomp.tracer.modes import RandomState
 from tracecomp.tracer.watching import kinds, objects, substitutes
 

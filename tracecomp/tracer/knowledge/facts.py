@@ -53,7 +53,7 @@ class Prepared(NamedTuple):
 
 
 class Code(enum.IntEnum):
-    """Of a module or a package: how far its Python is trusted. Each level includes those before it."""
+    """Of a package, a module or a code object: how far its Python is trusted. A level includes the lower."""
 
     WATCHED = enum.auto()  # like the user's own
     FIXED_GLOBALS = enum.auto()  # It keeps no settings in its globals.

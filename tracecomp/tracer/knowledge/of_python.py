@@ -17,6 +17,7 @@ import abc
 import builtins
 import cmath
 import collections
+import contextlib
 import contextvars
 import functools
 import importlib
@@ -84,6 +85,7 @@ know(Instances.FORWARD_CALLS, operator.attrgetter, operator.itemgetter, operator
 
 know(Code.WATCHED, os)  # for `os.environ`
 know(Code.MUTED, importlib, logging)
+know(Code.PLUMBING, type(contextlib.contextmanager(list)()).__init__.__code__)  # It runs for every operator.
 
 
 @once_loaded("_json")

@@ -6,7 +6,7 @@ import sys
 import torch
 
 from tracecomp.ir import sizes
-from tracecomp.tracer.knowledge import catalogue
+from tracecomp.torch_internals import catalogue
 from tracecomp.tracer.knowledge.facts import Call, Code, Instances, Reads, Switches
 from tracecomp.tracer.knowledge.origins import Origin
 from tracecomp.tracer.knowledge.table import c_functions, know, once_loaded, present
@@ -23,6 +23,7 @@ know(Instances.FIXED, _OURS, torch.backends)
 know(Code.PLUMBING, torch.overrides, torch.nn.functional, torch.functional, torch.amp.autocast_mode)
 know(Code.PLUMBING, torch.autograd, torch.utils.checkpoint, torch.compiler, torch.jit, torch.fx)
 know(Code.TRUSTED, *present(torch.autograd, "grad_mode", "forward_ad", "function", "graph", "profiler"))
+know(Code.PLUMBING, torch.nn.Module.__init__.__code__)  # It names every table of a module, but reads none.
 for _level, _names in ((Code.PLUMBING, catalogue.PLUMBING), (Code.TRUSTED, catalogue.TRUSTED)):
     once_loaded(*_names)(functools.partial(know, _level))
 once_loaded(*catalogue.OPERATOR_OBJECTS)(functools.partial(know, Instances.FIXED))

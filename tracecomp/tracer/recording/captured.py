@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tracecomp import torch_internals
 from tracecomp.ir.proxy import map_leaves, tensors_in
-from tracecomp.tracer.knowledge.catalogue import is_capturing
+from tracecomp.torch_internals.catalogue import is_capturing
 
 _LAUNCH_NOTHING = (torch.ops.aten._unsafe_view.default, torch.ops.aten.record_stream.default)
 

@@ -17,8 +17,9 @@ from tracecomp import torch_internals
 from tracecomp.ir.proxy import map_leaves, tensors_in
 from tracecomp.ir.sizes import map_symbolic, pin
 from tracecomp.ops.aten import aten
+from tracecomp.torch_internals import catalogue
 from tracecomp.tracer.dynamic import pin_sizes
-from tracecomp.tracer.knowledge import Code, catalogue, know
+from tracecomp.tracer.knowledge import Code, know
 from tracecomp.tracer.knowledge.table import once_loaded
 from tracecomp.tracer.recording import attributes
 from tracecomp.tracer.recording.handlers import TorchCall, spellings

@@ -42,6 +42,9 @@ def _dependent_rows(op: Any, args: Any) -> list[Any]:
     return rows if any(users[torch_internals.storage_id(target)] > 1 for target in args[0]) else []
 
 
+CURRENT_GPU = torch.device("cuda")
+
+
 def run_operator(op: Any, args: Any, kwargs: Any) -> Any:
     try:
         return op(*args, **kwargs)
@@ -81,6 +84,8 @@ class OperatorRecorder:
             pin_sizes([ref.read() for ref in refs])
         if self.blanks:
             self.keep_filled_blanks(tensors_in((args, kwargs)))
+        if kwargs.get("device") == CURRENT_GPU:  # The trace runs outside any `torch.cuda.device` block.
+            kwargs = {**kwargs, "device": torch.device("cuda", torch.cuda.current_device())}
         result = self._record(op, args, kwargs, grad_enabled)
         is_blank = op.overloadpacket in facts.BLANKS and torch_internals.returns_new_tensors(op)
         if self.blanks is not None and is_blank and result.is_cpu:

@@ -19,14 +19,14 @@ from tracecomp.ir.sizes import hint, map_symbolic, pin, simplest, varies
 from tracecomp.ops import prims
 from tracecomp.ops.calls import call_symbol
 from tracecomp.ops.dtypes import is_differentiable
+from tracecomp.torch_internals import catalogue
 from tracecomp.tracer.errors import Raised, Unsupported, Untraceable
-from tracecomp.tracer.knowledge import catalogue
 from tracecomp.tracer.knowledge import of_operators as facts
 from tracecomp.tracer.recording import call_rules, func_transforms
 from tracecomp.tracer.recording.collectives import Collectives
 from tracecomp.tracer.recording.graph_edits import GraphEdits
 from tracecomp.tracer.recording.handlers import HANDLERS, TorchCall, map_parts
-from tracecomp.tracer.recording.operators import OperatorRecorder, run_operator
+from tracecomp.tracer.recording.operators import CURRENT_GPU, OperatorRecorder, run_operator
 from tracecomp.tracer.recording.shadows import ShadowCall
 from tracecomp.tracer.recording.streams import Streams
 from tracecomp.tracer.recording.tensors import TensorTable, with_dummy_history
@@ -34,7 +34,6 @@ from tracecomp.tracer.recording.unseen_writes import written_places
 from tracecomp.tracer.watching.watcher import Watcher
 
 MAX_TRACE_LENGTH = 100_000
-_CURRENT_GPU = torch.device("cuda")
 
 
 class Call(NamedTuple):
@@ -111,7 +110,7 @@ class Recorder:
         if self.watcher.failure is not None:
             raise self.watcher.failure
         self.drew |= torch.Tag.nondeterministic_seeded in op.tags
-        if kwargs.get("device") == _CURRENT_GPU:
+        if kwargs.get("device") == CURRENT_GPU:
             self.watcher.settings_read[torch.cuda.current_device] = None
         if namespace == "profiler" or func_transforms.needs_no_step(op, args, kwargs):
             return op(*args, **kwargs)

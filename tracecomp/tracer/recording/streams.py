@@ -18,8 +18,9 @@ from torch.cuda import Event, Stream
 from tracecomp import torch_internals
 from tracecomp.ir import Symbol
 from tracecomp.ops import streams
+from tracecomp.torch_internals import catalogue
 from tracecomp.tracer.errors import Untraceable
-from tracecomp.tracer.knowledge import Instances, Reads, catalogue, know
+from tracecomp.tracer.knowledge import Instances, Reads, know
 from tracecomp.tracer.knowledge.table import present
 from tracecomp.tracer.recording.handlers import TorchCall, handles
 from tracecomp.tracer.watching.watcher import Interceptor

@@ -13,8 +13,8 @@ from tracecomp.ir import Proxy, Size, layout
 from tracecomp.ir.sizes import hint, is_symbolic
 from tracecomp.ops import boundary, prims
 from tracecomp.spilling import spill
+from tracecomp.torch_internals.catalogue import is_capturing
 from tracecomp.tracer.errors import NeedsAutograd, Untraceable
-from tracecomp.tracer.knowledge.catalogue import is_capturing
 from tracecomp.tracer.recording.memory import Allocation, Input, Ref
 from tracecomp.tracer.recording.overlap import Span, flat_around
 from tracecomp.tracer.watching.snapshot import Snapshot

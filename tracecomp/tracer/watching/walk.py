@@ -24,9 +24,10 @@ import torch
 
 from tracecomp import torch_internals
 from tracecomp.ir.sizes import is_symbolic
+from tracecomp.torch_internals import catalogue
 from tracecomp.tracer.dynamic import Variables
 from tracecomp.tracer.errors import Untraceable
-from tracecomp.tracer.knowledge import Call, Instances, Origin, Prepared, catalogue, known, origins
+from tracecomp.tracer.knowledge import Call, Instances, Origin, Prepared, known, origins
 from tracecomp.tracer.watching import kinds, objects, substitutes
 from tracecomp.tracer.watching.bytecode import as_value
 from tracecomp.tracer.watching.found import Found, Namespace

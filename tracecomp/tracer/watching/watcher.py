@@ -14,8 +14,9 @@ from torch.autograd.function import FunctionCtx
 
 from tracecomp import torch_internals
 from tracecomp.ir import SourceLine
+from tracecomp.torch_internals import catalogue
 from tracecomp.tracer.errors import Raised, Untraceable
-from tracecomp.tracer.knowledge import Call, Code, Origin, Reads, Switches, catalogue, known, origins, table
+from tracecomp.tracer.knowledge import Call, Code, Origin, Reads, Switches, known, origins, table
 from tracecomp.tracer.modes import autocast_state, set_autocast_state
 from tracecomp.tracer.watching.bytecode import CodeFacts, facts_about
 from tracecomp.tracer.watching.call_sites import CallSites
@@ -25,7 +26,6 @@ from tracecomp.tracer.watching.snapshot import Snapshot
 from tracecomp.tracer.watching.substitutes import cannot_repeat, this_thread
 from tracecomp.tracer.watching.texts import Texts
 
-_NEW_MODULE = torch.nn.Module.__init__.__code__  # It names every table of a module, but reads none.
 _CUDNN_FLAGS = inspect.unwrap(torch.backends.cudnn.flags).__code__
 _UNSEEN_APPLY = (
     "it calls an autograd.Function through a stored `apply`, which hides the arguments",
@@ -279,7 +279,7 @@ class Watcher:
     def _first_entry(self, frame: FrameType) -> CodeFacts:
         code, module, snapshot = frame.f_code, self._module_of(frame), self.snapshot
         self._nested_code.update(constant for constant in code.co_consts if type(constant) is CodeType)
-        if module.trust >= Code.PLUMBING or code is _NEW_MODULE:
+        if (known(Code, code) or module.trust) >= Code.PLUMBING:
             # A jitted module's `forward` calls the module's.
             snapshot.add_names([code.co_name], consumed=code.co_freevars)
             snapshot.add_code(code)

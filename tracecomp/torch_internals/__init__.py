@@ -1,4 +1,4 @@
-"""The only module that touches torch's private APIs."""
+"""The only package that touches torch's private APIs."""
 
 import contextlib
 import ctypes
