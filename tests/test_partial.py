@@ -160,3 +160,27 @@ def test_a_scheduler_takes_a_jitted_step_for_the_optimizers_own(scheduler_first)
         weight.grad = torch.ones(())
         optimizer.step(), schedule.step()
     assert weight == 1 - 1.75 and tracecomp.stats(fast).calls == 3
+
+
+@pytest.mark.filterwarnings("ignore::tracecomp.FallbackWarning")
+@pytest.mark.parametrize("fails", [lambda x: x.ndim == 1, lambda x: x.shape[0] > 2], ids=["rank", "size"])
+def test_shapes_that_cannot_be_compiled_do_not_use_up_the_tries_of_others(fails):
+    fast = jit(lambda x: through_numpy(x) if fails(x) else x.sin(), fallback="warn")
+    for x in [torch.randn(size) for size in range(3, 30)] + [torch.randn(2, 3) for _ in range(3)]:
+        assert_same(fast(x), fast.__wrapped__(x))
+    assert tracecomp.stats(fast).cache_hits == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "report"),
+    [
+        (lambda step: {"label": f"run {step}"}, r"label changed, as from 'run \d+' to 'run \d+'\. Use"),
+        (lambda step: {"x": torch.ones(step + 2)}, r"x\.shape\[0\].* from \d+ to \d+\."),
+    ],
+)
+def test_a_value_that_keeps_changing_is_named_once(change, report):
+    fast = jit(lambda x, label: sum(x.unbind()) + len(label))
+    with pytest.warns(tracecomp.RetraceWarning, match=report) as caught:
+        for step in range(12):
+            fast(**{"x": torch.ones(2), "label": ""} | change(step))
+    assert len(caught) == 1

@@ -349,8 +349,14 @@ class JittedFunction:
             if not failure.had_variables:
                 raise
             logger.info("sizes stay static, since with symbolic ones %s", failure.reason)
+            cause, any_size = (failure.reason, failure.source), failure.prologue
             _forget_frames(failure)
-        return self._compile_with(SizeHistory(dynamic=False), mode, args, kwargs)
+        try:
+            return self._compile_with(SizeHistory(dynamic=False), mode, args, kwargs)
+        except Untraceable as failure:
+            if (failure.reason, failure.source) == cause:  # The sizes are not to blame, so others fail too.
+                failure.prologue = any_size or failure.prologue
+            raise
 
     @collector_paused()
     def _compile_with(self, history: SizeHistory, mode: CallMode, args: Any, kwargs: Any) -> Entry:
@@ -452,7 +458,7 @@ def _retrace(miss: _Miss | None, new: Entry) -> Retrace:
         return Retrace("modes", "torch's modes changed")
     if miss.by_value:  # The text ends with the value, which is another each time.
         return Retrace(miss.subject.partition(" no longer ")[0], miss.subject)
-    values = [getattr(e.recording, "seen", {}).get(miss.subject, _MISS) for e in (miss.entry, new)]
+    values = [e.recording.seen.get(miss.subject, _MISS) for e in (miss.entry, new)]
     known = all(value is not _MISS for value in values)
     return Retrace(miss.subject.rpartition(", for ")[2], f"{miss.subject} changed", values if known else ())
 
