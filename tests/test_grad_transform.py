@@ -146,5 +146,5 @@ def test_a_gradient_that_no_rule_covers_is_an_error():
         auxiliary_outputs=1,
     )
     assert gradients(build(lambda x: sym(x)[0], (2,)), torch.ones(2))[0].tolist() == [2, 2]
-    with pytest.raises(NotImplementedError, match="auxiliary output of pair"):
+    with pytest.raises(NotImplementedError, match="rule of pair does not cover all of its outputs"):
         gradients(build(lambda x: sum(sym(x)), (2,)), torch.ones(2))

@@ -22,7 +22,7 @@ from tracecomp.runtime import function
 
 
 def chatty(x):
-    print("step")
+    sys.stdout.write("step\n")
     return x + 1
 
 
@@ -95,14 +95,14 @@ def test_falling_back_warns_once_with_the_line_and_a_remedy(capsys):
             fn(torch.ones(size))
     (warning,) = caught
     assert f"test_jit.py:{chatty.__code__.co_firstlineno + 1}" in str(warning.message)
-    assert "print" in str(warning.message) and "Move it out" in str(warning.message)
+    assert "write" in str(warning.message) and "Move it out" in str(warning.message)
     assert warning.filename == __file__ and capsys.readouterr().out == "step\n" * 3
     assert (tracecomp.stats(fn).eager_calls, tracecomp.stats(fn).cache_misses) == (3, 1)
 
 
 def test_fallback_error_raises_before_anything_happens(capsys):
     x = torch.ones(1)
-    with pytest.raises(RuntimeError, match=r"cannot be compiled.*print"):
+    with pytest.raises(RuntimeError, match=r"cannot be compiled.*write"):
         jit(lambda t: chatty(t.add_(1)))(x)
     assert x.item() == 1 and not capsys.readouterr().out
 

@@ -214,12 +214,12 @@ def test_custom_operator_may_return_shapes_that_depend_on_data():
 def test_cudnn_flags_are_put_back_when_recording_gives_up(capsys):
     def fn(x):
         with torch.backends.cudnn.flags(enabled=False):
-            print(torch.backends.cudnn.enabled)
+            print(torch.backends.cudnn.enabled, x.numpy().size)
             return F.relu(x)
 
-    with pytest.warns(UserWarning, match="print"):
+    with pytest.warns(UserWarning, match="numpy"):
         tracecomp.jit(fn)(torch.randn(3))
-    assert capsys.readouterr().out == "False\n"
+    assert capsys.readouterr().out == "False 3\n"
     assert torch.backends.cudnn.enabled
 
 

@@ -175,7 +175,7 @@ def test_shapes_that_cannot_be_compiled_do_not_use_up_the_tries_of_others(fails)
     ("change", "report"),
     [
         (lambda step: {"label": f"run {step}"}, r"label changed, as from 'run \d+' to 'run \d+'\. Use"),
-        (lambda step: {"x": torch.ones(step + 2)}, r"x\.shape\[0\].* from \d+ to \d+\."),
+        (lambda step: {"x": torch.ones(step + 2)}, r"x\.shape changed, as from \(\d+,\) to \(\d+,\)\. See"),
     ],
 )
 def test_a_value_that_keeps_changing_is_named_once(change, report):

@@ -49,8 +49,8 @@ class Retrace(NamedTuple):
     def advice(self, fn: Callable[..., Any]) -> str:
         text = with_parameter_names(self.text, fn)
         change = ", as from {} to {}".format(*map(reprlib.repr, self.values)) if self.values else ""
-        if self.values and all(type(value) in (int, float) for value in self.values):
-            remedy = "Keep it in a tensor, or see explain() for the line that needs its exact value"
+        if self.values and all(type(value) in (int, float, tuple) for value in self.values):
+            remedy = "See explain() for the line that needs its exact value"
         else:
             remedy = "Use it outside the jitted function, or in a part marked with tracecomp.disable"
         return f"{text}{change}. {remedy}."
