@@ -19,7 +19,7 @@ FIGURES = {
 }
 
 # Middle tones, which show against white and against black. The page's theme may not be the system's.
-COLOURS = {"torch.compile": "#d9822b", "tracecomp": "#2f81f7"}
+COLOURS = {"torch.compile": "#d9822b", "frozen": "#a371f7", "onnxruntime": "#3fa45b", "tracecomp": "#2f81f7"}
 INK = "#767d86"
 WIDTH, LEFT, RIGHT, TOP, BOTTOM = 760, 190, 90, 76, 28
 BAR, ROW_GAP = 13, 10

@@ -1,6 +1,6 @@
 """Measures tracecomp, torch.compile and eager mode in one run.
 
-    python benchmarks/compare.py kernels|models|latency [-k PATTERN] [--json FILE]
+    python benchmarks/compare.py kernels|models|field|latency [-k PATTERN] [--json FILE]
 
 Each compiler has a process of its own. They take turns, so a change in the machine's speed hits all
 alike. A step is forward plus backward, or forward alone where the workload does not train. A first
@@ -33,6 +33,7 @@ from typing import Any
 
 import torch
 from chart import markdown_tables
+from peers import INFERENCE_PEERS
 from worker import COMPILERS, Job, seconds_per_call, serve
 from workloads import GROUPS
 
@@ -138,6 +139,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("group", choices=GROUPS)
     parser.add_argument("-k", default="", metavar="PATTERN", help="only workloads whose name matches")
     parser.add_argument("--without-torch-compile", action="store_true", help="it takes most of the time")
+    peers = "also compare with these, on the workloads named *_infer alone"
+    parser.add_argument("--peers", nargs="+", default=[], choices=INFERENCE_PEERS, help=peers)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=TOLERANCES)
     parser.add_argument("--scale", type=int, default=1, help="multiplies the batch size")
@@ -149,6 +152,10 @@ def parse_arguments() -> argparse.Namespace:
         args.workloads = [name for name in GROUPS[args.group] if re.search(args.k, name)]
     except re.error as error:
         parser.error(f"-k is not a regular expression: {error}")
+    if args.peers:
+        args.workloads = [name for name in args.workloads if name.endswith("_infer")]
+        if not args.workloads:
+            parser.error("--peers needs a workload whose name ends in _infer")
     if not args.workloads:
         parser.error(f"-k matches none of {', '.join(GROUPS[args.group])}")
     if min(args.scale, args.rounds) < 1:
@@ -156,6 +163,7 @@ def parse_arguments() -> argparse.Namespace:
     if args.json and not args.json.parent.is_dir():
         parser.error(f"--json: there is no folder {args.json.parent}")
     args.compilers = ["eager", "tracecomp"] if args.without_torch_compile else list(COMPILERS)
+    args.compilers[-1:-1] = dict.fromkeys(args.peers)
     return args
 
 

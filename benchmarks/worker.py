@@ -11,12 +11,15 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import field  # noqa: F401  (registers its workloads)
 import torch
+from peers import INFERENCE_PEERS
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from workloads import GROUPS, Workload
 
 COMPILERS = ("eager", "torch.compile", "tracecomp")
+MODULES = dict.fromkeys(("torch.compile", "frozen"), "torch._inductor.compile_fx")
 CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TRACECOMP_CACHE_DIR")
 SAMPLES_PER_TENSOR = 512
 
@@ -50,6 +53,9 @@ class Runner:
             self.fn = torch.compile(work.fn)
         elif compiler == "tracecomp":
             self.fn = importlib.import_module("tracecomp").jit(work.fn)
+        elif compiler in INFERENCE_PEERS:
+            with torch.no_grad():
+                self.fn = INFERENCE_PEERS[compiler](work.fn, work.args)
 
     def step(self) -> list[Tensor]:
         for tensor in self.leaves:
@@ -68,7 +74,7 @@ class Runner:
         """False if a call fell back to eager mode, or broke its graph."""
         if self.compiler == "tracecomp":
             return importlib.import_module("tracecomp").stats(self.fn).eager_calls == 0
-        if self.compiler == "torch.compile":
+        if self.compiler in ("torch.compile", "frozen"):
             counters = torch._dynamo.utils.counters
             return not counters["graph_break"] and not counters["unimplemented"]
         return True
@@ -112,10 +118,10 @@ def sample(tensor: Tensor) -> list[float]:
     return tensor.detach().flatten()[places.to(tensor.device)].double().tolist()
 
 
-def resident_bytes(field: str) -> int | None:
+def resident_bytes(name: str) -> int | None:
     """None where there is no Linux /proc."""
     status = Path("/proc/self/status")
-    found = re.search(rf"{field}:\s+(\d+)", status.read_text()) if status.exists() else None
+    found = re.search(rf"{name}:\s+(\d+)", status.read_text()) if status.exists() else None
     return int(found[1]) * 1024 if found else None
 
 
@@ -150,7 +156,7 @@ def serve(pipe: Connection, job: Job) -> None:
 
     start = time.perf_counter()
     if job.compiler != "eager":  # Importing counts towards the first call, but not towards its memory.
-        importlib.import_module("tracecomp" if job.compiler == "tracecomp" else "torch._inductor.compile_fx")
+        importlib.import_module(MODULES.get(job.compiler, job.compiler))
     resident_before = resident_bytes("VmRSS")
     runner = Runner(work, job.compiler)
     seconds_per_call(runner.step, 1, job.device)

@@ -22,7 +22,7 @@ class Workload:
 
 
 Builder = Callable[[int], Workload]
-GROUPS: dict[str, dict[str, Builder]] = {"kernels": {}, "models": {}, "latency": {}}
+GROUPS: dict[str, dict[str, Builder]] = {"kernels": {}, "models": {}, "field": {}, "latency": {}}
 
 
 def workload(group: str) -> Callable[[Builder], Builder]:

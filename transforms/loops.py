@@ -49,7 +49,8 @@ def merge_summed_products(trace: Trace) -> Trace:
 
     def replace(bsym: BoundSymbol) -> Proxy | None:
         if Effect.WRITES in bsym.effects:
-            sums.clear(), stacks.clear()
+            sums.clear()
+            stacks.clear()
         elif bsym.sym is linalg.mm and is_only_added(out := bsym.output):
             if (
                 out.dtype is torch.float32

@@ -157,7 +157,8 @@ class _Planner:
     def scatter(self) -> _Call:
         """The rows that are added may be gathered and scaled on the way, so that they are never in memory."""
         start, _, targets, rows = self.bsym.args
-        sources = factors = (None, 0)
+        sources: tuple[Proxy | None, Size] = (None, 0)
+        factors = sources
         if (step := self.graph.maker(rows, self.place)) and step.sym is prims.mul and len(step.inputs) == 2:
             for left, right in (step.inputs, step.inputs[::-1]):
                 if layout.same_shape((left.strides[1], right.strides[1]), (1, 0)):
@@ -252,7 +253,7 @@ def start_anchored(region: AnchoredRegion) -> Callable[[], Fused]:
             if isinstance(library := future.result(), build.BuildError):
                 raise FusionFailed(str(library))
             libraries.append(library)
-        namespace = {"allocate": allocate, "pack": struct.pack, "by_torch": region.by_torch}
+        namespace: dict[str, Any] = {"allocate": allocate, "pack": struct.pack, "by_torch": region.by_torch}
         namespace["kernel"] = libraries[0].handle[call.function]
         source = f"/* Runs {call.function}() of {_FILES[call.function]}. */\n"
         if epilogue:

@@ -114,8 +114,8 @@ def _has_enough_work(trace: Trace) -> bool:
 # Ties. Winograd's method rounds neighbouring pixels differently, which would move a later maximum's gradient.
 
 _COMPARISONS = (prims.eq, prims.ne, prims.lt, prims.le, prims.gt, prims.ge, prims.maximum, prims.minimum)
-_SMOOTH_CALLS = (linalg.mm, linalg.addmm, linalg.bmm, linalg.baddbmm, convolution, convolution_backward)
-_SMOOTH_CALLS += (cpu_attention, *pooling.UPSAMPLING)
+_SMOOTH_CALLS: set[Symbol] = {linalg.mm, linalg.addmm, linalg.bmm, linalg.baddbmm, cpu_attention}
+_SMOOTH_CALLS |= {convolution, convolution_backward, *pooling.UPSAMPLING}
 
 
 def _values_before_comparisons(trace: Trace) -> set[Proxy]:
@@ -306,7 +306,11 @@ def tune_for_inference(trace: Trace) -> Trace:
     """A whole training step comes here too, with its own backward."""
 
     def is_ours(bsym: BoundSymbol) -> bool:
-        return is_worthwhile and bsym.sym is convolution and bool(_method(*bsym.args[:2], bsym.args[3:]))
+        return (
+            is_worthwhile
+            and bsym.sym is convolution
+            and bool(_method(bsym.args[0], bsym.args[1], bsym.args[3:]))
+        )
 
     is_worthwhile = _has_enough_work(trace)
     if any(bsym.sym is convolution_backward for bsym in trace.bound_symbols):
