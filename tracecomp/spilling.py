@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import tempfile
 import weakref
 from collections.abc import Callable
@@ -33,6 +34,12 @@ def spill(tensor: Tensor, directory: str | os.PathLike[str] | None = None) -> Ca
     with open(descriptor, "wb") as file:
         file.write(_bytes_of(flat))
     return fetch
+
+
+def trim_heap() -> None:
+    """Hands back what glibc keeps of freed memory. A rehearsal leaves holes that later blocks do not fit."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _bytes_of(flat: Tensor) -> Any:

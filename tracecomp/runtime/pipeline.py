@@ -19,6 +19,7 @@ from tracecomp.runtime.options import Options
 from tracecomp.runtime.passes import Pass, Passes, Pipeline
 from tracecomp.runtime.program import Program
 from tracecomp.runtime.streams import hand_over_values, keeping_callers_streams
+from tracecomp.spilling import trim_heap
 from tracecomp.tracer import Recording, Untraceable
 from tracecomp.tracer.watching.prologue import add_size_guards
 from tracecomp.transforms import stages
@@ -95,7 +96,9 @@ def compile_recording(recording: Recording, mode: CallMode, options: Options, lo
     sizes = recording.sizes if recording.sizes.variables else None
     devices = {proxy.device.type for bsym in trace.bound_symbols for proxy in (*bsym.inputs, *bsym.outputs)}
     passes = Passes(PIPELINE, options, resolve_executors(options.executors, devices), log, sizes)
-    passes.has_inner_gradients = recording.has_inner_gradients
+    if recording.has_inner_gradients:
+        passes.has_inner_gradients = True
+        trim_heap()
     passes.keep(history, "record", trace)
     passes.run(PIPELINE.whole_call, history)
 

@@ -16,6 +16,7 @@ from tracecomp.ir.builder import ACTIVE_BUILDER
 from tracecomp.ir.printer import as_written
 from tracecomp.ir.sizes import Sizes
 from tracecomp.ops import differentiation
+from tracecomp.spilling import trim_heap
 from tracecomp.tracer.dynamic import SizeHistory, Variables
 from tracecomp.tracer.errors import (
     FilledCache,
@@ -94,6 +95,7 @@ def record(
                 if full_autograd:
                     raise
                 full_autograd = True
+                trim_heap()
             except NeedsText:
                 pass
             except FilledCache:

@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 from tracecomp import torch_internals
-from tracecomp.ir import Effect, Proxy, layout, proxies_in
+from tracecomp.ir import Effect, Proxy, layout
 from tracecomp.ir.builder import no_builder
+from tracecomp.ir.proxy import tensors_in
 from tracecomp.ir.sizes import hints, map_symbolic, pin
 from tracecomp.ops import differentiation, prims
 from tracecomp.tracer.dynamic import like_observed
@@ -109,7 +110,6 @@ class BackwardRun:
             with no_builder():
                 sys.setprofile(recorder.watcher.on_event)
                 yield
-                sys.setprofile(None)
         finally:
             sys.setprofile(None)
             recorder.observer = outer
@@ -117,33 +117,31 @@ class BackwardRun:
 
     # Gradients, as the trace sees them
 
-    def adopt(
-        self, found: Sequence[tuple[Any, Tensor | None]], as_grad: bool = False
-    ) -> list[tuple[Any, Tensor]]:
-        """Emits the step that gives each gradient in `found`, and pairs its owner with a tracked copy.
+    def adopt(self, owners: Sequence[Any], found: list[Any], as_grad: bool = False) -> list[Tensor | None]:
+        """Emits the step that gives the gradients `found`, and replaces each in that list by a tracked copy.
 
         An owner is a tensor or a proxy. With `as_grad`, a copy has the layout that autograd gives a `.grad`.
         """
-        pairs = [(owner, gradient) for owner, gradient in found if gradient is not None]
-        if not all(is_dense_tensor(g) or torch_internals.is_zero_tensor(g) for _, g in pairs):
+        if not all(is_dense_tensor(g) or torch_internals.is_zero_tensor(g) for g in tensors_in(found)):
             raise Untraceable("a gradient is sparse", "Use dense gradients")
-        inputs = [p if isinstance(p, Proxy) else self.tensors.operand(p, grad_enabled=True) for p, _ in found]
-        output = tuple(_describe(value, gradient, as_grad) for value, (_, gradient) in zip(inputs, found))
+        inputs = [p if isinstance(p, Proxy) else self.tensors.operand(p, grad_enabled=True) for p in owners]
+        results = tuple(_describe(value, gradient, as_grad) for value, gradient in zip(inputs, found))
         if inputs:
             hooked = list(self._hooked)
             arguments = self._outputs, inputs, self._cotangents, hooked, self.create_graph, self._number
-            differentiation.grad.emit(arguments, {}, output, effects=self._effects)
-        holders = collections.Counter(map(torch_internals.storage_id, [*self.seeds, *(g for _, g in pairs)]))
-        adopted = []
-        for (owner, gradient), result in zip(pairs, proxies_in(output)):
+            differentiation.grad.emit(arguments, {}, results, effects=self._effects)
+        storages = [None if g is None else torch_internals.storage_id(g) for g in (*found, *self.seeds)]
+        holders = collections.Counter(storages)
+        for place, result in enumerate(results):
+            if result is None:
+                continue
             with torch_internals.dispatch_modes_disabled(), torch.set_grad_enabled(self.create_graph):
-                copy = prims.run_copy(gradient, hints(result.strides))
+                copy = found[place] = prims.run_copy(found[place], hints(result.strides))
             result.requires_grad = copy.requires_grad
             ref = self.tensors.add(copy, result if copy.requires_grad else prims.stop_gradient(result))
-            if not as_grad and (self.recorder.edits.run or holders[torch_internals.storage_id(gradient)] > 1):
+            if not as_grad and (self.recorder.edits.run or holders[storages[place]] > 1):
                 ref.buffer.frozen = _SHARED
-            adopted.append((owner, copy))
-        return adopted
+        return found
 
     def accumulate(self, tensor: Tensor, gradient: Tensor) -> None:
         with self.recorder.function_mode, torch.set_grad_enabled(self.create_graph):
@@ -161,14 +159,14 @@ class BackwardRun:
 
         def hook(gradient: Tensor | None) -> None:
             with self._recording():
-                for _, copy in self.adopt([(tensor, gradient)], as_grad=True):
+                for copy in tensors_in(self.adopt([tensor], [gradient], as_grad=True)):
                     use(copy)
 
         self.handles.append(tensor.register_hook(hook))
 
     def call_hook(self, hook: Callable[[Any], Any], value: Proxy, gradient: Tensor | None) -> Any:
         with self._recording():
-            given = next((copy for _, copy in self.adopt([(value, gradient)])), None)
+            (given,) = self.adopt([value], [gradient])
             with self.users_turn():
                 result = hook(given)
             return self._replace(value, given, result)
@@ -185,8 +183,7 @@ class BackwardRun:
     def enter_node(self, values: Sequence[Proxy], gradients: Sequence[Any]) -> tuple[Any, ...]:
         """Before the identity on whose node a module has its hooks. `values` are its results."""
         self.turn.enter_context(self._recording())
-        adopted = iter(self.adopt(list(zip(values, gradients))))
-        given = tuple(None if gradient is None else next(adopted)[1] for gradient in gradients)
+        given = tuple(self.adopt(values, list(gradients)))
         self._in_node = values, given
         self.turn.enter_context(self.users_turn())
         return given

@@ -56,9 +56,10 @@ def _backward(recorder: Recorder, call: TorchCall) -> None:
     for leaf in leaves:
         if later[id(leaf)]:
             run.on_gradient(leaf, functools.partial(_accumulate_and_call, run, leaf, later[id(leaf)]))
-    found = [pair for pair in zip(leaves, run.differentiate(leaves)) if not later[id(pair[0])]]
-    for leaf, gradient in run.adopt(found, as_grad=True):
-        run.accumulate(leaf, gradient)
+    found = [None if later[id(leaf)] else g for leaf, g in zip(leaves, run.differentiate(leaves))]
+    for leaf, gradient in zip(leaves, run.adopt(leaves, found, as_grad=True)):
+        if gradient is not None:
+            run.accumulate(leaf, gradient)
 
 
 def _accumulate_and_call(run: BackwardRun, leaf: Tensor, hooks: Sequence[Any], gradient: Tensor) -> None:
@@ -79,12 +80,11 @@ def _grad(recorder: Recorder, call: TorchCall) -> tuple[Tensor | None, ...]:
     run = BackwardRun(recorder, roots, options["grad_outputs"], options)
     for tensor in {id(tensor): tensor for tensor in inputs}.values():
         _install_hooks(recorder, run, tensor)
-    found = run.differentiate(inputs, options["allow_unused"])
-    adopted = (gradient for _, gradient in run.adopt(list(zip(inputs, found))))
+    found = run.adopt(inputs, run.differentiate(inputs, options["allow_unused"]))
     with recorder.function_mode:
         zeros = functools.partial(torch.zeros_like, requires_grad=run.create_graph)
         missing = zeros if options["materialize_grads"] else lambda _: None
-        return tuple(missing(tensor) if g is None else next(adopted) for tensor, g in zip(inputs, found))
+        return tuple(missing(tensor) if g is None else g for tensor, g in zip(inputs, found))
 
 
 def _check_recordable(recorder: Recorder, given: Any, is_partial: bool) -> None:
