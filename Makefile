@@ -22,7 +22,7 @@ CUDA_STAMP := $(CUDA_VENV)/installed-torch-$(CUDA_TORCH)
 # That environment takes tracecomp from the checkout, and its packages come without bytecode.
 CUDA_PYTHON := PYTHONPATH=. PYTHONDONTWRITEBYTECODE= $(CUDA_VENV)/bin/python
 HAS_GPU := $(shell nvidia-smi --list-gpus 2> /dev/null | grep -m 1 -o '^GPU')
-BENCH_GROUPS ?= kernels models field latency
+BENCH_GROUPS ?= kernels models field steps latency
 BENCH_DIR ?= build/bench
 # Python version : torch version
 MATRIX ?= 3.11:2.13.0 3.11:2.14.1 3.12:2.10.0 3.13:2.13.0

@@ -1,6 +1,6 @@
 """Measures tracecomp, torch.compile and eager mode in one run.
 
-    python benchmarks/compare.py kernels|models|field|latency [-k PATTERN] [--json FILE]
+    python benchmarks/compare.py kernels|models|field|steps|latency [-k PATTERN] [--json FILE]
 
 Each compiler has a process of its own. They take turns, so a change in the machine's speed hits all
 alike. A step is forward plus backward, or forward alone where the workload does not train. A first

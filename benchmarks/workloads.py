@@ -22,7 +22,9 @@ class Workload:
 
 
 Builder = Callable[[int], Workload]
-GROUPS: dict[str, dict[str, Builder]] = {"kernels": {}, "models": {}, "field": {}, "latency": {}}
+GROUPS: dict[str, dict[str, Builder]] = {
+    name: {} for name in ("kernels", "models", "field", "steps", "latency")
+}
 
 
 def workload(group: str) -> Callable[[Builder], Builder]:
@@ -206,6 +208,27 @@ def resnet_train(scale: int) -> Workload:
 @workload("models")
 def resnet_infer(scale: int) -> Workload:
     return Workload(resnet18().eval(), (torch.randn(8 * scale, 3, 224, 224),), train=False)
+
+
+class WholeStep(nn.Module):
+    def __init__(self, loss: nn.Module) -> None:
+        super().__init__()
+        self.loss, self.optimizer = loss, torch.optim.AdamW(loss.parameters(), lr=1e-5)
+
+    @torch.enable_grad()
+    def forward(self, *batch: Tensor) -> Tensor:
+        loss = self.loss(*batch)
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.detach()
+
+
+@workload("steps")
+def llama_adamw(scale: int) -> Workload:
+    work = llama_train(scale)
+    assert isinstance(work.fn, nn.Module)
+    return Workload(WholeStep(work.fn), work.args, train=False)
 
 
 @workload("latency")

@@ -5,6 +5,7 @@ import copy
 import statistics
 import sysconfig
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -49,22 +50,26 @@ class GPT(nn.Module):
 
 
 class Training:
-    """An ordinary training loop's state. It does not know whether its model is compiled."""
+    """An ordinary training loop's state. If `compiled`, the whole of `update` is one trace."""
 
-    def __init__(self, model: nn.Module, bfloat16: bool) -> None:
-        self.model, self.bfloat16 = model, bfloat16
-        self.optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)
+    def __init__(self, model: nn.Module, bfloat16: bool, compiled: bool) -> None:
+        optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)
+
+        def update(ids: Tensor, targets: Tensor) -> Tensor:
+            with torch.autocast(ids.device.type, torch.bfloat16, enabled=bfloat16):
+                loss = model(ids, targets)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.detach()
+
+        self.update = tracecomp.jit(update) if compiled else update
         self.losses: list[float] = []
         self.seconds: list[float] = []
 
     def step(self, ids: Tensor, targets: Tensor) -> None:
         start = time.perf_counter()
-        self.optimizer.zero_grad()
-        with torch.autocast(ids.device.type, torch.bfloat16, enabled=self.bfloat16):
-            loss = self.model(ids, targets)
-        loss.backward()
-        self.optimizer.step()
-        self.losses.append(loss.item())  # Also waits for the GPU.
+        self.losses.append(self.update(ids, targets).item())  # Also waits for the GPU.
         self.seconds.append(time.perf_counter() - start)
 
     def milliseconds(self, last: int) -> float:
@@ -87,12 +92,12 @@ def draw_batch(text: Tensor, size: int, context: int, device: str) -> tuple[Tens
     return text[places].to(device), text[places + 1].to(device)
 
 
-def show_trace(model: nn.Module) -> None:
-    """Prints the start of the function that runs the forward pass."""
-    lines = str(tracecomp.last_traces(model)[-1]).splitlines()
+def show_trace(update: Callable[..., Tensor]) -> None:
+    """Prints the start of the function that runs a step."""
+    lines = str(tracecomp.last_traces(update)[-1]).splitlines()
     start = next(place for place, line in enumerate(lines) if line.startswith("def "))
     body = [line for line in lines[start:] if not line.lstrip().startswith(("del ", "#"))]
-    print("\nThe compiled forward pass begins:\n")
+    print("\nThe compiled step (forward, backward and AdamW) begins:\n")
     for line in body[:TRACE_LINES]:
         print("    " + (line if len(line) <= 112 else line[:109] + "..."))
     print(f"    ... and {max(0, len(body) - TRACE_LINES)} more lines\n")
@@ -123,21 +128,21 @@ def main() -> None:
     text = read_text()
     model = GPT(args.layers, args.width, args.context).to(args.device)
     bfloat16 = args.device.startswith("cuda") and torch.cuda.get_device_capability(args.device) >= (8, 0)
-    eager, compiled = Training(copy.deepcopy(model), bfloat16), Training(tracecomp.jit(model), bfloat16)
+    eager, compiled = Training(copy.deepcopy(model), bfloat16, False), Training(model, bfloat16, True)
 
     weights = sum(parameter.numel() for parameter in model.parameters())
     where = f"{args.device} under bfloat16 autocast" if bfloat16 else args.device
     print(f"Training a GPT of {weights:,} weights on {len(text):,} characters of Python, on {where}.")
-    print("The first step records the model and builds its kernels...", flush=True)
+    print("The first step is recorded, and its kernels are built...", flush=True)
     report_every = max(1, args.steps // 10)
     for step in range(1, args.steps + 1):
         batch = draw_batch(text, args.batch, args.context, args.device)
         eager.step(*batch)
         compiled.step(*batch)
         if step == 1:
-            built = tracecomp.stats(compiled.model).kernels_built
+            built = tracecomp.stats(compiled.update).kernels_built
             print(f"That took {compiled.seconds[0]:.1f} s and built {built} kernels; later runs reuse them.")
-            show_trace(compiled.model)
+            show_trace(compiled.update)
             print(f"{'step':>6}{'eager loss':>13}{'tracecomp loss':>17}{'eager ms':>11}{'tracecomp ms':>15}")
         if step == 1 or step % report_every == 0:
             losses = f"{eager.losses[-1]:13.4f}{compiled.losses[-1]:17.4f}"
@@ -146,7 +151,7 @@ def main() -> None:
 
     theirs, ours = (training.milliseconds(args.steps - 1) for training in (eager, compiled))
     print(f"\nMedian step: {theirs:.1f} ms eagerly, {ours:.1f} ms compiled ({theirs / ours:.2f}x).")
-    print(f"Calls that ran eagerly: {tracecomp.stats(compiled.model).eager_calls} of {args.steps}.")
+    print(f"Calls that ran eagerly: {tracecomp.stats(compiled.update).eager_calls} of {args.steps}.")
 
 
 if __name__ == "__main__":

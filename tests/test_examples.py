@@ -40,7 +40,13 @@ def assert_losses_agree_and_fall(output, steps):
 def test_demo(run):
     output = run("examples/demo.py", "--steps=8", "--layers=1", "--width=32", "--batch=4", "--device=cpu")
     assert_losses_agree_and_fall(output, steps=8)
-    assert re.search(r"def forward\(.*cpu", output, re.DOTALL)
+    assert re.search(r"def \w+\(.*cpu", output, re.DOTALL)
+
+
+def test_a_whole_step_settles(run):
+    output = run("examples/train_step.py", "--steps=12")
+    first, last = map(float, re.findall(r"loss (\S+)", output))
+    assert last < first and re.search(r"12 steps ran on [1-4] traces", output)
 
 
 def test_finetuning(run, tmp_path):

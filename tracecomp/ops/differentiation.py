@@ -61,13 +61,13 @@ class _DeadEnd(torch.autograd.Function):
         )
 
 
-def _with_new_history(tensor: Tensor) -> Tensor:
+def with_new_history(tensor: Tensor) -> Tensor:
     with torch.enable_grad():
         return _DeadEnd.apply(torch.empty(0, device="cpu", requires_grad=True), [tensor.detach()])
 
 
 # A result whose graph an inner backward has freed. It still requires grad.
-used_up = Symbol("used_up", _with_new_history, edge.meta, "autograd", aliases=True, exact_strides=True)
+used_up = Symbol("used_up", with_new_history, edge.meta, "autograd", aliases=True, exact_strides=True)
 
 
 class _Tape(NamedTuple):
@@ -96,7 +96,7 @@ def taped(bsym: BoundSymbol, requiring_grad: Collection[Proxy]) -> BoundSymbol:
 
     def run(*args: Any) -> Any:
         flags, count = iter(wanted), len(args) - len(keys)
-        args = map_leaves(Tensor, lambda t: _with_new_history(t) if next(flags) else t.detach(), args)
+        args = map_leaves(Tensor, lambda t: with_new_history(t) if next(flags) else t.detach(), args)
         inputs = _edges(tensors_in(args))
         with torch.enable_grad():
             result = sym.fn(*args[:count], **dict(zip(keys, args[count:])))
@@ -127,7 +127,7 @@ def _run_pull(
     """Each gradient is a copy: torch's may be a cotangent itself, or have no plain memory."""
     tape: _Tape = vars(carrier.untyped_storage())["tape"]
     if create_graph:
-        cotangents = map_leaves(Tensor, _with_new_history, cotangents)
+        cotangents = map_leaves(Tensor, with_new_history, cotangents)
     pairs = [pair for pair in zip(tape.outputs, cotangents) if pair[0] is not None and pair[1] is not None]
     wrt = [source for source, layout in zip(tape.inputs, layouts) if layout]
     with torch.set_grad_enabled(create_graph):  # A backward may write to its cotangents.

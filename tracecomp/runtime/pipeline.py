@@ -37,8 +37,8 @@ PIPELINE = Pipeline(
         Pass("dce", lambda t, _: dce(t)),
         Pass("{}", lambda t, _, transform: transform.transform_trace(t), each="transforms"),
         Pass("{} executor", lambda t, c, executor: executor.claim_calls(t, c.log), each="executors"),
-        Pass("expand inner gradients", lambda t, _: expand_inner_gradients(t)),
         Pass("fuse random draws", lambda t, c: fuse_random_draws(t) if c.options.rng == "fused" else t),
+        Pass("expand inner gradients", lambda t, _: expand_inner_gradients(t)),
     ],
     # The call is then split into parts: autograd nodes, plain parts, and operators that torch runs itself.
     each_node=[

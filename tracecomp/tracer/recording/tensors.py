@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -11,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tracecomp import torch_internals
 from tracecomp.ir import Proxy, Size, layout
 from tracecomp.ir.sizes import hint, is_symbolic
-from tracecomp.ops import boundary, prims
+from tracecomp.ops import boundary, differentiation, prims
 from tracecomp.spilling import spill
 from tracecomp.torch_internals.catalogue import is_capturing
 from tracecomp.tracer.errors import NeedsAutograd, Untraceable
@@ -22,20 +21,10 @@ from tracecomp.tracer.watching.snapshot import Snapshot
 _LEAST_SPILLED_BYTES = 1 << 18
 
 
-class _WithHistory(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, _leaf: torch.Tensor, boxed: list[torch.Tensor]) -> torch.Tensor:
-        return boxed.pop()
-
-    @staticmethod
-    def backward(ctx: Any, *_: Any) -> tuple[None, None]:
-        return None, None
-
-
 def with_dummy_history(tensor: torch.Tensor) -> torch.Tensor:
     """The same data in a tensor that requires grad and, not being a leaf, may be written to."""
-    with torch.inference_mode(False), torch.enable_grad():
-        return _WithHistory.apply(torch.empty(0, requires_grad=True), [tensor.data])
+    with torch.inference_mode(False):
+        return differentiation.with_new_history(tensor.data)
 
 
 def is_dense_tensor(tensor: torch.Tensor) -> bool:
