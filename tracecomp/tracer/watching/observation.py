@@ -51,7 +51,8 @@ class Observation:
             elif id(value) in new and not isinstance(value, tuple):
                 table[path] = f"<{new[id(value)][0]}>"
             else:
-                new[id(value)] = path, value
+                if kinds.has_structure(value):
+                    new[id(value)] = path, value
                 is_tensor = isinstance(value, torch.Tensor)
                 table[path] = _copy(value) if is_tensor else f"<a new {type(value).__name__}>"
                 pending += [(path + step, part) for step, part in _parts_of_new(value)]
