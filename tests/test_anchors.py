@@ -137,6 +137,15 @@ def test_messages_are_gathered_scaled_and_added_in_one_call(width, monkeypatch):
         jitted(x, sources, targets + 1, weights)
 
 
+def test_a_step_between_two_anchors_goes_to_one_of_them(monkeypatch):
+    def fn(x, edges, weight, targets, factors):
+        return x.index_add(0, targets, (edges @ weight) * factors[:, None])
+
+    monkeypatch.setattr(methods, "_LEAST_MOVED_BYTES", 0)
+    args = torch.randn(4, 6), torch.randn(30, 5), torch.randn(5, 6), torch.randint(4, (30,)), torch.randn(30)
+    assert "scattering_index_add_mul" in calls(matches_eager(fn, args))
+
+
 def test_upsampling_runs_channels_last():
     def fn(x, weight):
         return F.conv2d(F.interpolate(x, scale_factor=1.5, mode="bilinear"), weight)

@@ -193,13 +193,14 @@ def with_anchored_regions(trace: Trace) -> tuple[Trace, dict[Symbol, AnchoredReg
     planners = [_Planner(graph, place) for place, bsym in enumerate(graph.steps) if bsym.sym in _PLANS]
     calls = [_PLANS[planner.bsym.sym](planner) for planner in planners]
     graph.in_memory.update(view.memory for call in calls for view in call.tensors[1:] if view)
+    taken = {step for planner in planners for step in planner.copied}
     for planner, call in zip(planners, calls):
         place, bsym = planner.place, planner.bsym
         chain, epilogue = [], None
         if (
             call.matrix
             and hint(call.matrix[0]) > 1
-            and (chain := find_chain(graph, place, call.matrix, replaced))
+            and (chain := find_chain(graph, place, call.matrix, taken))
         ):
             epilogue = write_epilogue(graph, place, call.matrix, chain)
         last = (chain or [bsym])[-1]
@@ -213,6 +214,7 @@ def with_anchored_regions(trace: Trace) -> tuple[Trace, dict[Symbol, AnchoredReg
         regions[sym] = AnchoredRegion(
             inputs, steps, last.outputs, call=call, epilogue=epilogue, by_torch=by_torch
         )
+        taken.update(chain)
         replaced |= dict.fromkeys((bsym, *chain))
         replaced[last] = bsym.replace(sym=sym, args=inputs, output=tuple(last.outputs), all_output=None)
     bsyms = [step for bsym in graph.steps if (step := replaced.get(bsym, bsym))]

@@ -267,7 +267,8 @@ def choose_int8_products(trace: Trace) -> Trace:
 def choose_methods(trace: Trace, has_backward: bool = True) -> Trace:
     if not _has_enough_work(trace):
         return trace
-    tied = _values_before_comparisons(trace) if has_backward else set()
+    has_ties = has_backward and any(bsym.sym is convolution for bsym in trace.bound_symbols)
+    tied = _values_before_comparisons(trace) if has_ties else set()
     narrow = _widened(trace, ELEMENT_TYPES)
 
     def replace(bsym: BoundSymbol) -> Any:
