@@ -202,6 +202,14 @@ def test_each_way_through_the_code_needs_an_example(tmp_path):
     assert_close(imported(exported.add(-x, mask).save(tmp_path)).load()(-x, mask), f(-x, mask))
 
 
+def test_a_batch_of_one_is_served_with_and_without_padding(served):
+    def f(mask):
+        return mask + 1 if mask.all() else mask - 1
+
+    model = served(jit(f, dynamic=True), torch.ones(2, 3, dtype=torch.int64).tril(1))
+    assert [model(torch.tensor([row])).tolist() for row in ([1, 1], [1, 0])] == [[[2, 2]], [[0, -1]]]
+
+
 def test_sizes_and_numbers_that_data_decides(served):
     def f(x):
         kept = x[x > 0]

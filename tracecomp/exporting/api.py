@@ -41,7 +41,7 @@ class Exported:
         try:
             inputs_of(args, kwargs)
             calls = [self._compile(args, kwargs)]
-            for find in (neighbours.with_other_masks, neighbours.with_other_sizes):
+            for find in (neighbours.with_other_sizes, neighbours.with_other_masks):
                 for example in [example for call in calls for example in find(call)]:
                     with contextlib.suppress(ExportError):  # The function may well reject it.
                         calls.append(self._compile(*example))

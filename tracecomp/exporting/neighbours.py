@@ -43,9 +43,8 @@ def with_other_sizes(call: Call) -> Iterator[Example]:
 
     def resized(tensor: Tensor, sizes: dict[str, int | None]) -> Tensor:
         for dim, size in enumerate(shapes.get(id(tensor), ())):
-            if (new := sizes.get(repr(size))) is not None:  # The end is kept, where a mask has its zeros.
-                places = torch.arange(-new, 0, device=tensor.device) % tensor.shape[dim]
-                tensor = tensor.index_select(dim, places)
+            if (new := sizes.get(repr(size))) is not None:
+                tensor = tensor.index_select(dim, torch.arange(new, device=tensor.device) % tensor.shape[dim])
         return tensor
 
     for choice in choices[1 : 1 + _MOST_OTHER_SIZES]:
