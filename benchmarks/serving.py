@@ -34,14 +34,15 @@ print(f"first result {time.perf_counter() - start:.2f} s after import torch")
 
 
 def best_times(steps: Sequence[Callable[[], Any]], seconds: float) -> list[float]:
-    """In milliseconds. The steps take turns, after one call each."""
+    """In milliseconds. The steps take turns, after one call each. One thread is timed by its own clock."""
+    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
     best = [float("inf") for step in steps if step() is not None]
-    stop = time.perf_counter() + seconds
-    while time.perf_counter() < stop:
+    stop = clock() + seconds
+    while clock() < stop:
         for place, step in enumerate(steps):
-            start = time.perf_counter()
+            start = clock()
             step()
-            best[place] = min(best[place], (time.perf_counter() - start) * 1e3)
+            best[place] = min(best[place], (clock() - start) * 1e3)
     return best
 
 
@@ -89,7 +90,7 @@ def int8(rows: Sequence[int]) -> None:
     _, models = decoders()
     for count in rows:
         ids = torch.randint(1000, (count, 1))
-        floats, codes = best_times([lambda m=m, ids=ids: m(ids) for m in models], seconds=1.5)
+        floats, codes = best_times([lambda m=m, ids=ids: m(ids) for m in models], seconds=3)
         print(
             f"{count} rows: float32 {floats:.1f} ms, int8 {codes:.1f} ms, {floats / codes:.2f}x", flush=True
         )
@@ -117,7 +118,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=["export", "start", "int8", "perplexity"])
     parser.add_argument("folder", nargs="?", type=Path, default=Path("minilm"))
-    parser.add_argument("--rows", nargs="+", type=int, default=[1, 2, 4, 8, 32, 128])
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 4, 16, 128])
     given = parser.parse_args()
     torch.set_grad_enabled(False)
     {

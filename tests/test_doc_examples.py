@@ -13,7 +13,9 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 
 @pytest.mark.filterwarnings("error:.*runs eagerly")
-@pytest.mark.parametrize("page", ["inspecting.md", "extending.md", "export.md", "tracing.md", "fallbacks.md"])
+@pytest.mark.parametrize(
+    "page", ["inspecting.md", "extending.md", "export.md", "int8.md", "tracing.md", "fallbacks.md"]
+)
 def test_examples_run(page, caplog):
     caplog.set_level(logging.NOTSET, "tracecomp")  # Puts back the level that an example sets.
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)

@@ -1,38 +1,37 @@
-"""Runs every notebook. They share one kernel, since starting one takes longer than most of them."""
+"""Runs every notebook, and checks what is stored in it."""
 
+import re
+import runpy
 from pathlib import Path
 
 import nbformat
 import pytest
-from jupyter_client import KernelManager
-from nbclient import NotebookClient
 
-ROOT = Path(__file__).parent.parent
-NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+FOLDER = Path(__file__).parent.parent / "notebooks"
+REFRESH = runpy.run_path(str(FOLDER / "refresh.py"))
+each_notebook = pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+
+
+def outputs_of(notebook):
+    return [output for cell in notebook.cells if cell.cell_type == "code" for output in cell.outputs]
 
 
 @pytest.fixture(scope="module")
 def kernel(tmp_path_factory):
-    sockets = str(tmp_path_factory.mktemp("kernel") / "ipc")
-    manager = KernelManager(transport="ipc", ip=sockets, client_class="jupyter_client.AsyncKernelClient")
-    manager.kernel_spec_manager.kernel_dirs = []  # This interpreter, whatever kernels the user has.
-    manager.start_kernel(cwd=ROOT)
+    manager = REFRESH["start_kernel"](tmp_path_factory.mktemp("kernel"))
     yield manager
     manager.shutdown_kernel(now=True)
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@each_notebook
 def test_notebook_runs(path, kernel):
-    notebook = nbformat.read(path, as_version=4)
-    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    assert not any(cell.outputs for cell in code), "notebooks are committed without outputs"
-    notebook.cells.insert(0, nbformat.v4.new_code_cell("%reset -f"))
-    client = NotebookClient(notebook, km=kernel, timeout=300)
-    try:
-        client.execute()
-    finally:
-        client.kc.stop_channels()
-    outputs = [output for cell in code for output in cell.outputs]
+    outputs = outputs_of(REFRESH["executed"](path, kernel))
     assert any("text/html" in output.get("data", ()) for output in outputs)
     eager = [output for output in outputs if "runs eagerly" in output.get("text", "")]
-    assert all("chatty" in output.text for output in eager)
+    assert all("through_numpy" in output.text for output in eager)
+
+
+@each_notebook
+def test_notebook_can_be_read_without_running_it(path):
+    assert outputs_of(nbformat.read(path, as_version=4)), "run notebooks/refresh.py"
+    assert not re.search(r"site-packages|ipykernel_\d|[\s\"'(]/(home|root|tmp|work|Users)/", path.read_text())

@@ -76,8 +76,8 @@ class _Timeline:
         for life in self.lifetimes:
             if life.maker is not None:
                 direction, bsym = life.maker
-                kinds = {f"made in {direction}": True, "saved": life.saved}
-                kinds["live at the peak"] = life.first <= peak <= life.last
+                kinds = {f"made in {way}": way == direction for way in ("forward", "backward")}
+                kinds |= {"saved": life.saved, "live at the peak": life.first <= peak <= life.last}
                 costs += [(bsym.module_path, kind, life.size * holds) for kind, holds in kinds.items()]
         return totals(costs)
 
