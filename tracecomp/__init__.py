@@ -3,6 +3,7 @@
 from tracecomp.collector import collector_paused
 
 with collector_paused():
+    from tracecomp import extend
     from tracecomp.exporting import ExportError, export
     from tracecomp.report import CheckFailed, check, dataflow, diff, explain, memory_plot, overview, profile
     from tracecomp.runtime.api import jit
@@ -41,6 +42,7 @@ __all__ = [
     "disabled",
     "explain",
     "export",
+    "extend",
     "grad",
     "jit",
     "last_backward_traces",

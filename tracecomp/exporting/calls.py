@@ -169,7 +169,10 @@ class Call:
             if proxy in read:
                 key = weights.name(tensor, self.labels[proxy])
                 lines.append(f"{proxy.name} = weights[{key!r}]  # {proxy.type_text()}")
-        lines += [*printer.lines(self.trace.bound_symbols), f"return {result}"]
+        lines += printer.lines(self.trace.bound_symbols)
+        if self.sizes is not None:  # The result may hold a number that data has decided.
+            lines.append(self.sizes.unpacking("sizes.values"))
+        lines.append(f"return {result}")
         return "\n    ".join([f"def {name}(weights, args, kwargs):", *lines])
 
     def _checks(self, printer: Printer, more: dict[str, Any]) -> list[str]:

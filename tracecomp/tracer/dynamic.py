@@ -141,14 +141,6 @@ def pin_sizes(tree: Any) -> None:
         pin(number)
 
 
-def is_contiguous(proxy: Proxy, memory_format: Any = torch.contiguous_format) -> bool:
-    rank = {torch.channels_last: 4, torch.channels_last_3d: 5}.get(memory_format)
-    if rank not in (None, proxy.ndim):
-        return False
-    order = [0, *range(2, rank), 1] if rank else range(proxy.ndim)
-    return layout.same_layout(proxy.shape, proxy.strides, layout.strides_in_order(proxy.shape, order))
-
-
 def like_observed(expected: Proxy, tensor: torch.Tensor) -> Proxy | None:
     """A proxy for `tensor` with the symbolic shape that a rule expects, if that rule is right."""
     strides = layout.generalize_strides(expected.shape, tensor.stride())

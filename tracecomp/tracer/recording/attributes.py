@@ -12,7 +12,8 @@ from torch import Tensor
 from tracecomp import torch_internals
 from tracecomp.ir.proxy import map_leaves
 from tracecomp.ir.sizes import hint, map_symbolic, pin
-from tracecomp.tracer.dynamic import is_contiguous, pin_sizes
+from tracecomp.ops.shadow import is_contiguous
+from tracecomp.tracer.dynamic import pin_sizes
 from tracecomp.tracer.errors import Unsupported, Untraceable
 from tracecomp.tracer.recording.handlers import TorchCall, handles, spellings
 from tracecomp.tracer.watching.snapshot import guard_line
