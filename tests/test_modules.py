@@ -187,6 +187,14 @@ def test_like_keeps_sizes_symbolic(mine, like):
     assert tracecomp.stats(compiled).cache_misses == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("length", [31, 128])
+def test_a_norms_root_rounds_as_in_eager_mode(length, dtype):
+    x, cotangent = torch.rand(length, dtype=dtype).add(0.5).requires_grad_(), torch.randn(length, dtype=dtype)
+    results = [(y := f(x), *torch.autograd.grad(y, x, cotangent)) for f in (jit(torch.rsqrt), torch.rsqrt)]
+    assert_close(*results, rtol=0, atol=0)
+
+
 def test_an_operator_that_is_called_directly_obeys_autocast(mine):
     op, x, w = mine.register_operator("product", fn=F.linear, like=F.linear), leaf(2, 4), leaf(3, 4)
     with torch.autocast("cpu"):

@@ -74,7 +74,7 @@ def both(name: str) -> tuple[Any, Any]:
 # Functions of one tensor
 
 for _name in (
-    *("sqrt", "rsqrt", "reciprocal", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
+    *("sqrt", "reciprocal", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
     *("sigmoid", "erf", "erfc"),
 ):
@@ -330,6 +330,20 @@ def _pow_of_number(a: Proxy, exponent: Number) -> Proxy:
     if dtype is torch.bool:
         return NotImplemented
     return lang.convert(power(a, exponent if exponent in _SMALL_POWERS else held), dtype)
+
+
+@composite(aten.rsqrt.default)
+def _rsqrt(a: Proxy) -> Proxy:
+    dtype, (wide,) = promoted(a, to_float=True)
+    if dtype in HALVES and _is_cpu(a) and a.nbytes < 64:  # Too short for vectors, torch rounds the root too.
+        return 1 / lang.convert(prims.sqrt(wide), dtype)
+    return lang.convert(prims.rsqrt(wide), dtype)
+
+
+@gradient(aten.rsqrt.default)
+def _rsqrt_gradient(g: Proxy, out: Proxy, a: Proxy) -> Proxy:
+    """Rounded step by step, as torch's is: in a norm, this term nearly cancels another."""
+    return -0.5 * g * _pow_of_number(out, 3)
 
 
 @slope(aten.pow.Tensor_Scalar)
