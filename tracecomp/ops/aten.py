@@ -116,7 +116,8 @@ class AtenSymbol(Symbol):
         """Moves the 0-dim CPU operands first, so that composites and gradient rules see one device."""
         on_device = [p for p in proxies_in((args, kwargs)) if p.shape or p.device.type != "cpu"]
         device = on_device[0].device
-        if device.type != "cuda" or any(x.device != device for x in (*on_device, *tensors_in(observed))):
+        devices = {p.device for p in on_device} | {tensor.device for tensor in tensors_in(observed)}
+        if device.type != "cuda" or len(devices) > 1:
             return NotImplemented
         dtype = result_type(*args[:2]) if self.host_numbers is HostNumbers.EXACT else None
 
@@ -127,9 +128,8 @@ class AtenSymbol(Symbol):
             return value
 
         with current_builder().nested() as emitted:
-            output = self.decompose(
-                *map_proxies(moved, (args, kwargs)), None if dtype in HALVES else observed
-            )
+            args, kwargs = map_proxies(moved, (args, kwargs))
+            output = self.decompose(args, kwargs, None if dtype in HALVES else observed)
             if output is NotImplemented:
                 return NotImplemented
             if dtype in HALVES:

@@ -52,7 +52,7 @@ class _ProxyMode(torch_internals.DispatchMode):
         tensor = torch.empty_strided(shape, strides, dtype=proxy.dtype, device=device)
         if self.keeps_sizes and varies((proxy.shape, proxy.strides)):
             tensor = torch_internals.with_sizes_in_python(Shadow, tensor)
-            tensor.proxy = proxy  # type: ignore[attr-defined]
+            tensor.proxy = proxy
         else:
             map_symbolic(pin, (proxy.shape, proxy.strides))
         self.known[id(tensor)] = tensor, proxy

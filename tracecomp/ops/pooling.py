@@ -177,7 +177,7 @@ def _register_max_pool(rank: int, adaptive: bool, forward: Any, backward_overloa
 
 def _register_average_pool(rank: int, adaptive: bool, forward: Any, backward_overload: Any) -> None:
     backward, whole = _backward_kernel(backward_overload), _whole(forward)
-    defaults = None, [], [0], False, True, None
+    defaults: tuple[Any, ...] = None, [], [0], False, True, None
 
     @composite(forward)
     def decomposition(a: Proxy, *options: Any) -> Proxy:

@@ -17,7 +17,7 @@ class Shadow(Tensor):
     proxy: Proxy
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, *_: Any, **_options: Any) -> Any:
+    def __torch_dispatch__(cls, op: Any, *_: Any, **_options: Any) -> Any:  # type: ignore[override]
         raise TypeError(f"{op} was given a tensor with symbolic sizes outside the call that it was made for")
 
     # Torch's Python gets the numbers that the user's would, which count as instances of `int`.
@@ -26,7 +26,7 @@ class Shadow(Tensor):
     def shape(self) -> torch.Size:  # type: ignore[override]
         return torch.Size(self.proxy.shape)
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.proxy.shape[dim]
 
     def numel(self) -> int:
