@@ -236,7 +236,7 @@ def _recipe(value: Any) -> partial[Any]:
     if isinstance(value, (*_PICKLED, enum.Enum)) and isinstance(reduced := value.__reduce_ex__(2), tuple):
         return partial(reduced[0], *reduced[1])
     if _is_ours(kind.__module__) and not kind.__module__.startswith("tracecomp.ir."):
-        return partial(kind, *value) if isinstance(value, tuple) else partial(_instance, kind, vars(value))
+        return partial(kind, *value) if isinstance(value, tuple) else partial(_instance, kind, vars(value))  # type: ignore[misc]
     what = getattr(value, "__qualname__", None) or f"a {kind.__name__}"
     raise ExportError(f"it needs {what}, which is no part of torch")
 
