@@ -283,6 +283,14 @@ def test_a_store_is_repeated_though_it_wrote_what_a_variable_held(jit):
 
 
 @compiled
+def test_a_changing_number_as_a_key_is_stored_as_a_number(jit):
+    table, seen = {}, set()
+    note = jit(lambda x, rate: (table.update({rate: len(table)}), seen.add(x.shape[0] // 2), x + 1)[-1])
+    results = [note(torch.ones(4 + 2 * n), n / 8 + 0.1) for n in range(4)]
+    return results, table, sorted(seen), {type(key).__name__ for key in (*table, *seen)} == {"int", "float"}
+
+
+@compiled
 def test_stores_leave_iterators_valid(jit):
     totals, recent = dict.fromkeys("abc", torch.zeros(2)), collections.deque([torch.ones(1)] * 3)
     ordered = collections.OrderedDict(totals)

@@ -13,6 +13,7 @@ import threading
 import types
 import warnings
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -89,17 +90,15 @@ class _Visit:
     result: Any = None
     error: Exception | None = None
     stores: list[Callable[[], None]] = field(default_factory=list)  # They repeat what a restart has undone.
-    changed: set[int] = field(
-        default_factory=set
-    )  # the ids of objects, made by the call, that it has changed
+    changed: set[int] = field(default_factory=set)  # the ids of the call's own objects that it has changed
 
 
 class Islands:
     """What one jitted function has learnt about its islands."""
 
     def __init__(self) -> None:
-        self.examples: dict[Any, list[Example]] = {}  # for each time that a call comes to the island
-        self.writes: dict[Any, set[int]] = {}  # the ids of the tensors that it writes to
+        self.examples = defaultdict[Any, list[Example]](list)  # for each time that a call comes to the island
+        self.writes = defaultdict[Any, set[int]](set)  # the ids of the tensors that it writes to
         self.reachable: list[Callable[[], Any]] = []  # the tensors that it might
 
     def expect_writes_to(self, tensors: list[Tensor]) -> None:
@@ -126,7 +125,7 @@ class Islands:
 
 def connect(entry: Entry) -> None:
     """Lets the islands of a new trace reach their call's log, and the objects that its prologue fetches."""
-    prologue, run = entry.prologue, entry.run
+    prologue, run, places, generators = entry.prologue, entry.run, entry.recording.places, entry.rewinds
 
     def fetch(args: Any, kwargs: Any) -> Any:
         found = prologue(args, kwargs)
@@ -135,9 +134,7 @@ def connect(entry: Entry) -> None:
         return found
 
     entry.prologue = fetch
-    entry.run = lambda *tensors: this_thread.log.run_trace(
-        entry.recording.places, entry.rewinds, run, tensors
-    )
+    entry.run = lambda *tensors: this_thread.log.run_trace(places, generators, run, tensors)
 
 
 @contextlib.contextmanager
@@ -154,18 +151,17 @@ class _Log:
         self.owner, self.is_eager = owner, False
         self.visits: list[_Visit] = []
         self.fetched: Any = ()
-        self._position, self._has_spoken, self._written = 0, False, ""
+        self._position, self._has_spoken, self._writer = 0, False, ""
         self._silence = contextlib.ExitStack()
 
-    def example_for(self, key: Any, position: int, turn: int) -> tuple[Example | None, set[int]]:
-        writes, visit = self.owner.writes.get(key, set()), self._visit_at(position, key)
+    def example_for(self, key: Any, position: int, turn: int) -> Example | None:
         if self.is_eager:  # The rehearsal is that of a function which this call uses.
-            return None, writes
-        if visit is not None:
+            return None
+        if visit := self._visit_at(position, key):
             with torch_internals.dispatch_modes_disabled():
-                return Example(visit.result, tensors_in(visit.arguments), is_exact=True), writes
-        examples = self.owner.examples.get(key) or [None]
-        return examples[min(turn, len(examples) - 1)], writes
+                return Example(visit.result, tensors_in(visit.arguments), is_exact=True)
+        examples = self.owner.examples[key]
+        return examples[min(turn, len(examples) - 1)] if examples else None
 
     def _visit_at(self, position: int, key: Any) -> _Visit | None:
         return next((visit for visit in self.visits[position : position + 1] if visit.key is key), None)
@@ -207,15 +203,12 @@ class _Log:
             reachable = [tensor for ref in self.owner.reachable if (tensor := ref()) is not None]
             versions = _versions(reachable)
             visit = self._run(fn, args, kwargs)
-            changed = (
-                tensor for tensor, old, new in zip(reachable, versions, _versions(reachable)) if old != new
-            )
-            self.owner.writes.setdefault(visit.key, set()).update(map(id, changed))
+            self.owner.writes[visit.key] |= _written(reachable, versions)
         if visit.error is not None:
             raise visit.error
         turn = sum(earlier.key is visit.key for earlier in self.visits[: self._position - 1])
         example = Example(visit.result, tensors_in(visit.arguments), is_exact=False)
-        self.owner.examples.setdefault(visit.key, [])[turn : turn + 1] = [example]
+        self.owner.examples[visit.key][turn : turn + 1] = [example]
         twins = {id(old): new for old, new in zip(tensors_in(visit.arguments), given) if old is not new}
         if any(id(tensor) in twins for tensor in tensors_in(visit.result)):
             return map_leaves(Tensor, lambda tensor: twins.get(id(tensor), tensor), visit.result)
@@ -229,8 +222,9 @@ class _Log:
             with self.from_the_start():
                 return run(*tensors)
         except Exception as error:
-            if self._written:
-                raise CannotRestart(f"the call has to start again ({error}), but {self._written}") from error
+            if self._writer:
+                reason = f"the disabled {self._writer} has written to a tensor that the call had used"
+                raise CannotRestart(f"the call has to start again ({error}), but {reason}") from error
             for store in places.stores(fetched, places.read(fetched), self._at_start).values():
                 store()
             raise
@@ -249,25 +243,17 @@ class _Log:
                 visit = self._run(fn, args, kwargs)
             after = places.read(fetched)
             changed = places.stores(fetched, before, after)
-            if _versions(read) != versions:
-                self._written = (
-                    f"the disabled function {island.name} has written to a tensor that it has used"
-                )
+            self._writer = island.name if _written(read, versions) else self._writer
             visit.changed = {
                 id(new) for new, old in zip(made, contents) if not objects.same(old, _content(new))
             }
             if visit.changed:  # It may have reached them through what the call has stored.
                 changed = places.stores(fetched, self._at_start, after) | changed
             visit.stores = [*changed.values(), RandomState(generators).restore]
-            subject = (
-                "its arguments"
-                if visit.changed
-                else next(filter(None, map(places.paths.__getitem__, changed)), None)
-            )
+            paths = (places.paths[place] for place in changed)
+            subject = "its arguments" if visit.changed else next(filter(None, paths), None)
             if subject and visit.error is None:
-                raise Disturbed(
-                    f"its disabled function {island.name} changes {subject}, which it uses as well"
-                )
+                raise Disturbed(f"the disabled {island.name} changes {subject}, which it uses as well")
         if visit.error is not None:
             raise RuntimeError(f"{island.name} raised {visit.error!r}")
         leaves: list[Any] = []
@@ -278,6 +264,10 @@ class _Log:
 
 def _versions(tensors: Sequence[Tensor]) -> list[Any]:
     return list(map(torch_internals.version, tensors))
+
+
+def _written(tensors: Sequence[Tensor], versions: list[Any]) -> set[int]:
+    return {id(tensor) for tensor, old, new in zip(tensors, versions, _versions(tensors)) if old != new}
 
 
 def _content(value: Any) -> tuple[Any, ...]:

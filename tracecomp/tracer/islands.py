@@ -46,11 +46,7 @@ def form_of(value: Any, given: Sequence[Tensor], leaves: list[Any]) -> Form:
     kind = type(value)
     if (place := next((at for at, tensor in enumerate(given) if tensor is value), None)) is not None:
         return Form(None, place)
-    if (
-        kind in (Tensor, torch.nn.Parameter)
-        and is_dense_tensor(value)
-        and torch_internals.has_plain_memory(value)
-    ):
+    if isinstance(value, Tensor) and torch_internals.has_plain_memory(value) and is_dense_tensor(value):
         memory = torch_internals.storage_id
         shared = tuple(at for at, t in enumerate(given) if is_dense_tensor(t) and memory(t) == memory(value))
         leaves.append(value)
@@ -110,9 +106,7 @@ class Island:
     """One call of an island in a trace."""
 
     name: str
-    prepare: Callable[
-        ..., Any
-    ]  # an epilogue: it makes the stores so far, and gives the function and its arguments
+    prepare: Callable[..., Any]  # It makes the stores so far, and gives the function and its arguments.
     tensors: int  # The first operands are for `prepare`. The next are the new values of `written`.
     written: list[int]  # inputs, by their places among the objects that the prologue fetches
     read: list[int]  # the same, for those that the trace has used so far
@@ -137,13 +131,11 @@ class IslandRecorder:
         watcher.check_runs_once(f"calls the disabled function {name}")
         with recorder.emitting(), torch_internals.function_modes_disabled():
             given, log = tensors_in((args, kwargs)), getattr(this_thread, "log", None)
-            example, writes = (
-                (None, ()) if log is None else log.example_for(key, len(self._keys), self._keys.count(key))
-            )
+            example = log and log.example_for(key, len(self._keys), self._keys.count(key))
             if example is None:
                 raise MeetsIsland([n.value for n in snapshot.nodes.values() if isinstance(n.value, Tensor)])
             self._keys.append(key)
-            island, operands = self._describe(name, (fn, args, kwargs), example.form, writes)
+            island, operands = self._describe(name, (fn, args, kwargs), example.form, log.owner.writes[key])
             with torch_internals.dispatch_modes_disabled():
                 made = example.tensors_for([size for t in given if is_dense_tensor(t) for size in t.shape])
             forms: list[Form] = []
@@ -158,13 +150,9 @@ class IslandRecorder:
         for found in inputs:
             has_history = "tracked" in found.write_modes and found.buffer.value.requires_grad
             if id(found.node.value) in writes:
-                raise Untraceable(
-                    f"its disabled function {name} writes to {found.node.path}, which it has used"
-                )
+                raise Untraceable(f"the disabled {name} writes to {found.node.path}, which it has used")
             if has_history or found.is_rebased or found.gets_new_data or found.layout_changes:
-                raise Untraceable(
-                    f"its disabled function {name} could not see what it does to {found.node.path}"
-                )
+                raise Untraceable(f"the disabled {name} could not see what it does to {found.node.path}")
         before = Epilogue(self.tensors.snapshot, self.tensors.original, self.epilogue.fetched)
         messages, watcher.messages = watcher.messages, []
         before.repeat_messages(messages)
@@ -174,9 +162,8 @@ class IslandRecorder:
                 node.uses_grad = True
         operands = []
         for tensor in before.tensors:
-            operands.append(
-                self.tensors.operand(tensor, self.tensors.tracks_grad and not edits.is_used_up(tensor))
-            )
+            has_history = self.tensors.tracks_grad and not edits.is_used_up(tensor)
+            operands.append(self.tensors.operand(tensor, has_history))
             if (memory := self.tensors.ref(tensor).buffer).input is None:
                 memory.frozen = f"a tensor that {name} may have kept"
         self.outputs += operands
@@ -220,16 +207,14 @@ class IslandRecorder:
             proxy.requires_grad, shared = form.detail[-2:] if form.kind is Tensor else (False, ())
             with torch_internals.dispatch_modes_disabled():
                 made[place] = with_dummy_history(tensor) if proxy.requires_grad else tensor
-            for ref in (
-                self.tensors.add(made[place], proxy),
-                *(self.tensors.ref(given[at]) for at in shared),
-            ):
+            aliases = [self.tensors.ref(given[at]) for at in shared]
+            for ref in (self.tensors.add(made[place], proxy), *aliases):
                 ref.buffer.frozen = f"memory that {island.name} has returned"
         if any(proxy.requires_grad for proxy in proxies):  # It may reach parameters that the trace does not.
             operands.append(boundary.new_leaf(prims.full((), 0.0, torch.float32, torch.device("cpu"))))
             operands[-1].requires_grad = True
             self.recorder.edits.obstacle = f"the disabled function {island.name}"
-        decide = data_sizes._decider(variables.sizes, range(first, first + len(sources))) if sources else None
+        decide = data_sizes.decider(variables.sizes, range(first, first + len(sources))) if sources else None
         expected = functools.cache(lambda: [evaluator(proxy.shape) for proxy in proxies])
 
         def run(*tensors: Tensor) -> tuple[Tensor, ...]:

@@ -1,21 +1,7 @@
 """Rows for the standard library and numpy."""
 
-import _abc
-import _bisect
-import _codecs
-import _collections
-import _functools
-import _heapq
-import _operator
-import _sre  # type: ignore[import-not-found]
-import _string  # type: ignore[import-not-found]
-import _struct
-import _thread
-import _typing  # type: ignore[import-not-found]
-import _weakref
 import abc
 import builtins
-import cmath
 import collections
 import contextlib
 import contextvars
@@ -31,7 +17,6 @@ import sys
 import threading
 import types
 import typing
-import unicodedata
 import weakref
 from typing import Any
 
@@ -40,6 +25,7 @@ from tracecomp.tracer.knowledge.origins import Origin
 from tracecomp.tracer.knowledge.table import c_functions, know, once_loaded, present
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
+VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
 LRU_CACHE = type(functools.cache(len))
 
 
@@ -50,20 +36,14 @@ def _all_but(functions: list[Any], *others: Any) -> list[Any]:
 # Functions
 
 know(Call.SEEN, *_all_but(c_functions(builtins), print, input, open, breakpoint, globals))
-know(Call.SEEN, *c_functions(math, cmath, itertools, unicodedata, _operator, _functools, _collections))
-know(Call.SEEN, *c_functions(_abc, _weakref, _heapq, _bisect, _struct, _sre, _typing, _string, _codecs))
+know(Call.SEEN, *c_functions(math, itertools, itertools.chain))
 know(Call.SEEN, *present(sys, "_getframe", "_getframemodulename", "intern", "exc_info", "getrecursionlimit"))
-know(Call.SEEN, _thread.get_ident, _thread.allocate_lock, os.fspath, contextvars.copy_context)
+know(Call.SEEN, threading.get_ident, threading.Lock, os.fspath, contextvars.copy_context)
 
 # Methods
 
-know(
-    Call.SEEN,
-    *c_functions(object, type, str, bytes, int, bool, float, complex, tuple, range, slice, property),
-)
-know(
-    Call.SEEN, *c_functions(list, dict, set, frozenset, type({}.keys()), type({}.items()), type({}.values()))
-)
+know(Call.SEEN, *c_functions(object, type, str, bytes, int, bool, float, complex, tuple, range, slice))
+know(Call.SEEN, *c_functions(property, list, dict, set, frozenset, *VIEWS))
 know(Call.SEEN, *c_functions(collections.deque, collections.OrderedDict, collections.defaultdict))
 know(Call.SEEN, *c_functions(types.GeneratorType, types.MappingProxyType, types.CodeType, types.FunctionType))
 know(Call.SEEN, *c_functions(types.SimpleNamespace, types.ModuleType, types.MethodType, types.GenericAlias))
@@ -88,8 +68,9 @@ know(Code.MUTED, importlib, logging)
 know(Code.PLUMBING, type(contextlib.contextmanager(list)()).__init__.__code__)  # It runs for every operator.
 
 
-@once_loaded("_json")
-def _json(module: Any) -> None:
+@once_loaded("_abc", "_bisect", "_codecs", "_collections", "_functools", "_heapq", "_json", "_operator")
+@once_loaded("_sre", "_string", "_struct", "_typing", "_weakref", "cmath", "unicodedata")
+def _computes_on_arguments(module: Any) -> None:
     know(Call.SEEN, *c_functions(module))
 
 

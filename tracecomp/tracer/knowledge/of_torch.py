@@ -35,6 +35,7 @@ know(Instances.HIDDEN, *catalogue.SCRIPT_OBJECTS)
 # Functions
 
 know(Call.SEEN, *c_functions(*catalogue.OPERATOR_HOLDERS, torch.Size, torch.dtype, torch.device))
+know(Call.SEEN, *c_functions(torch.layout, torch.memory_format))
 know(Call.SEEN, torch.Generator.get_state)  # A trace cannot use the result.
 know(Call.DROPPED, *c_functions(*catalogue.PROFILER_MARKS), *catalogue.USAGE_LOGS)
 know(Call.SEEN, *c_functions(*catalogue.SCOPED_GUARDS), *catalogue.HELPERS)

@@ -16,7 +16,7 @@ from tracecomp.ops.shadow import is_contiguous
 from tracecomp.tracer.dynamic import pin_sizes
 from tracecomp.tracer.errors import Unsupported, Untraceable
 from tracecomp.tracer.recording.handlers import TorchCall, handles, spellings
-from tracecomp.tracer.watching.snapshot import guard_line
+from tracecomp.tracer.watching.source import guard_line
 
 if TYPE_CHECKING:
     from tracecomp.tracer.recording.recorder import Recorder

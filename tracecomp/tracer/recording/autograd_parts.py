@@ -175,19 +175,15 @@ class AutogradParts:
         if options["context_fn"] is not torch_checkpoint.noop_context_fn:
             raise Untraceable("it calls checkpoint with a context_fn", "Use memory_budget= instead")
         if self._scope_owner is None:
-            self._state_before_checkpoint = self._changes_so_far()
+            self._state_before_checkpoint = self.snapshot.changes_so_far()
         self._open_scope(frame, checkpoint_scope(options["preserve_rng_state"], self._is_reentrant))
         self._is_reentrant = False
         # An inner backward must not run the block again, so the rehearsal keeps what the block saves.
         return (lambda _: self._saving.__enter__()) if self.recorder.keeps_saved else None
 
-    def _changes_so_far(self) -> tuple[Any, ...]:
-        containers = [items for _, items in self.snapshot.changed_containers()]
-        return (*containers, *self.snapshot.assignments())
-
     def _check_block_left_python_alone(self) -> None:
         before, self._state_before_checkpoint = self._state_before_checkpoint, ()
-        if not same(before, self._changes_so_far()):
+        if not same(before, self.snapshot.changes_so_far()):
             raise Untraceable("a checkpointed block changes Python state, and would do so again in backward")
 
     def _on_backward(self, frame: FrameType) -> None:

@@ -27,7 +27,7 @@ def _made_at_first_use(make: Callable[[], Any]) -> Callable[[], Any]:
     return cached
 
 
-def _decider(sizes: Sizes, places: range) -> Callable[[Sequence[Any]], None]:
+def decider(sizes: Sizes, places: range) -> Callable[[Sequence[Any]], None]:
     """Gives those variables their values in the running call, and checks the guards that waited for them."""
 
     def waits(variables: frozenset[int]) -> bool:
@@ -96,7 +96,7 @@ def emit_measured(
         effects = Effect.GUARDS if may_differ else Effect.NONE
         boundary.check_shapes.emit((op, where, shapes, proxies), {}, None, effects=effects)
         return output
-    decide = _decider(variables.sizes, range(first_new, first_new + len(sources)))
+    decide = decider(variables.sizes, range(first_new, first_new + len(sources)))
     expected = _made_at_first_use(lambda: [evaluator(shape) for shape in shapes])
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -117,7 +117,7 @@ def read_numbers(variables: Variables, proxy: Proxy, values: list[Any], where: s
     if not varying:
         return None
     fixed = {place: repr(number) for place, number in enumerate(numbers) if not is_symbolic(number)}
-    decide = _decider(variables.sizes, range(first, first + len(varying)))
+    decide = decider(variables.sizes, range(first, first + len(varying)))
 
     def run(tensor: torch.Tensor) -> None:
         found = tensor.flatten().tolist() if len(values) > 1 else [tensor.item()]

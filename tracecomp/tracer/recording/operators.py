@@ -29,6 +29,7 @@ from tracecomp.tracer.recording.unseen_writes import (
 )
 
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)  # cuDNN adds scratch memory
+CURRENT_GPU = torch.device("cuda")
 
 
 def _dependent_rows(op: Any, args: Any) -> list[Any]:
@@ -40,9 +41,6 @@ def _dependent_rows(op: Any, args: Any) -> list[Any]:
         key for row in rows for key in set(map(torch_internals.storage_id, tensors_in(row)))
     )
     return rows if any(users[torch_internals.storage_id(target)] > 1 for target in args[0]) else []
-
-
-CURRENT_GPU = torch.device("cuda")
 
 
 def run_operator(op: Any, args: Any, kwargs: Any) -> Any:

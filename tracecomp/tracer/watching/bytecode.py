@@ -1,6 +1,7 @@
 """The names that a code object can read, found without interpreting it."""
 
 import dis
+import functools
 import itertools
 import re
 from collections.abc import Sequence
@@ -51,18 +52,16 @@ def facts_about(code: CodeType) -> CodeFacts:
         or _MATCH_CLASS in raw[::2]
         or not {"__dict__", "__getattribute__"}.isdisjoint(code.co_names)
     )
-    consumed = [*_consumed_names(code), *strings]
-    attributes, looks_up = [*code.co_names, *strings, *_writers_taken(code)], "modules" in code.co_names
     return CodeFacts(
-        list(used_globals),
-        imports,
-        attributes,
-        consumed,
-        reflects,
-        follows_paths,
-        looks_up,
-        texts,
-        compares,
+        globals=list(used_globals),
+        imports=imports,
+        attributes=[*code.co_names, *strings, *_writers_taken(code)],
+        consumed=[*_consumed_names(code), *strings],
+        reflects=reflects,
+        follows_paths=follows_paths,
+        looks_up_modules="modules" in code.co_names,
+        texts=texts,
+        compares_identity=compares,
     )
 
 
@@ -74,7 +73,7 @@ def as_value(name: str) -> str:
 def _writers_taken(code: CodeType) -> list[str]:
     if {"write", "writelines"}.isdisjoint(code.co_names):
         return []
-    return [as_value(s.argval) for s in _steps(code) if s.opname == "LOAD_ATTR" and not _loads_method(s)]
+    return [as_value(s.argval) for s in steps_of(code) if s.opname == "LOAD_ATTR" and not _loads_method(s)]
 
 
 def _names_in_strings(texts: list[str]) -> list[str]:
@@ -83,8 +82,9 @@ def _names_in_strings(texts: list[str]) -> list[str]:
     return [name for path in paths for name in path.split(".")]
 
 
-def _steps(code: CodeType) -> list[dis.Instruction]:
-    return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+@functools.lru_cache(256)
+def steps_of(code: CodeType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "PRECALL")]
 
 
 def _consumed_names(code: CodeType) -> Sequence[str]:
@@ -93,7 +93,7 @@ def _consumed_names(code: CodeType) -> Sequence[str]:
         return code.co_names + code.co_freevars
     return [
         step.argval
-        for step, following in itertools.pairwise(_steps(code))
+        for step, following in itertools.pairwise(steps_of(code))
         if step.opcode in _NAMED_ACCESS and not (step.opname in _LOADS_BY_NAME and _loads_append(following))
     ]
 

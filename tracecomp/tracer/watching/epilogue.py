@@ -218,13 +218,10 @@ class Epilogue:
     def _function(self, function: types.FunctionType) -> str:
         """A closure made during the call gets this call's values."""
         fixed = map(self.source.constant, (function.__code__, function.__globals__))
-        parts = map(self._value, (function.__name__, function.__defaults__, function.__closure__))
-        made = self.source.assign(
-            f"{self.source.constant(types.FunctionType)}({', '.join((*fixed, *parts))})"
+        cells = self._value(function.__closure__)
+        return self.source.assign(
+            f"{self.source.constant(types.FunctionType)}({', '.join(fixed)}, closure={cells})"
         )
-        if function.__kwdefaults__:
-            self.source.statements.append(f"{made}.__kwdefaults__ = {self._value(function.__kwdefaults__)}")
-        return made
 
     def _empty_instance(self, value: Any) -> str:
         kind, constant = type(value), self.source.constant
@@ -239,12 +236,9 @@ class Epilogue:
             return f"{constant(kind)}(maxlen={value.maxlen})"
         if kind is collections.defaultdict:
             return f"{constant(kind)}({self._value(value.default_factory)})"
-        written_in_python = base is object and bool(
-            objects.instance_dict(value) is not None or objects.slots_of(kind)
-        )
-        if not (written_in_python or base in (dict, list, set, types.SimpleNamespace)) or hasattr(
-            kind, "__del__"
-        ):
+        has_fields = objects.instance_dict(value) is not None or objects.slots_of(kind)
+        is_plain = base in (dict, list, set, types.SimpleNamespace) or (base is object and has_fields)
+        if not is_plain or hasattr(kind, "__del__"):
             raise Untraceable(f"it {self._place} a new {kind.__name__}, which cannot be rebuilt")
         return f"{constant(base)}.__new__({constant(kind)})"
 

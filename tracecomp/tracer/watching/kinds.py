@@ -23,7 +23,6 @@ PARTS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     slice: ("start", "stop", "step"),
 }
-VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
 MODULE_TABLES = {name for name, value in vars(torch.nn.Module()).items() if isinstance(value, (dict, set))}
 _BOOKKEEPING = {name for name in vars(torch.nn.Module()) if "hook" in name or "persistent" in name}
 _BARE = {"__new__", "__init__", "__doc__", "__module__"}  # all that the base of pybind11's classes has

@@ -24,17 +24,17 @@ from tracecomp.tracer.watching.watcher import Watcher
 
 _LOGGER_QUESTIONS = ("isEnabledFor", "getEffectiveLevel")
 _LOGGER_EDITS = ("setLevel", "addHandler", "removeHandler")
-_METHODS: dict[type, tuple[str, ...]] = {
+_FORMATTERS: dict[type, tuple[str, ...]] = {
     Symbolic: ("__format__", "__repr__", "__str__"),
     Tensor: ("__format__", "__repr__"),
     torch.nn.Parameter: ("__repr__",),
-    logging.Logger: ("handle", *_LOGGER_QUESTIONS, *_LOGGER_EDITS),
 }
 
 
 def listen(watcher: Watcher) -> None:
     """C code and `logging` call these methods, so the snapshot would not come to them."""
-    for cls, names in _METHODS.items():
+    watcher.snapshot.substitute_methods(logging.Logger, ("handle", *_LOGGER_QUESTIONS, *_LOGGER_EDITS))
+    for cls, names in _FORMATTERS.items():
         watcher.snapshot.substitute_methods(cls, names)
 
 
@@ -116,13 +116,9 @@ class _Identity(torch.autograd.Function):
 
 def _spelt(watcher: Watcher, value: Any, args: Any = ()) -> Any:
     """Its `__str__` runs as a part of the program. One that is written in C may read any attribute."""
-    muted, watcher.muted = watcher.muted, None
-    try:
-        with watcher.paused():
-            watcher.snapshot.open_whole((value, *args), None)
-        return watcher.texts.filled(texts.spell(value, args))
-    finally:
-        watcher.muted = muted
+    with watcher.paused():
+        watcher.snapshot.open_whole((value, *args), None)
+    return watcher.texts.filled(texts.spell(value, args))
 
 
 # print
@@ -169,57 +165,49 @@ def _ask_logger(watcher: Watcher, question: Any, *args: Any) -> Any:
 def _log(watcher: Watcher, handle: Any, logger: logging.Logger, record: logging.LogRecord) -> None:
     muted, watcher.muted = watcher.muted, None if _is_from_logging(watcher) else watcher.muted
     try:
-        given_now = _is_given_now(watcher, record.msg, record.args)
+        is_given_now = _is_given_now(watcher, record.msg, record.args)
+        if not is_given_now:
+            watcher.add_message(
+                Replay(functools.partial(_log_again, logger), _parts_of(watcher, logger, record))
+            )
     finally:
         watcher.muted = muted
-    if given_now:
-        return handle(logger, record)
-    watcher.muted = None
-    try:
-        with watcher.paused():
-            message = _as_now(watcher, (record.msg, record.args))
-            usual = vars(logger.makeRecord("", 0, "", 0, "", (), None))
-            extra = _as_now(watcher, {key: value for key, value in vars(record).items() if key not in usual})
-            if record.exc_info or record.stack_info or extra is objects.MISSING:
-                raise Untraceable("it logs a traceback, or has objects among its `extra` values")
-        if message is objects.MISSING:
-            message = _spelt(watcher, record.msg, record.args), ()
-    finally:
-        watcher.muted = muted
-    place = record.name, record.levelno, record.pathname, record.lineno
-    watcher.add_message(
-        Replay(functools.partial(_log_again, logger), (place, record.funcName, message, extra))
-    )
+    if is_given_now:
+        handle(logger, record)
 
 
-def _log_again(logger: Any, place: Any, function: str, message: Any, extra: dict[str, Any]) -> None:
+def _parts_of(watcher: Watcher, logger: logging.Logger, record: logging.LogRecord) -> tuple[Any, ...]:
+    with watcher.paused():
+        message = _as_now(watcher, (record.msg, record.args))
+        usual = vars(logger.makeRecord("", 0, "", 0, "", (), None))
+        extra = _as_now(watcher, {key: value for key, value in vars(record).items() if key not in usual})
+        if record.exc_info or record.stack_info or extra is objects.MISSING:
+            raise Untraceable("it logs a traceback, or has objects among its `extra` values")
+    if message is objects.MISSING:
+        message = _spelt(watcher, record.msg, record.args), ()
+    return (record.name, record.levelno, record.pathname, record.lineno), message, record.funcName, extra
+
+
+def _log_again(logger: Any, place: Any, message: Any, function: str, extra: dict[str, Any]) -> None:
     text, args = message
-    logger.handle(
-        logger.makeRecord(*place, text, (args,) if type(args) is dict else args, None, function, extra)
-    )
+    args = (args,) if type(args) is dict else args
+    logger.handle(logger.makeRecord(*place, text, args, None, function, extra))
 
 
 # warnings
 
 
 def _warn(
-    watcher: Watcher,
-    warn: Any,
-    /,
-    message: Any,
-    category: Any = None,
-    stacklevel: int = 1,
-    *more: Any,
-    **options: Any,
+    watcher: Watcher, warn: Any, message: Any, category: Any = None, stacklevel: int = 1, **more: Any
 ) -> None:
     frame = _caller()
     if _is_given_now(watcher, message):
-        return warn(message, category, max(1, stacklevel) + 2, *more, **options)
+        return warn(message, category, max(1, stacklevel) + 2, **more)
     category = type(message) if isinstance(message, Warning) else category or UserWarning
     text = texts.spell(message)
     with watcher.paused():
         watcher.texts.note_message(frame)
-        if not issubclass(category, Warning) or any(more) or any(options.values()):
+        if not issubclass(category, Warning) or any(more.values()):
             raise Untraceable("it calls warnings.warn with more than a message, a category and a stack level")
         known_text = None if watcher.texts.is_in(text) else text
         if warnings.filters is not watcher.warning_filters:
@@ -286,7 +274,7 @@ def _change_filters(watcher: Watcher, change: Any, /, *args: Any, **kwargs: Any)
         change(*args, **kwargs)
 
 
-know(Replaced(_format), *(vars(cls)[name] for cls in list(_METHODS)[:3] for name in _METHODS[cls]))
+know(Replaced(_format), *(vars(cls)[name] for cls, names in _FORMATTERS.items() for name in names))
 know(Replaced(_print), print)
 know(Replaced(_log), logging.Logger.handle)
 know(Replaced(_ask_logger), *present(logging.Logger, *_LOGGER_QUESTIONS))

@@ -188,25 +188,31 @@ def items_of(container: Any) -> tuple[Any, ...]:
 def refill(container: Any, items: tuple[Any, ...]) -> None:
     """The inverse of `items_of`. It edits no more than it must, since the caller may be iterating."""
     base = container_base(type(container))
-    if issubclass(base, dict):
-        keys, kept = items[::2], 0
-        for key in list(base.keys(container)):
-            if kept < len(keys) and same(key, keys[kept]):
-                kept += 1
-            else:
-                base.__delitem__(container, key)
+    if base is set or issubclass(base, dict):
+        keys = items if base is set else items[::2]
+        kept = _remove_other_keys(container, base, keys)
+        if base.__len__(container) != kept:  # A symbolic key has another hash once the rehearsal is over.
+            base.clear(container)
+        if base is set:
+            return base.update(container, items)
         for key, value in zip(keys, items[1::2]):
             base.__setitem__(container, key, value)
-    elif base is set:
-        wanted = {id(item) for item in items}
-        for item in [item for item in base.__iter__(container) if id(item) not in wanted]:
-            base.discard(container, item)
-        base.update(container, items)
-    elif base is list:
-        base.__setitem__(container, slice(None), items)
     elif base.__len__(container) == len(items):
         for place, item in enumerate(items):
             base.__setitem__(container, place, item)
     else:
         base.clear(container)
         base.extend(container, items)
+
+
+def _remove_other_keys(container: Any, base: Any, keys: tuple[Any, ...]) -> int:
+    """Keeps the keys that `keys` begins with, in that order, and counts them."""
+    kept = 0
+    for key in list(base.__iter__(container)):
+        if kept < len(keys) and same(key, keys[kept]):
+            kept += 1
+        elif base is set:
+            base.discard(container, key)
+        else:
+            base.pop(container, key, None)
+    return kept

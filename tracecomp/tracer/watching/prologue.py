@@ -14,7 +14,8 @@ from tracecomp.tracer.recording.memory import Input
 from tracecomp.tracer.recording.overlap import InputsOverlap, shared_spans, writes_overlap
 from tracecomp.tracer.watching import objects
 from tracecomp.tracer.watching.found import Found
-from tracecomp.tracer.watching.snapshot import Snapshot, guard_line
+from tracecomp.tracer.watching.snapshot import Snapshot
+from tracecomp.tracer.watching.source import guard_line
 
 
 def finish_prologue(

@@ -42,8 +42,7 @@ def _identity(watcher: Watcher, _id: Any, value: Any) -> int:
 def _fetch_again(watcher: Watcher, fetch: Any) -> Any:
     """It hands out an object from the globals of the standard library, which the snapshot does not follow."""
     with watcher.paused():
-        snapshot = watcher.snapshot
-        return snapshot.add_root(fetch(), f"{fetch.__name__}()", f"{snapshot.source.constant(fetch)}()")
+        return watcher.snapshot.add_result_of(fetch)
 
 
 def _through_cache(watcher: Watcher, cached: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -117,9 +116,8 @@ def _new_parts(snapshot: Snapshot, result: Any) -> Iterator[Any]:
         if id(part) not in seen and not snapshot.node_of(part):
             seen.add(id(part))
             yield part
-            pending += (
-                gc.get_referents(part) if objects.is_plain(type(part)) and not is_symbolic(part) else ()
-            )
+            if objects.is_plain(type(part)) and not is_symbolic(part):
+                pending += gc.get_referents(part)
 
 
 def _adopt(snapshot: Snapshot, cache: Any, result: Any) -> None:
@@ -131,18 +129,12 @@ def _adopt(snapshot: Snapshot, cache: Any, result: Any) -> None:
         snapshot.add_root(result, path, fetch)
 
 
-def _entries(cache: Any) -> list[Any]:
-    """Its results, among other things. Only the collector's view of a cache shows them."""
-    parts = gc.get_referents(cache)
-    if cache.cache_parameters()["maxsize"] is not None:
-        return parts
-    return [
-        entry for part in parts if type(part) is dict and part is not vars(cache) for entry in part.values()
-    ]
-
-
 def _holds(cache: Any, result: Any) -> bool:
-    return id(result) in map(id, _entries(cache))
+    """Only the collector's view of a cache shows its results. One with no limit keeps them in a dict."""
+    parts = gc.get_referents(cache)
+    if cache.cache_parameters()["maxsize"] is None:
+        parts = gc.get_referents(*(part for part in parts if type(part) is dict and part is not vars(cache)))
+    return id(result) in map(id, parts)
 
 
 know(Replaced(_by_name), getattr, hasattr, setattr, delattr)

@@ -4,7 +4,7 @@ import builtins
 import functools
 import sys
 import types
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from tracecomp.tracer.dynamic import Variables
@@ -12,10 +12,7 @@ from tracecomp.tracer.knowledge import Replaced, known
 from tracecomp.tracer.watching import kinds, objects
 from tracecomp.tracer.watching.found import Found, Namespace
 from tracecomp.tracer.watching.objects import MISSING, is_atom, same
-from tracecomp.tracer.watching.source import guard_line
 from tracecomp.tracer.watching.walk import Walk
-
-__all__ = ["Snapshot", "guard_line"]
 
 
 class Snapshot(Walk):
@@ -33,6 +30,9 @@ class Snapshot(Walk):
         self._visit(shown, expression, path, is_argument=bool(parameter))
         self._drain()
         return shown
+
+    def add_result_of(self, fetch: Callable[[], Any]) -> Any:
+        return self.add_root(fetch(), f"{fetch.__qualname__}()", f"{self.source.constant(fetch)}()")
 
     def add_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """Returns them as the rehearsal is to see them."""
@@ -57,10 +57,7 @@ class Snapshot(Walk):
     def add_closure(self, function: types.FunctionType) -> None:
         """Code that we cannot see into may call it."""
         self.function_codes.add(function.__code__)
-        self._when(
-            function.__code__,
-            lambda: self._visit(function, self.source.constant(function), function.__name__, False),
-        )
+        self._when(function.__code__, lambda: self.add_root(function, function.__name__))
 
     def add_module(self, name: str) -> None:
         """The call may look `name` up in `sys.modules`."""
@@ -150,19 +147,14 @@ class Snapshot(Walk):
         for node in self.nodes.values():
             if node.items is not None:
                 items = objects.items_of(node.value)
-                if (
-                    not same(items, node.shown or node.items)
-                    or (node.is_unread and node.appends)
-                    or node.stored_appends is not None
-                ):
+                is_stored = (node.is_unread and node.appends) or node.stored_appends is not None
+                if is_stored or not same(items, node.shown or node.items):
                     yield node, items
 
     def changes_so_far(self) -> tuple[Any, ...]:
         """Two of these are the `same` if nothing was stored in between."""
-        return (*(items for _, items in self.changed_containers()), *self.assignments())
-
-    def assignments(self) -> Iterator[Any]:
-        return (value for _, changes in self.changed_fields() for value in changes.values())
+        assigned = [value for _, changes in self.changed_fields() for value in changes.values()]
+        return (*(items for _, items in self.changed_containers()), *assigned)
 
     def changed_fields(self) -> Iterator[tuple[Namespace, dict[Any, Any]]]:
         for node in self.nodes.values():

@@ -7,12 +7,12 @@ and each of them has to turn out to be a message. If one does not, the call is r
 
 import bisect
 import dis
-import functools
 import re
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+from tracecomp.tracer.watching.bytecode import steps_of
 from tracecomp.tracer.watching.epilogue import Replay
 
 Site = tuple[CodeType, int]  # an instruction, by its position among the code's steps
@@ -96,7 +96,7 @@ def spell(value: Any, args: Any = ()) -> str:
 def makes_text(frame: FrameType) -> bool:
     """Whether the text that `frame` has asked for will be the result of its instruction, with no padding."""
     code, at = site_of(frame)
-    step = _steps(code)[at]
+    step = steps_of(code)[at]
     padded = step.opname == "FORMAT_VALUE" and step.arg & 4  # type: ignore[operator]
     return not padded and (
         step.opname in _CALLS or step.opname in ("FORMAT_VALUE", "FORMAT_SIMPLE", "CONVERT_VALUE")
@@ -104,20 +104,15 @@ def makes_text(frame: FrameType) -> bool:
 
 
 def site_of(frame: FrameType) -> Site:
-    steps = _steps(frame.f_code)
+    steps = steps_of(frame.f_code)
     return frame.f_code, bisect.bisect_right(steps, frame.f_lasti, key=lambda step: step.offset) - 1
-
-
-@functools.lru_cache(256)
-def _steps(code: CodeType) -> list[dis.Instruction]:
-    return [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "PRECALL")]
 
 
 def _loads(code: CodeType, names: set[str]) -> list[int]:
     def reads(step: dis.Instruction) -> bool:
         return "LOAD_FAST" in step.opname and not names.isdisjoint(_variables_of(step))
 
-    return [at for at, step in enumerate(_steps(code)) if reads(step)]
+    return [at for at, step in enumerate(steps_of(code)) if reads(step)]
 
 
 def _variables_of(step: dis.Instruction) -> tuple[str, ...]:
@@ -126,7 +121,7 @@ def _variables_of(step: dis.Instruction) -> tuple[str, ...]:
 
 def _consumers(code: CodeType, starts: list[int]) -> set[int] | None:
     """The calls that take the text which these steps push, also once it is joined to more or has a name."""
-    steps, found, pending = _steps(code), set(), list(starts)
+    steps, found, pending = steps_of(code), set(), list(starts)
     for start in pending:
         at = None if steps[start].opname.count("_FAST") > 1 else _consumer(steps, start)
         step = steps[at or 0]
@@ -153,7 +148,11 @@ def _consumer(steps: list[dis.Instruction], start: int) -> int | None:
     above = 0
     for at in _path_from(steps, start):
         name, arg = steps[at].opname, steps[at].arg
-        if name in ("COPY", "SWAP", "FOR_ITER", "YIELD_VALUE") or "BACKWARD" in name:
+        if (
+            name in ("COPY", "SWAP", "FOR_ITER", "YIELD_VALUE")
+            or "BACKWARD" in name
+            or name.startswith("STORE_FAST_")
+        ):
             return None
         effect = -(arg or 0) - 1 if name == "CALL" else dis.stack_effect(steps[at].opcode, arg, jump=False)
         if name in ("LOAD_ATTR", "LOAD_METHOD"):

@@ -28,6 +28,7 @@ from tracecomp.torch_internals import catalogue
 from tracecomp.tracer.dynamic import Variables
 from tracecomp.tracer.errors import Untraceable
 from tracecomp.tracer.knowledge import Call, Instances, Origin, Prepared, known, origins
+from tracecomp.tracer.knowledge.of_python import VIEWS
 from tracecomp.tracer.watching import kinds, objects, substitutes
 from tracecomp.tracer.watching.bytecode import as_value
 from tracecomp.tracer.watching.found import Found, Namespace
@@ -151,12 +152,8 @@ class Walk:
         value, suffix = store.before[key], f".{name}" if name else ""
         if store.fields.owner is vars(builtins) and known(Call, value):  # Our own code calls it too.
             return self._guard_identity(Found(value, expression, name, False))
-        shown = (
-            self._shown(value, store.node.path + suffix, expression)
-            if store.fields.get(key) is value
-            else value
-        )
-        if shown is not value:
+        is_untouched = store.fields.get(key) is value
+        if is_untouched and (shown := self._shown(value, store.node.path + suffix, expression)) is not value:
             store.substitutes[key] = value = shown
             store.fields.set(key, shown)
         name = name or store.node.key
@@ -316,11 +313,8 @@ class Walk:
         if issubclass(kind, type):
             self._visit_class(node)
         elif issubclass(kind, types.ModuleType):
-            origin = origins.origin_of_namespace(vars(value))
-            names = (
-                list(vars(value)) if origin is Origin.USER else ["random"] if origin is Origin.NUMPY else []
-            )
-            for name in names:
+            is_numpy = origins.origin_of_namespace(vars(value)) is Origin.NUMPY
+            for name in ["random"] * is_numpy if kinds.is_library(vars(value)) else list(vars(value)):
                 if not name.startswith("__"):
                     self._when(name, functools.partial(self.add_globals, vars(value), [name], []))
         elif kind is contextvars.ContextVar:
@@ -332,22 +326,16 @@ class Walk:
             for name in ("write", "writelines"):
                 self._when(as_value(name), functools.partial(_refuse, f"it can pass {node.path}.{name} on"))
         elif issubclass(kind, logging.Logger):  # Its methods are followed as they are called.
-            self._when(
-                "level",
-                lambda: self.guard_equal(f"{node.expression}.level", value.level, f"{node.path}.level"),
-            )
+            level = f"{node.expression}.level", value.level, f"{node.path}.level"
+            self._when("level", functools.partial(self.guard_equal, *level))
             self._visit_part(node, kind, "")
         elif value is sys.modules:  # See `add_module`.
             pass
-        elif kind in kinds.VIEWS:
+        elif kind in VIEWS:
             self._visit_part(node, gc.get_referents(value)[0], "'s dict")
         elif issubclass(kind, weakref.ref):
-            self._child(
-                node,
-                weakref.ref.__call__(value),
-                f"{self.source.constant(weakref.ref.__call__)}({node.expression})",
-                "()",
-            )
+            follow = weakref.ref.__call__
+            self._child(node, follow(value), f"{self.source.constant(follow)}({node.expression})", "()")
         elif kind in (operator.attrgetter, operator.methodcaller):
             self.add_names(re.findall(r"\w+", repr(value)))
         elif not issubclass(kind, (enum.Enum, int, float, str)) and kinds.hides_changes(value):
@@ -375,10 +363,9 @@ class Walk:
         cls = node.value
         node.path, members = cls.__name__, vars(cls)
         if kinds.is_foreign(cls) and origins.is_written_in_c(cls):  # Neither it nor its methods give events.
+            refuse = functools.partial(_refuse, f"it can use the methods of {node.path}, which are compiled")
             for name in (name for name in members if not name.startswith("_")):
-                self._when(
-                    name, functools.partial(_refuse, f"it can use {cls.__name__}.{name}, which is compiled")
-                )
+                self._when(name, refuse)
         elif kinds.has_fixed_members(cls):
             if patches := {name: member for name, member in members.items() if kinds.is_patch(member)}:
                 self._add_store(node, objects.ClassFields(cls), patches)
@@ -393,16 +380,14 @@ class Walk:
             f"len({self.source.constant(members)}) != {len(members)}", f"the attributes of {node.path}"
         )
         store = self._add_store(node, objects.ClassFields(cls), dict(members), complete=True)
-        store.read.add(
-            catalogue.MODULE_CALL_OVERRIDE
-        )  # Ours is there at times, and does nothing in a rehearsal.
+        store.read.add(catalogue.MODULE_CALL_OVERRIDE)  # Ours comes and goes, and is idle in a rehearsal.
         for name, member in members.items():  # Python and torch call some methods with no code naming them.
             function = member.__func__ if type(member) in (staticmethod, classmethod) else member
             function = member.fget if type(member) is property else function
             if type(function) is types.FunctionType:
                 self._when(function.__code__, functools.partial(self._read, store, name))
         for other in (*cls.__bases__, type(cls)):
-            self._child(node, other, self.source.constant(other), "")
+            self._visit_part(node, other, "")
 
     def _visit_structure(self, node: Found) -> None:
         value, kind, name = node.value, type(node.value), node.expression
@@ -426,7 +411,7 @@ class Walk:
             elif issubclass(kind, (list, tuple, collections.deque, set, frozenset)):
                 self._visit_sequence(node)
             self._visit_attributes(node)
-            self._child(node, kind, self.source.constant(kind), "")
+            self._visit_part(node, kind, "")
 
     def _visit_mapping(self, node: Found) -> None:
         value, name, constant = node.value, node.expression, self.source.constant
@@ -446,7 +431,7 @@ class Walk:
         places = []
         for key in keys:
             if not is_atom(key):
-                self._child(node, key, constant(key), "'s key")
+                self._visit_part(node, key, "'s key")
             literal = self._literal(key)
             fetch = f"{name}[{literal}]" if exact else f"dict.__getitem__({name}, {literal})"
             places.append((key, fetch, f"[{key!r:.40}]" if is_atom(key) else f"[key {len(places)}]"))
@@ -507,11 +492,7 @@ class Walk:
                 f"{fetch}.keys() != {self.source.constant(set(members))}", f"the attributes of {node.path}"
             )
         # Plumbing, such as a stored `torch.autocast`, reads its own attributes unwatched.
-        whole = (
-            bool(members)
-            and not issubclass(kind, (torch.nn.Module, torch.Tensor))
-            and kinds.is_plumbing(kind)
-        )
+        whole = not issubclass(kind, (torch.nn.Module, torch.Tensor)) and kinds.is_plumbing(kind)
         self._add_store(node, DictFields(members), dict(members), fetch, complete=True, read_now=whole)
 
     def _add_store(

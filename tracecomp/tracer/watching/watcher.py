@@ -323,14 +323,10 @@ class Watcher:
                 self.snapshot.open_whole(_values_in(frame), frame.f_code.co_names)
         elif call is Call.FETCHES:
             if module.trust is Code.WATCHED:
-                self.snapshot.add_root(
-                    builtin(), builtin.__qualname__, f"{self.snapshot.source.constant(builtin)}()"
-                )
+                self.snapshot.add_result_of(builtin)
         elif call is Call.UNLOCKS:
-            ours = module.origin is Origin.TORCH or frame.f_globals is vars(
-                functools
-            )  # They only set things up.
-            if self.snapshot.node_of(builtin.__self__) and not ours:
+            only_sets_up = module.origin is Origin.TORCH or frame.f_globals is vars(functools)
+            if self.snapshot.node_of(builtin.__self__) and not only_sets_up:
                 self.locks[builtin.__self__] = None
         elif call is Call.LOOKS_FOR_MODES:
             # Our mode would turn off the layers' fast paths, which give other values and strides.
