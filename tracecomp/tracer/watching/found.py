@@ -73,3 +73,4 @@ class Namespace:
     def restore(self) -> None:
         for key in self.changes() | self.substitutes:
             self.fields.set(key, self.before.get(key, MISSING))
+        self.substitutes = {}

@@ -79,12 +79,12 @@ class Snapshot(Walk):
         self.add_root(cls, cls.__name__)
         node, methods = self.nodes[id(cls)], {name: vars(cls)[name] for name in names}
         store = Namespace(node, objects.ClassFields(cls), node.expression, methods)
+        store.substitutes = {name: self._substitute(method) for name, method in methods.items()}
+        for other in (other for other in node.stores if other.complete):  # It must not take them for stores.
+            other.substitutes |= store.substitutes
         node.stores.append(store)
-        for name, method in methods.items():
-            substitute = self._substitute(method)
-            for each in node.stores:  # One that has all of the class's members must not take it for a store.
-                each.substitutes[name] = substitute
-            store.fields.set(name, store.substitutes[name])
+        for name, substitute in store.substitutes.items():
+            store.fields.set(name, substitute)
 
     def guard_call(self, ask: functools.partial[Any], answer: Any, path: str) -> None:
         """Requires that a call whose arguments outlast this one gives the same atom again."""
