@@ -27,8 +27,10 @@ from tracecomp.transforms.dce import dce
 
 _SAMPLED = 256  # elements of each result
 _HALVES = (torch.float16, torch.bfloat16)
-_UNINITIALIZED = (aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default)
-_UNINITIALIZED += (aten.empty_strided.default, aten.new_empty_strided.default, aten.empty_permuted.default)
+_UNINITIALIZED = (
+    *(aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default),
+    *(aten.empty_strided.default, aten.new_empty_strided.default, aten.empty_permuted.default),
+)
 
 
 class VerifyFailed(AssertionError):
@@ -76,7 +78,7 @@ class Net:
         self, entry: Entry, inputs: Sequence[Any], outputs: Sequence[Tensor], random_state: RandomState | None
     ) -> Fallback | None:
         spots, self._spots = self._spots, None
-        return spots and spots.difference(entry, inputs, outputs, random_state)
+        return None if spots is None else spots.difference(entry, inputs, outputs, random_state)
 
     def check_call(self, entry: Entry, witness: "Witness | None", result: Any) -> None:
         if witness is not None and (difference := witness.difference(entry, result)):
