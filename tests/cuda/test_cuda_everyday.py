@@ -49,8 +49,17 @@ def reentrant(x):
     return checkpoint(lambda y: F.dropout(y.tanh()), x + 1, use_reentrant=True)
 
 
-@pytest.mark.parametrize("fn", [in_a_range, reentrant])
-def test_profiler_ranges_and_checkpoints_compile(fn):
+def under_autocast(x):
+    with torch.autocast("cuda", torch.bfloat16):
+        return x @ x.T
+
+
+def by_capability(x):
+    return x * torch.cuda.get_device_capability(x.device)[0] + torch.cuda.device_count()
+
+
+@pytest.mark.parametrize("fn", [in_a_range, reentrant, under_autocast, by_capability])
+def test_ranges_checkpoints_autocast_and_questions_about_the_device_compile(fn):
     def observe(fn):
         torch.manual_seed(0)
         x = leaf(3, 8)

@@ -24,6 +24,7 @@ know(Code.PLUMBING, torch.overrides, torch.nn.functional, torch.functional, torc
 know(Code.PLUMBING, torch.autograd, torch.utils.checkpoint, torch.compiler, torch.jit, torch.fx)
 know(Code.TRUSTED, *present(torch.autograd, "grad_mode", "forward_ad", "function", "graph", "profiler"))
 know(Code.PLUMBING, torch.nn.Module.__init__.__code__)  # It names every table of a module, but reads none.
+know(Code.TRUSTED, torch.cuda.get_device_properties.__code__)  # Autocast asks. They never change.
 for _level, _names in ((Code.PLUMBING, catalogue.PLUMBING), (Code.TRUSTED, catalogue.TRUSTED)):
     once_loaded(*_names)(functools.partial(know, _level))
 once_loaded(*catalogue.OPERATOR_OBJECTS)(functools.partial(know, Instances.FIXED))

@@ -341,7 +341,7 @@ class Watcher:
         elif builtin.__name__ == "apply" and _is_function(builtin.__self__):
             if self.names_seen is None:
                 raise Untraceable(*_UNSEEN_APPLY)
-        elif module.trust < Code.TRUSTED:
+        elif (known(Code, frame.f_code) or module.trust) < Code.TRUSTED:
             raise cannot_repeat(builtin)
 
 
