@@ -88,8 +88,8 @@ class Example:
     def tensors_for(self, sizes: Sequence[int]) -> list[Tensor]:
         """A guess for arguments of these sizes. If it is wrong, the next rehearsal has the real result."""
         follows, made = dict(zip(self.given_sizes[::-1], sizes[::-1])), []
-        for values, (shape, order) in zip(self.values, self.layouts):
-            shape = [follows.get(size, size) if size > 1 else size for size in shape]
+        for values, (known, order) in zip(self.values, self.layouts):
+            shape = [follows.get(size, size) if size > 1 else size for size in known]
             tensor = values.new_empty_strided(shape, layout.strides_in_order(shape, order))
             repeats = -(-tensor.numel() // max(1, len(values)))
             made.append(tensor.copy_(values.repeat(repeats)[: tensor.numel()].view(shape)))
@@ -132,7 +132,7 @@ class IslandRecorder:
         with recorder.emitting(), torch_internals.function_modes_disabled():
             given, log = tensors_in((args, kwargs)), getattr(this_thread, "log", None)
             example = log and log.example_for(key, len(self._keys), self._keys.count(key))
-            if example is None:
+            if log is None or example is None:
                 raise MeetsIsland([n.value for n in snapshot.nodes.values() if isinstance(n.value, Tensor)])
             self._keys.append(key)
             island, operands = self._describe(name, (fn, args, kwargs), example.form, log.owner.writes[key])
@@ -192,7 +192,8 @@ class IslandRecorder:
     ) -> list[Tensor]:
         variables, where = self.tensors.snapshot.variables, self.recorder.operators.where
         sizes = [size for tensor in given for size in self.tensors.ref(tensor).read().shape]
-        first, sources, proxies = len(variables.sizes.variables), [], []
+        first, proxies = len(variables.sizes.variables), list[Proxy]()
+        sources: list[tuple[int, int]] = []  # for each new variable, which result and dimension has its value
         for place, (tensor, form) in enumerate(zip(made, forms)):
             shape: list[Any] = []
             for dim, size in enumerate(tensor.shape):

@@ -25,7 +25,7 @@ from tracecomp.tracer.knowledge.origins import Origin
 from tracecomp.tracer.knowledge.table import c_functions, know, once_loaded, present
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
-VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 LRU_CACHE = type(functools.cache(len))
 
 
@@ -65,7 +65,8 @@ know(Instances.FORWARD_CALLS, operator.attrgetter, operator.itemgetter, operator
 
 know(Code.WATCHED, os)  # for `os.environ`
 know(Code.MUTED, importlib, logging)
-know(Code.PLUMBING, type(contextlib.contextmanager(list)()).__init__.__code__)  # It runs for every operator.
+# The recorder makes one of these for every operator.
+know(Code.PLUMBING, contextlib._GeneratorContextManager.__init__.__code__)
 
 
 @once_loaded("_abc", "_bisect", "_codecs", "_collections", "_functools", "_heapq", "_json", "_operator")

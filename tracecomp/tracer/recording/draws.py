@@ -84,7 +84,7 @@ def _draw(watcher: Watcher, method: Any, /, *args: Any, **kwargs: Any) -> Any:
     return read if type(value) is type(number) else type(value)(pin(read))
 
 
-def _draw_again(method: Any, kind: type, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _draw_again(method: Any, kind: Any, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> torch.Tensor:
     value = method(*args, **kwargs)
     if type(value) is not kind:
         raise GuardFailed(f"{method.__name__} no longer gives a {kind.__name__}")

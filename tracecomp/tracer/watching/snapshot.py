@@ -70,7 +70,8 @@ class Snapshot(Walk):
     def substitute_builtins(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
         """A global shadows a built-in function in one module only, and so leaves our own code alone."""
         for name in names:
-            if name not in namespace and known(Replaced, builtin := vars(builtins).get(name)):
+            builtin = vars(builtins).get(name)
+            if name not in namespace and known(Replaced, builtin) is not None:
                 store = self._namespace(namespace)
                 store.before[name] = MISSING
                 store.substitutes[name] = namespace[name] = self._substitute(builtin)

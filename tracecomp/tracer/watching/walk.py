@@ -150,7 +150,7 @@ class Walk:
                 f"{self.source.constant(type(store.fields))}({store.expression}).get({self._literal(key)})"
             )
         value, suffix = store.before[key], f".{name}" if name else ""
-        if store.fields.owner is vars(builtins) and known(Call, value):  # Our own code calls it too.
+        if store.fields.owner is vars(builtins) and known(Call, value) is not None:  # We call it too.
             return self._guard_identity(Found(value, expression, name, False))
         is_untouched = store.fields.get(key) is value
         if is_untouched and (shown := self._shown(value, store.node.path + suffix, expression)) is not value:
@@ -428,7 +428,7 @@ class Walk:
         whole = f"tuple({constant(base)}.values({name}))"
         if len(values) > _MOST_VARYING and is_atom(values):
             return self.guard_equal(whole, values, node.path)
-        places = []
+        places: list[Any] = []
         for key in keys:
             if not is_atom(key):
                 self._visit_part(node, key, "'s key")
