@@ -188,7 +188,7 @@ def _may_save(kind: type) -> bool:
 
 def saves_tensors(node: Any) -> bool:
     """Whether a second backward through this autograd node raises, unless the graph was retained."""
-    return bool(node._raw_saved_tensors) if isinstance(node, _C._FunctionBase) else _may_save(type(node))
+    return bool(node._raw_saved_tensors) if isinstance(node, _C._FunctionBase) else _may_save(node.__class__)
 
 
 def version_of(tensor: torch.Tensor) -> int:
