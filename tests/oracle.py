@@ -2,16 +2,20 @@
 
 import contextlib
 import gc
+import os
 import warnings
 
 import torch
 
 import tracecomp
 
+# `TRACECOMP_TEST_EXECUTORS=torch` gives a quicker run, which builds no kernels.
+EXECUTORS = os.environ.get("TRACECOMP_TEST_EXECUTORS", "").split() or None
+
 
 def jit(target, **options):
-    """With no kernels to build, and no way to run eagerly."""
-    return tracecomp.jit(target, **{"executors": ["torch"], "fallback": "error", **options})
+    """On the real kernels, and with no way to run eagerly."""
+    return tracecomp.jit(target, **{"executors": EXECUTORS, "fallback": "error", **options})
 
 
 def leaf(*shape, dtype=torch.float32):
@@ -109,10 +113,14 @@ def cached(scenario):
     return test
 
 
-def faithful(scenario):
-    """As `compiled`, but calls may run eagerly."""
+def faithful(*, eager_calls):
+    """As `compiled`, but that many calls may run eagerly, since they do what no trace can."""
 
-    def test():
-        assert compare(scenario, fallback="warn")
+    def make_test(scenario):
+        def test():
+            every = compare(scenario, fallback="warn")
+            assert every and sum(stats.eager_calls for stats in every) <= eager_calls, every
 
-    return test
+        return test
+
+    return make_test

@@ -207,7 +207,7 @@ def test_a_hook_before_an_inplace_activation(jit):
     return with_gradients(jit(forward), (4, 3)), log
 
 
-@faithful
+@compiled
 def test_hooks_in_odd_places(jit):
     def on_input(x):
         x.register_hook(lambda grad: grad * 2)
@@ -436,7 +436,7 @@ def test_a_function_reads_state_in_forward_and_backward(jit):
     return seen
 
 
-@faithful
+@faithful(eager_calls=6)
 def test_a_function_defined_inside_or_given_a_list(jit):
     class Collect(Function):
         @staticmethod
@@ -489,7 +489,7 @@ def test_nested_and_sequential_checkpoints(jit):
     return with_gradients(fn, (2, 3)), grads(net)
 
 
-@faithful
+@faithful(eager_calls=4)
 def test_a_checkpoint_repeats_its_effects(jit):
     norm, calls = nn.BatchNorm1d(3), []
 
@@ -577,7 +577,7 @@ def test_a_whole_training_step(jit):
     return [snap((step(torch.randn(5, 3)), grads(net), list(net.parameters()))) for _ in range(4)]
 
 
-@faithful
+@faithful(eager_calls=3)
 def test_an_inner_backward_reaches_the_callers_graph(jit):
     fn, seen = jit(lambda x: x.sin().sum().backward()), []
     by_function = jit(lambda x: torch.autograd.backward(x.exp().sum()))
@@ -590,7 +590,7 @@ def test_an_inner_backward_reaches_the_callers_graph(jit):
     return seen
 
 
-@faithful
+@faithful(eager_calls=1)
 def test_forward_mode_and_anomaly_mode(jit):
     fn = jit(lambda x: (x * x).sqrt().sum())
     fn(leaf(2))
@@ -626,7 +626,7 @@ def test_optimizing_a_leaf_made_inside(jit):
     return [fn(torch.randn(3)) for fn in (attack, descend) for _ in range(3)], grads(net)
 
 
-@faithful
+@faithful(eager_calls=1)
 def test_a_leaf_made_inside_stays_a_leaf(jit):
     def make(x, changed):
         made = torch.zeros_like(x, requires_grad=True)

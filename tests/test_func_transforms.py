@@ -65,7 +65,7 @@ def test_an_ensemble_and_a_physics_loss_in_a_whole_step(jit):
     return [step(torch.randn(5, 2)) for _ in range(3)], grads(nets[0]), [w.grad for w in weights.values()]
 
 
-@faithful
+@faithful(eager_calls=2)
 def test_values_sizes_and_mistakes_are_not_baked_in(jit):
     branching = jit(func.grad(lambda x: x.sin().sum() if x.sum() > 0 else (x * x.tolist()[0]).sum()))
     counting = jit(lambda x: func.vmap(lambda row: row * len(row))(x) * len(x))

@@ -484,14 +484,14 @@ def test_a_source_of_new_values_is_never_frozen(name):
     compare(scenario, fallback="warn")
 
 
-@faithful
+@faithful(eager_calls=6)
 def test_clocks_keep_running(jit):
     clock = functools.partial(time.perf_counter_ns)
     fns = jit(lambda x: (x + 1, time.perf_counter_ns())), jit(lambda x: (x + 1, clock()))
     return [len({fn(torch.ones(1))[1] for _ in range(3)}) for fn in fns]
 
 
-@faithful
+@faithful(eager_calls=3)
 def test_reseeding_a_generator_inside(jit):
     generator = torch.Generator()
     fn = jit(lambda x: x + torch.rand(3, generator=generator.manual_seed(7)))
@@ -512,7 +512,7 @@ def test_tensors_from_an_lru_cache(capacity):
     compare(scenario)
 
 
-@faithful
+@faithful(eager_calls=3)
 def test_tensors_from_another_thread(jit):
     def in_thread(x):
         out = []
@@ -525,7 +525,7 @@ def test_tensors_from_another_thread(jit):
     return [fn(torch.randn(3)) for _ in range(3)]
 
 
-@faithful
+@compiled
 def test_a_cached_function_is_as_stale_as_in_eager_mode(jit):
     settings = {"k": 1}
     gain = functools.cache(lambda: settings["k"])
@@ -658,7 +658,7 @@ def test_a_warm_autocast_cache_does_not_hide_the_weights(jit):
     return seen
 
 
-@faithful
+@faithful(eager_calls=2)
 def test_the_encoder_fast_path_zeroes_padding(jit):
     layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
     encoder = jit(nn.TransformerEncoder(layer, 1).eval())

@@ -18,7 +18,7 @@ def small_net():
 
 
 def test_it_is_one_step_until_it_is_expanded():
-    fn = jit(lambda x: grad(F.layer_norm(x, (4,)).sin().sum(), x)[0])
+    fn = jit(lambda x: grad(F.layer_norm(x, (4,)).sin().sum(), x)[0], executors=["torch"])
     fn(leaf(3, 4))
     recorded, *_, last = tracecomp.last_traces(fn)
     assert [b.sym.name for b in recorded.bound_symbols].count("grad") == 1
@@ -53,7 +53,7 @@ def test_after_a_function(name):
     assert compare(scenario, executors=["torch"])[0].cache_hits == 1
 
 
-@faithful
+@faithful(eager_calls=6)
 def test_a_functions_backward_with_effects_or_changing_nones(jit):
     log, tally = [], torch.zeros(())
 
@@ -90,7 +90,7 @@ def test_after_checkpoints(reentrant):
     assert compare(scenario)[0].cache_hits == 1
 
 
-@faithful
+@faithful(eager_calls=4)
 def test_reentrant_checkpoints_keep_their_quirks(jit):
     w = leaf(3)
     blocks = (
@@ -215,7 +215,7 @@ def test_transforms_and_gradient_rules_apply():
     assert_same(jit(lambda x: grad(sine(x).sum(), x)[0], executors=[executor])(x), 3 * x.detach().cos())
 
 
-@faithful
+@compiled
 def test_mistakes_raise_as_in_eager_mode(jit):
     def twice(x):
         y = x.sin().sum()

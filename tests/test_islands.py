@@ -175,7 +175,7 @@ def test_it_may_change_what_the_compiled_code_uses(name):
     compare(scenario, fallback="warn")
 
 
-@faithful
+@faithful(eager_calls=2)
 def test_what_it_keeps_sees_a_later_write(jit):
     kept = []
     keep = tracecomp.disable(lambda x: kept.append(x))

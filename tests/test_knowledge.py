@@ -239,7 +239,7 @@ def test_inner_blocks_decide_which_tensors_are_inference_tensors(jit):
     return seen, count.item()
 
 
-@faithful
+@faithful(eager_calls=2)
 def test_gradients_outside_the_callers_inference_mode(jit):
     fn, x = jit(torch.inference_mode(False)(lambda x: x.sin())), leaf(2)
     with torch.inference_mode():

@@ -132,7 +132,7 @@ def test_a_jitted_forward_method_serves_every_instance(jit):
     return [Scaled(size, 2)(torch.ones(size)) for size in (2, 2, 3)]
 
 
-@faithful
+@faithful(eager_calls=4)
 def test_torch_func_and_subclasses(jit):
     class Tagged(torch.Tensor):
         pass

@@ -168,7 +168,7 @@ def test_a_result_is_not_changed_by_a_later_write(jit):
     return [step(torch.randn(3)) for _ in range(3)]
 
 
-@faithful
+@faithful(eager_calls=1)
 def test_illegal_writes_raise(jit):
     with torch.inference_mode():
         frozen = torch.ones(3)
@@ -181,7 +181,7 @@ def test_illegal_writes_raise(jit):
     return seen
 
 
-@faithful
+@compiled
 def test_a_failed_write_comes_after_the_earlier_ones(jit):
     fn, seen = jit(lambda count, t: (count.add_(1), t.mul_(2))), []
     for target in (leaf(3) + 1, leaf(4)[1:], leaf(3) + 1):
@@ -190,13 +190,13 @@ def test_a_failed_write_comes_after_the_earlier_ones(jit):
     return seen
 
 
-@faithful
+@faithful(eager_calls=2)
 def test_writing_to_what_backward_needs_raises_in_backward(jit):
     fn = jit(lambda x: x.exp().add_(1).sum())
     return [attempt(fn(leaf(3)).backward) for _ in range(2)]
 
 
-@faithful
+@faithful(eager_calls=6)
 def test_writes_that_change_memory(jit):
     programs = (
         lambda t: t.resize_(2, 3).fill_(1),
@@ -210,7 +210,7 @@ def test_writes_that_change_memory(jit):
     return seen
 
 
-@faithful
+@compiled
 def test_a_view_as_an_argument_passes_history_to_its_base(jit):
     fn, seen = jit(lambda view, w: view.mul_(w).sum()), []
     for _ in range(2):
@@ -252,7 +252,7 @@ def test_arguments_that_overlap(jit):
     return seen
 
 
-@faithful
+@faithful(eager_calls=4)
 def test_overlap_with_gradients_or_other_dtypes(jit):
     fn, seen = jit(overlap), []
     for _ in range(2):
@@ -263,7 +263,7 @@ def test_overlap_with_gradients_or_other_dtypes(jit):
     return seen
 
 
-@faithful
+@faithful(eager_calls=3)
 def test_a_parameter_and_its_detached_alias(jit):
     weight = nn.Parameter(torch.randn(3))
     alias = weight.detach()
@@ -330,7 +330,7 @@ def test_gradient_stores(jit):
     return seen
 
 
-@faithful
+@compiled
 def test_a_gradient_of_the_wrong_shape_raises(jit):
     weight = nn.Parameter(torch.ones(3))
     fn = jit(lambda g: setattr(weight, "grad", g * 2))
@@ -356,14 +356,14 @@ def test_data_stores(jit):
     return seen
 
 
-@faithful
+@faithful(eager_calls=2)
 def test_a_view_of_replaced_data(jit):
     weight = nn.Parameter(torch.randn(3))
     fn = jit(lambda: (setattr(weight, "data", weight.data * 2), weight.detach())[1])
     return [snap((fn().add_(1), weight)) for _ in range(2)]
 
 
-@faithful
+@faithful(eager_calls=2)
 def test_data_stores_that_autograd_can_tell(jit):
     weight, seen = nn.Parameter(torch.randn(3)), []
 

@@ -12,20 +12,22 @@ from tracecomp.runtime.passes import Pass
 
 def test_a_new_row_runs_and_shows_in_the_history(monkeypatch):
     def sin_to_cos(trace, _passes):
-        return trace.rewrite(lambda bsym: bsym.args[0].cos() if bsym.sym.name == "sin" else None)
+        return trace.rewrite(
+            lambda bsym: (bsym.args[0] - torch.pi / 2).cos() if bsym.sym.name == "sin" else None
+        )
 
     rows = [*pipeline.PIPELINE.whole_call, Pass("swap", sin_to_cos)]
     monkeypatch.setattr(pipeline, "PIPELINE", pipeline.PIPELINE._replace(whole_call=rows))
     fn, x = jit(lambda x: x.sin()), torch.randn(3)
-    assert_same(fn(x), x.cos())
-    assert "swap" in [trace.name for trace in tracecomp.last_traces(fn)]
+    assert_same(fn(x), x.sin())
+    assert "cos" in next(str(trace) for trace in tracecomp.last_traces(fn) if trace.name == "swap")
 
 
 def test_the_linked_trace_prints_its_parts_and_runs_alone_on_other_sizes():
     def fn(x):
         return checkpoint(torch.sin, x.exp(), use_reentrant=False).t() * x.shape[0]
 
-    fast = jit(fn, dynamic=True)
+    fast = jit(fn, dynamic=True, executors=["torch"])
     fast(leaf(3, 4))
     linked, x = tracecomp.last_linked_trace(fast), leaf(5, 6)
     assert "def node0(" in str(linked) and "prims.sin" in str(linked) and "size_values" in linked.signature

@@ -117,7 +117,7 @@ def test_a_message_is_given_once_when_a_guard_after_it_fails(jit):
     return output_of(step, [(torch.full((2,), sign),) for sign in (1.0, -1.0, 2.0, -2.0)]), random.random()
 
 
-@faithful
+@faithful(eager_calls=2)
 def test_messages_where_the_code_runs_again_or_raises(jit):
     def block(x):
         print("block")

@@ -190,7 +190,7 @@ def test_retain_graph_and_version_checks(jit):
     return seen
 
 
-@faithful
+@faithful(eager_calls=1)
 def test_hooks_opened_inside(jit):
     def forward(x):
         with saved_tensors_hooks(lambda t: t.detach().round(), lambda t: t):

@@ -179,7 +179,7 @@ def test_state_made_on_the_first_call(jit):
     return [fast(torch.randn(n)) for n in (2, 2, 2, 4, 2, 4)], dict(model.state_dict()), dict(model.memo)
 
 
-@faithful
+@faithful(eager_calls=1)
 def test_lazy_modules_and_parameters_made_inside(jit):
     class Grows(nn.Module):
         def forward(self, x):
@@ -235,7 +235,7 @@ def test_new_objects_are_new_on_each_call(jit):
     )
 
 
-@faithful
+@faithful(eager_calls=12)
 def test_results_that_are_hard_to_rebuild(jit):
     def lazily(x):
         yield x + 1
@@ -339,7 +339,7 @@ def test_an_effect_happens_once_per_call(name):
     compare(scenario, fallback="warn")
 
 
-@faithful
+@faithful(eager_calls=5)
 def test_a_lock_is_released_when_the_rehearsal_gives_up(jit):
     lock, text = threading.Lock(), io.StringIO()
 
@@ -354,7 +354,7 @@ def test_a_lock_is_released_when_the_rehearsal_gives_up(jit):
     return seen, [acquire(torch.ones(1)) for _ in range(3)], text.getvalue()
 
 
-@faithful
+@faithful(eager_calls=4)
 def test_modes_left_changed(jit):
     def switch_off(x):
         torch.set_grad_enabled(False)
@@ -375,7 +375,7 @@ def test_modes_left_changed(jit):
     return seen
 
 
-@faithful
+@compiled
 def test_an_error_keeps_the_effects_before_it(jit):
     log, count = [], torch.zeros(1)
 
@@ -391,7 +391,7 @@ def test_an_error_keeps_the_effects_before_it(jit):
     return [snap((attempt(step, torch.eye(2) * s, torch.tensor([i])), count, log)) for s, i in calls]
 
 
-@faithful
+@faithful(eager_calls=1)
 def test_an_error_caught_inside_under_saved_tensor_hooks(jit):
     @jit
     def lookup(table, index):
@@ -404,7 +404,7 @@ def test_an_error_caught_inside_under_saved_tensor_hooks(jit):
         return [lookup(leaf(3), torch.tensor([index])) for index in (0, 1, 7, 2)]
 
 
-@faithful
+@faithful(eager_calls=6)
 def test_a_function_with_effects_of_its_own(jit):
     forwards, backwards, count = [], [], torch.zeros(1)
 

@@ -5,7 +5,7 @@ import tempfile
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import assert_same, attempt, compare, faithful, jit, snap
+from oracle import assert_same, attempt, compare, compiled, jit, snap
 from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
@@ -71,7 +71,7 @@ def test_activations_obey_the_cut_checkpoints_and_the_budget():
         run_steps(net, 512, lambda x: F.dropout(net(x)), memory_budget=10)
 
 
-@faithful
+@compiled
 def test_a_step_that_raises_leaves_what_eager_mode_leaves(jit):
     net, seen = deep_net(4, 2), []
     optimizer = optim.AdamW(net.parameters())
