@@ -59,7 +59,7 @@ def _slots(bsyms: Sequence[BoundSymbol], needs: Sequence[Sequence[int]]) -> dict
             last_check = last_check if bsym.sym is prims.copy_ else after
         ready.append(after)
     # A moment waits for the weight that is computed from it, so that one kernel stores them both.
-    wanted_at = dict.fromkeys(range(len(bsyms)), -1)
+    wanted_at = [-1] * len(bsyms)
     for place in reversed(range(len(bsyms))):
         latest = slots[place] if bsyms[place].sym is prims.copy_ else wanted_at[place]
         for step in needs[place] if _can_move(bsyms[place]) else ():

@@ -118,7 +118,8 @@ class _Planner:
 
 def _with_new_names(plan: _Plan) -> list[BoundSymbol]:
     """The backward, in which the steps that repeat the forward's have results of their own."""
-    uses, renamed = Uses(plan.forward), {}
+    uses = Uses(plan.forward)
+    renamed: dict[Proxy, Proxy] = {}
     last_call = max((at for at, bsym in enumerate(plan.forward) if bsym.sym.kind is Kind.CALL), default=-1)
     with current_builder().nested() as steps:
         for bsym in plan.backward:

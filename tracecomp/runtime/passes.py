@@ -77,23 +77,22 @@ class Passes:
     def run(self, table: Sequence[Pass], history: list[Trace], context: object = None) -> Trace:
         """Takes the last trace of `history` through `table`, and appends each new one."""
         for row in table:
-            for owner in [(each,) for each in getattr(self, row.each)] if row.each else [()]:
-                name, before = row.name.format(*[each.name for each in owner]), history[-1]
-                foreign = any(map(is_foreign, owner))
-                with (
-                    self.timed(name or "bookkeeping"),
-                    blaming(name) if foreign else contextlib.nullcontext(),
-                ):
-                    trace = row.apply(before, context or self, *owner)
-                if foreign:
-                    _check_signature(name, before, trace)
-                    self.log.compare(owner[0], before, trace)
-                if trace is before:
-                    continue
-                if foreign:
-                    verify(trace.replace(name=name))
-                self.keep(history, name or history.pop().name, trace)
+            for owner in getattr(self, row.each) if row.each else [None]:
+                self._apply(row, history, context or self, owner)
         return history[-1]
+
+    def _apply(self, row: Pass, history: list[Trace], context: object, owner: Any) -> None:
+        name, before = row.name.format(owner.name) if row.each else row.name, history[-1]
+        foreign = bool(row.each) and is_foreign(owner)
+        with self.timed(name or "bookkeeping"), blaming(name) if foreign else contextlib.nullcontext():
+            trace = row.apply(before, context, owner) if row.each else row.apply(before, context)
+        if foreign:
+            _check_signature(name, before, trace)
+            self.log.compare(owner, before, trace)
+        if trace is not before:
+            if foreign:
+                verify(trace.replace(name=name))
+            self.keep(history, name or history.pop().name, trace)
 
     def anticipate(self, trace: Trace) -> None:
         """Starts the builds that `lower` will ask for. Only the first executor's regions are known."""

@@ -119,10 +119,9 @@ class Program:
 
     def callable(self, linked: Trace) -> Callable[..., Any]:
         """Where `linked` only passes its arguments on, this is the function that it calls."""
-        call, *others = linked.bound_symbols or [None]
-        if others or call is None or not isinstance(call.sym, Subroutine) or not _is_whole(call, linked):
+        if len(linked.bound_symbols) != 1 or not _is_whole(linked.bound_symbols[0], linked):
             return self.passes.callable(linked)
-        fn, sizes = call.sym.fn, linked.sizes
+        fn, sizes = linked.bound_symbols[0].sym.fn, linked.sizes
         return fn if sizes is None else lambda *inputs: sizes.call_with(inputs[-1], fn, *inputs[:-1])
 
     def _call(self, part: Part, place: int) -> BoundSymbol:
@@ -156,6 +155,8 @@ def _on_copies(run: Callable[..., Any], changing: list[bool], block: Any, *tenso
 
 def _is_whole(call: BoundSymbol, trace: Trace) -> bool:
     """The one part takes the trace's arguments and returns its results, in the same order."""
+    if not isinstance(call.sym, Subroutine):
+        return False
     pairs = ((call.args, trace.args), (call.output[: len(trace.output)], trace.output))
     return all(list(map(id, ours)) == list(map(id, theirs)) for ours, theirs in pairs)
 
