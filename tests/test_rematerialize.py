@@ -64,7 +64,7 @@ def test_a_model_saves_less_than_in_eager_mode():
 
 @pytest.mark.parametrize("activations", [1, 4, 12])
 def test_a_budget_is_kept_with_the_same_gradients_and_draws(activations):
-    net, x, seen = deep_net(), leaf(32, 8), []
+    net, x, seen = deep_net().double(), leaf(32, 8, dtype=torch.float64), []
     for fn in (net, jit(net, memory_budget=activations * x.nbytes)):
         torch.manual_seed(1)
         net.zero_grad()
