@@ -229,3 +229,10 @@ def test_integers_wrap_divide_and_shift_as_in_eager(dtype):
         return *divided, *wrapped, a << b, a >> b, a << 2, a >> 100, 1 << b
 
     torch.testing.assert_close(jit(fn)(a, b), fn(a, b), rtol=0, atol=0)
+
+
+def test_the_gradient_of_tanh_keeps_its_digits_where_it_levels_off():
+    x = torch.linspace(2, 6, 64, requires_grad=True)
+    y = jit(torch.tanh)(x)
+    exact = 1 - y.detach().double() ** 2
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0].double(), exact, rtol=3e-7, atol=0)

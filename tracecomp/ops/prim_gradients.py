@@ -46,7 +46,7 @@ _RULES: dict[Any, Any] = {
     prims.atan: lambda g, out, a: g / (a * a + 1),
     prims.sinh: lambda g, out, a: g * prims.cosh(a),
     prims.cosh: lambda g, out, a: g * prims.sinh(a),
-    prims.tanh: lambda g, out, a: g * (1 - out * out),
+    prims.tanh: lambda g, out, a: g * ((1 - out) * (1 + out)),  # 1 - out * out would cancel.
     prims.asinh: lambda g, out, a: g * prims.rsqrt(a * a + 1),
     prims.acosh: lambda g, out, a: g * prims.rsqrt(a * a - 1),
     prims.atanh: lambda g, out, a: g / (1 - a * a),
