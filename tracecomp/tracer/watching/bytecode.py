@@ -29,6 +29,7 @@ class CodeFacts:
     compares_identity: bool = False  # has an `is` whose right side is no constant
 
 
+@functools.lru_cache(4096)
 def facts_about(code: CodeType) -> CodeFacts:
     used_globals: dict[str, None] = {}
     imports, raw, extension, previous, compares = [], code.co_code, 0, 0, False

@@ -129,7 +129,8 @@ class CallSites:
         """`names` are the globals that `code` uses."""
         history = self.variables.history
         if history.dynamic is not False and any(name in names for name in _SUBSTITUTES):
-            may_read_a_tensor = any(name in names and _may_call(code, name) for name in ("int", "float"))
+            # The name is looked up before its argument is worked out, which may read a tensor.
+            may_read_a_tensor = any(n in names and _may_call(code, n) for n in ("int", "float", "type"))
             self.watched[code] = may_read_a_tensor or self.variables.may_have_changed
 
     def show(self, frame: FrameType) -> None:
