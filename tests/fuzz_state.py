@@ -199,7 +199,6 @@ torch.linspace(0, n, x.shape[0]) | x.unfold(0, n, 2) | x.logcumsumexp(0) | x.dia
 """
 ALWAYS = ["rows = {size}", "columns = {size}", "n = {n}", "p = {p}", "rows = columns = {size}"]
 SELDOM = ["dtype = torch.float64", "layout = 'transposed'", "history = 'leaf'", "n = 1", "n = 0", "rows = 1"]
-CALLS = 6
 _MODES = {
     "grad": torch.enable_grad,
     "no_grad": torch.no_grad,
@@ -243,11 +242,9 @@ class Program:
         result = rng.choice([text for row in _rows(RESULTS) for text in row])
         lines = [row[0] for row in chosen] + [f"return Result({result}, n), p"]
         self.source = "\n    ".join(["def program(x, y, n, p, label, options):", *lines])
-        # One thing changes several times, so that the trace in which it is a variable is used again.
-        pool = before + [rng.choice(ALWAYS)] * 6 + [rng.choice(ALWAYS), rng.choice(SELDOM)]
-        changes = [rng.choice(pool) for _ in range(CALLS - 1)]
-        for at, change in zip(sorted(rng.sample(range(CALLS - 1), len(own))), own):
-            changes[at] = change
+        # A size or a number changes twice, so that the trace in which it is a variable is used again.
+        twice, other = [rng.choice(ALWAYS)] * 2, [rng.choice([*before * 2, *ALWAYS, *SELDOM])]
+        changes = [*own, *twice] if seed in QUICK_SEEDS else rng.choice([own + other, own[:1] + twice])
         # The second trace is the first with variables, so it also has to be made where values coincide.
         start = rng.choice(["", "", "rows = columns = 2", "history = 'leaf'", "n, p, rows = 3, 0.25, 6"])
         if start.startswith("n"):
@@ -265,7 +262,8 @@ class Program:
             exec(self.source, vars(world))
             fn, seen = jit(world.program), []
             for call, change in enumerate(self.changes):
-                exec(change, vars(world))
+                with contextlib.suppress(RuntimeError):  # An earlier change may rule it out.
+                    exec(change, vars(world))
                 seen.append(_observe(fn, world, self.seed * 16 + call))
             return seen, fn
 
@@ -331,7 +329,7 @@ def _observe(fn, world, seed):
     return seen
 
 
-def check(seed, verify=CALLS + 1, executor="cpu"):
+def check(seed, verify=10, executor="cpu"):
     """Gives the first difference from eager mode or None, and the jitted function."""
     program = Program(seed)
     with warnings.catch_warnings(record=True, action="always") as caught:
