@@ -120,6 +120,10 @@ class Contestant:
     results: list[dict[str, np.ndarray]] = field(default_factory=list)
     gave_up: str = ""
 
+    @property
+    def warm_seconds(self) -> list[float]:
+        return self.seconds[len(self.seconds) // 2 :]
+
     def receive(self, limit: float | None = None) -> Any:
         if not self.pipe.poll(limit):
             self.gave_up = "over the limit"
@@ -171,28 +175,30 @@ def verdict(ours: Contestant, eager: Contestant) -> str:
 
 def warm_speed(contestant: Contestant, eager: Contestant) -> str:
     """Passes differ in size, so each is compared with eager mode's own."""
-    ratios = [theirs / ours for theirs, ours in zip(eager.seconds[1:], contestant.seconds[1:])]
+    ratios = [theirs / ours for theirs, ours in zip(eager.warm_seconds, contestant.warm_seconds)]
     return contestant.gave_up or eager.gave_up or f"{statistics.median(ratios):.2f}x"
 
 
 def measure(job: str, args: argparse.Namespace, cache: Path) -> dict[str, str]:
     with contextlib.ExitStack() as stack:
-        field = {name: stack.enter_context(started(job, name, cache / job / name)) for name in args.compilers}
-        for contestant in field.values():
+        rivals = {
+            name: stack.enter_context(started(job, name, cache / job / name)) for name in args.compilers
+        }
+        for contestant in rivals.values():
             contestant.receive()
         for number in range(args.passes):
-            for contestant in field.values():
+            for contestant in rivals.values():
                 contestant.take_turn(number, args.limit)
-        eager, ours = field["eager"], field["tracecomp"]
+        eager, ours = rivals["eager"], rivals["tracecomp"]
         coverage = ours.ask("coverage", args.passes - 1)
     return {
         "Job": job,
         "Matches": verdict(ours, eager),
         "Traces": str(coverage[0]) if coverage else "",
         "Compiled": f"{coverage[1]:.0%}" if coverage else "",
-        "Eager pass (s)": eager.gave_up or f"{statistics.median(eager.seconds[1:]):.2f}",
-        **{f"Warm, {name}": warm_speed(field[name], eager) for name in args.compilers[1:]},
-        "All passes (s)": " / ".join(each.gave_up or f"{sum(each.seconds):.1f}" for each in field.values()),
+        "Eager pass (s)": eager.gave_up or f"{statistics.median(eager.warm_seconds):.2f}",
+        **{f"Warm, {name}": warm_speed(rivals[name], eager) for name in args.compilers[1:]},
+        "All passes (s)": " / ".join(each.gave_up or f"{sum(each.seconds):.1f}" for each in rivals.values()),
     }
 
 
@@ -200,7 +206,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("-k", default="", metavar="PATTERN", help="only jobs whose name matches")
     parser.add_argument("--without-torch-compile", action="store_true", help="it takes most of the time")
-    parser.add_argument("--passes", type=int, default=6, help="all but the first count as warm")
+    parser.add_argument("--passes", type=int, default=6, help="the later half count as warm")
     parser.add_argument("--limit", type=float, default=600, help="seconds for a compiler's passes of one job")
     parser.add_argument("--cache", type=Path, help="keep kernels and the jobs' output here")
     args = parser.parse_args()

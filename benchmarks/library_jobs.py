@@ -165,7 +165,7 @@ def torchvision_detection(compiler: Compiler) -> Pass:
 
     @torch.no_grad()
     def run() -> dict[str, Any]:
-        found = [result for _ in range(3) for result in model([crop(), crop()])]
+        found = [result for _ in range(6) for result in model([crop(), crop()])]
         return {key: torch.cat([result[key][:5] for result in found]) for key in found[0]}
 
     return run
