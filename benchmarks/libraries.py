@@ -44,6 +44,12 @@ def seed(number: int) -> None:
     torch.manual_seed(number)
 
 
+def processor_time() -> float:
+    """With that of the C compilers that have finished."""
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
+
+
 def operator_time(events: Iterable[Any]) -> float:
     """Of the outermost operators, leaving out those that compiled code calls."""
     return sum(
@@ -56,26 +62,29 @@ def operator_time(events: Iterable[Any]) -> float:
 class Runner:
     """One job under one compiler."""
 
-    def __init__(self, job: str, compiler: str) -> None:
+    def __init__(self, job: str, compiler: str, one_core: bool = False) -> None:
         self.compiler, self.unreported = compiler, 0.0
+        self.clock = processor_time if one_core else time.perf_counter
+        if one_core:
+            torch.set_num_threads(1)
         seed(0)
         self.one_pass = JOBS[job](self.compile)
 
     def compile(self, model: torch.nn.Module) -> torch.nn.Module:
-        start = time.perf_counter()
+        start = self.clock()
         if self.compiler == "tracecomp":
             model = importlib.import_module("tracecomp").jit(model)
         elif self.compiler == "torch.compile":
             model.compile()  # torch.compile's wrapper would leave `generate` and `encode` eager.
-        self.model, self.unreported = model, time.perf_counter() - start
+        self.model, self.unreported = model, self.clock() - start
         return model
 
     def run(self, number: int) -> tuple[float, dict[str, np.ndarray]]:
         """The first pass's seconds include the compiler's import."""
         seed(number)
-        start, self.unreported = time.perf_counter() - self.unreported, 0.0
+        start, self.unreported = self.clock() - self.unreported, 0.0
         results = self.one_pass()
-        return time.perf_counter() - start, {name: np.asarray(value) for name, value in results.items()}
+        return self.clock() - start, {name: np.asarray(value) for name, value in results.items()}
 
     def uncompiled_time(self, number: int) -> float:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
@@ -96,13 +105,13 @@ class Runner:
             return traces, 1 - left / self.uncompiled_time(number)
 
 
-def serve(pipe: Connection, job: str, compiler: str, folder: Path) -> None:
+def serve(pipe: Connection, job: str, compiler: str, one_core: bool, folder: Path) -> None:
     """Answers with the results of the runner's methods. What the libraries print goes to a file."""
     os.environ.update({variable: str(folder / variable.lower()) for variable in CACHE_VARIABLES})
     with open(folder / "output.txt", "w") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
-    runner = Runner(job, compiler)
+    runner = Runner(job, compiler, one_core)
     pipe.send(None)
     while True:
         method, number = pipe.recv()
@@ -149,11 +158,11 @@ class Contestant:
 
 
 @contextlib.contextmanager
-def started(job: str, compiler: str, folder: Path) -> Iterator[Contestant]:
+def started(job: str, compiler: str, one_core: bool, folder: Path) -> Iterator[Contestant]:
     folder.mkdir(parents=True, exist_ok=True)
     context = multiprocessing.get_context("spawn")
     pipe, far_end = context.Pipe()
-    process = context.Process(target=serve, args=(far_end, job, compiler, folder))
+    process = context.Process(target=serve, args=(far_end, job, compiler, one_core, folder))
     process.start()
     far_end.close()
     try:
@@ -182,7 +191,8 @@ def warm_speed(contestant: Contestant, eager: Contestant) -> str:
 def measure(job: str, args: argparse.Namespace, cache: Path) -> dict[str, str]:
     with contextlib.ExitStack() as stack:
         rivals = {
-            name: stack.enter_context(started(job, name, cache / job / name)) for name in args.compilers
+            name: stack.enter_context(started(job, name, args.one_core, cache / job / name))
+            for name in args.compilers
         }
         for contestant in rivals.values():
             contestant.receive()
@@ -206,6 +216,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("-k", default="", metavar="PATTERN", help="only jobs whose name matches")
     parser.add_argument("--without-torch-compile", action="store_true", help="it takes most of the time")
+    parser.add_argument("--one-core", action="store_true", help="one thread and CPU time, for a busy machine")
     parser.add_argument("--passes", type=int, default=6, help="the later half count as warm")
     parser.add_argument("--limit", type=float, default=600, help="seconds for a compiler's passes of one job")
     parser.add_argument("--cache", type=Path, help="keep kernels and the jobs' output here")
@@ -224,6 +235,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     args, failed = parse_arguments(), False
+    if args.one_core:
+        torch.set_num_threads(1)
     print(f"{describe_hardware('cpu')}, torch {torch.__version__}, {args.passes} passes\n")
     for job in args.jobs:
         with tempfile.TemporaryDirectory() as empty:
