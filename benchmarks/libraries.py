@@ -34,7 +34,8 @@ from compare import describe_hardware
 from library_jobs import JOBS
 from worker import CACHE_VARIABLES, COMPILERS
 
-TOLERANCE = 1e-3  # of a result's norm; integers must be equal
+# Shares of a result's norm; integers must be equal. Training magnifies rounding from pass to pass.
+FIRST_TOLERANCE, LATER_TOLERANCE = 1e-3, 1e-2
 COMPILED_CALL, COMPILED_BACKWARD = "compiled call", "CompiledBackward"
 
 
@@ -113,9 +114,9 @@ def serve(pipe: Connection, job: str, compiler: str, one_core: bool, folder: Pat
         os.dup2(output.fileno(), 2)
     runner = Runner(job, compiler, one_core)
     pipe.send(None)
-    while True:
-        method, number = pipe.recv()
-        pipe.send(getattr(runner, method)(number))
+    with contextlib.suppress(EOFError):
+        for method, number in iter(pipe.recv, None):
+            pipe.send(getattr(runner, method)(number))
 
 
 @dataclass
@@ -167,18 +168,20 @@ def started(job: str, compiler: str, one_core: bool, folder: Path) -> Iterator[C
     far_end.close()
     try:
         yield Contestant(pipe, process, folder)
+        pipe.close()
+        process.join(10)
     finally:
         process.kill()
 
 
-def agree(got: np.ndarray, want: np.ndarray) -> bool:
-    tolerance = TOLERANCE if want.dtype.kind == "f" else 0
+def agree(got: np.ndarray, want: np.ndarray, number: int) -> bool:
+    tolerance = 0 if want.dtype.kind != "f" else LATER_TOLERANCE if number else FIRST_TOLERANCE
     return got.shape == want.shape and np.linalg.norm(got - want) <= tolerance * np.linalg.norm(want)
 
 
 def verdict(ours: Contestant, eager: Contestant) -> str:
-    pairs = zip(ours.results, eager.results)
-    differing = {name for got, want in pairs for name in want if not agree(got[name], want[name])}
+    passes = enumerate(zip(ours.results, eager.results))
+    differing = {name for n, (got, want) in passes for name in want if not agree(got[name], want[name], n)}
     return ours.gave_up or eager.gave_up or (f"no: {', '.join(sorted(differing))}" if differing else "yes")
 
 
