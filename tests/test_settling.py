@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from oracle import assert_same, jit
+from oracle import assert_same, jit, leaf
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tracecomp
 from tracecomp.runtime import settling
@@ -56,3 +57,35 @@ def test_calls_that_do_come_again_are_compiled_after_all(labels):
 )
 def test_it_goes_on_where_that_was_asked_for_or_no_child_could_take_over(target, options):
     assert run(jit(target, **options), range(12)).cache_misses == 12
+
+
+class Parent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.small, self.large = nn.Linear(4, 4), nn.Linear(4, 2**13)
+        self.fusible = nn.Sequential(nn.Tanh(), nn.ReLU())
+
+    def evaluate(self, x):
+        return self.large(self.fusible(self.small(x)))
+
+
+def test_a_child_with_one_small_operator_ends_up_called_directly():
+    fast = tracecomp.jit(Parent())
+    for x in torch.randn(40, 2, 4):
+        assert_same(fast.evaluate(x), fast.__wrapped__.evaluate(x))
+    calls = [child.counts.calls for child in jitted_function(fast).descent.children.values()]
+    assert calls == [settling.CALLS_BEFORE_JUDGING, 40, 40]
+
+
+def test_a_checkpointed_call_is_recomputed_as_it_ran():
+    labelled, parent = jit(Labelled(nn.Tanh()), fallback="warn"), tracecomp.jit(Parent())
+
+    def gradient(labelled, parent, x):
+        parts = [checkpoint(labelled, x, "a" * count, use_reentrant=False) for count in range(12)]
+        parts += [checkpoint(parent.evaluate, x, use_reentrant=False) for _ in range(20)]
+        return torch.autograd.grad(sum(part.mean() for part in parts), x)
+
+    x = leaf(2, 4)
+    assert_same(gradient(labelled, parent, x), gradient(labelled.__wrapped__, parent.__wrapped__, x))
+    assert tracecomp.stats(labelled).eager_calls == 0
+    assert {child.counts.calls for child in jitted_function(parent).descent.children.values()} == {40}

@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from tracecomp import torch_internals
+from tracecomp.runtime.settling import CALLS_BEFORE_JUDGING, is_trivial
 from tracecomp.tracer import is_recording
 
 _thread = threading.local()
@@ -39,6 +40,7 @@ class Descent:
         self.children: dict[int, Any] = {}  # by the id of a module that is alive
         self._compile_child, self._root = compile_child, root
         self._made_for_one_call: set[type] = set()
+        self._trivial: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
     def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, descends: bool = True) -> Any:
         """Calls `fn` eagerly."""
@@ -58,7 +60,12 @@ class Descent:
             forget = functools.partial(_forget, weakref.ref(self), id(module), type(module))
             call = functools.partial(_call_with_hooks, weakref.ref(module, forget))
             child = self.children[id(module)] = self._compile_child(self, call, self._name_of(module))
-        return child
+        if child is None or child.counts.calls < CALLS_BEFORE_JUDGING:
+            return child
+        if child not in self._trivial:
+            self._trivial[child] = is_trivial(child)
+        # A checkpoint must find its block run in the same way both times.
+        return None if self._trivial[child] and torch_internals.top_saved_tensor_hooks() is None else child
 
     def summary(self) -> str:
         """What runs compiled, for a warning."""

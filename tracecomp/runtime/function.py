@@ -291,7 +291,8 @@ class JittedFunction:
             return Fallback(
                 f"it has {MAX_TRACES} traces already, and none fits", "See explain() for what keeps changing"
             )
-        if waiting := unsettled(self, self._is_child):
+        # A checkpoint must find its block run in the same way both times.
+        if not mode.saved_tensor_hooks and (waiting := unsettled(self, self._is_child)):
             return waiting
         if self._failures >= MAX_FAILED_REHEARSALS:
             return next(reversed(self.fallbacks), Fallback("recording it keeps failing", "See explain()"))
