@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import tracecomp
+from tracecomp.runtime.module import restore_module
 
 
 class Counter(nn.Module):
@@ -223,3 +224,12 @@ def test_torch_export_sees_the_plain_module(strict):
     exported = torch.export.export(jit(model), (x,), strict=strict)
     assert list(exported.state_dict) == list(model.state_dict())
     assert_same(exported.module()(x * 2), model(x * 2))
+
+
+def test_a_module_stored_in_format_1_loads():
+    options = {"executors": None, "transforms": (), "fallback": "error", "memory_budget": None}
+    model, x = nn.Linear(2, 2), torch.ones(2)
+    loaded = restore_module(1, model, options | {"dynamic": None, "rng": "eager"})
+    assert_same(loaded(x), model(x))
+    with pytest.raises(RuntimeError, match="newer tracecomp"):
+        restore_module(99, model, options)

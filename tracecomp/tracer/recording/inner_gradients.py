@@ -28,7 +28,8 @@ def _read_grad(recorder: Recorder, call: TorchCall) -> Tensor | None:
 
 @handles(Tensor.register_hook)
 def _register_hook(recorder: Recorder, call: TorchCall) -> Any:
-    tensor, hook = [*call.args, *call.kwargs.values()]
+    given = [*call.args, *call.kwargs.values()]
+    tensor, hook = given
     handle = tensor.register_hook(as_recorded_hook(recorder, tensor, hook))
     recorder.edits.repeat_hook(call.fn, tensor, (hook,), handle)
     return handle
