@@ -1,5 +1,7 @@
 """A call that needs a new trace every time stops getting one, and leaves the work to its children."""
 
+import inspect
+
 import pytest
 import torch
 from oracle import assert_same, jit, leaf
@@ -89,3 +91,13 @@ def test_a_checkpointed_call_is_recomputed_as_it_ran():
     assert_same(gradient(labelled, parent, x), gradient(labelled.__wrapped__, parent.__wrapped__, x))
     assert tracecomp.stats(labelled).eager_calls == 0
     assert {child.counts.calls for child in jitted_function(parent).descent.children.values()} == {40}
+
+
+def test_reading_a_signature_leaves_sizes_symbolic():
+    def by_signature(x):
+        return x * len(inspect.signature(run).parameters)
+
+    fast = jit(by_signature)
+    for x in map(torch.randn, range(2, 7)):
+        assert_same(fast(x), by_signature(x))
+    assert tracecomp.stats(fast).cache_misses == 2

@@ -6,6 +6,7 @@ shadows it only between two events of a frame whose code does nothing but call i
 
 import dis
 import functools
+import inspect
 import itertools
 import math
 from collections.abc import Callable, Container, Sequence
@@ -144,7 +145,8 @@ class CallSites:
                 self.shown.append((frame.f_globals, name))
                 frame.f_globals[name] = _SUBSTITUTES[name]
             elif name == "type" and uses & {"call", "pass"}:
-                self.variables.exact_types_matter = True
+                # `inspect` asks about callables and classes, and many a forward reads a signature.
+                self.variables.exact_types_matter |= frame.f_globals is not vars(inspect)
 
     def withdraw(self) -> None:
         while self.shown:
