@@ -64,14 +64,14 @@ def test_it_goes_on_where_that_was_asked_for_or_no_child_could_take_over(target,
 class Parent(nn.Module):
     def __init__(self):
         super().__init__()
-        self.small, self.large = nn.Linear(4, 4), nn.Linear(4, 2**13)
-        self.fusible = nn.Sequential(nn.Tanh(), nn.ReLU())
+        self.small, self.large = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), nn.Linear(4, 2**13)
+        self.fusible = nn.Sequential(nn.LayerNorm(4), nn.GELU())
 
     def evaluate(self, x):
         return self.large(self.fusible(self.small(x)))
 
 
-def test_a_child_with_one_small_operator_ends_up_called_directly():
+def test_a_child_with_a_few_small_operators_ends_up_called_directly():
     fast = tracecomp.jit(Parent())
     for x in torch.randn(40, 2, 4):
         assert_same(fast.evaluate(x), fast.__wrapped__.evaluate(x))

@@ -65,7 +65,8 @@ class Descent:
         if child not in self._trivial:
             self._trivial[child] = is_trivial(child)
         # A checkpoint must find its block run in the same way both times.
-        return None if self._trivial[child] and torch_internals.top_saved_tensor_hooks() is None else child
+        is_direct = self._trivial[child] and torch_internals.top_saved_tensor_hooks() is None
+        return functools.partial(_call_directly, module) if is_direct else child
 
     def summary(self) -> str:
         """What runs compiled, for a warning."""
@@ -82,6 +83,11 @@ class Descent:
 
 def _call_with_hooks(module: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
     return torch_internals.call_module(module(), *args, **kwargs)
+
+
+def _call_directly(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    with suspended():
+        return torch_internals.call_module(module, *args, **kwargs)
 
 
 def _forget(owner: Callable[[], Descent | None], key: int, kind: type, _module: Any) -> None:

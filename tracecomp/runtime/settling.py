@@ -13,7 +13,7 @@ FREE_TRACES = RETRACES_TO_WARN + 1
 FREE_TRACES_OF_A_CHILD = 4
 EAGER_CALLS_BEFORE_A_RETRY = 32
 CALLS_BEFORE_JUDGING = 32
-SMALL_BYTES = 2**16
+FEW_OPERATORS, SMALL_BYTES = 8, 2**16
 
 
 def unsettled(function: Any, is_child: bool) -> Fallback | None:
@@ -34,11 +34,11 @@ def unsettled(function: Any, is_child: bool) -> Fallback | None:
 
 
 def is_trivial(child: Any) -> bool:
-    """Whether it has only been one operator on small tensors. Guards and a node cost more than that."""
+    """Whether it has only been a few operators on small tensors. Guards and a node cost more than that."""
     if child.options.transforms or child.options.executors is not None or child.counts.eager_calls:
         return False
     return all(
-        sum(does_work(leaf) for bsym in trace.bound_symbols for leaf in bsym.leaves()) <= 1
+        sum(does_work(leaf) for bsym in trace.bound_symbols for leaf in bsym.leaves()) <= FEW_OPERATORS
         and all(hint(proxy.nbytes) <= SMALL_BYTES for proxy in (*trace.args, *trace.outputs))
         for trace in _traces(child)
     )
