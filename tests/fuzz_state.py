@@ -36,6 +36,9 @@ class Config(Base):
     @property
     def derived(self): return self.depth
 
+class Doubling(list):
+    def append(self, item): self += [item, item]
+
 class Slotted: __slots__ = ("n",)
 
 @dataclasses.dataclass
@@ -52,6 +55,7 @@ def enclose():
     return read, write
 
 def helper(value=2, *, named=2): return max(value, named)
+def in_another_module(fn): return types.FunctionType(fn.__code__, dict(GAIN=3))
 def three(value=2, *, named=2): return 3
 
 @functools.cache
@@ -64,7 +68,7 @@ table, items, pair, names = {"a": 2, "b": 2}, [2, 2], (2, 0.5), {"a", "b"}
 left, right, log, recent = [2], [2], [], collections.deque(maxlen=2)
 variable, array = contextvars.ContextVar("variable", default=2), np.array([2, 2])
 flags = types.ModuleType("flags")
-flags.n, bound = 2, functools.partial(max, 2)
+flags.n, root, bound = 2, math.sqrt, functools.partial(max, 2)
 count, total, weight = torch.tensor(2), torch.zeros(()), nn.Parameter(torch.tensor(2.0))
 net = nn.Sequential(nn.Identity(), nn.Dropout(0.5))
 rows, columns, n, p, label, options = 4, 2, 2, 0.5, "a", {"n": 2, "shape": (2, 2)}
@@ -80,6 +84,7 @@ p = config.rate | config.rate = {p}
 n = config.derived | config.depth = {n} | Config.derived = {n}
 n = config.inner.n | config.inner.n = {n} | config.inner = types.SimpleNamespace(n={n})
 n = config.level | Base.level = {n} | Config.level = {n} | config.level = {n}
+n = config.level | Config.level = {n}
 n = config.method() | Base.method = lambda self: {n} | config.method = lambda: {n}
 n = 3 if type(config) is Config else 2 | config.__class__ = type("Other", (Config,), dict())
 n = getattr(config, "dep" + "th") | config.depth = {n}
@@ -105,7 +110,15 @@ n = 2 if "c" not in names else 3 | names.add("c") | names.discard("c")
 n = 2 if left is not right else 3 | right = left | right = [2]
 n = 2 if left is right else 3 | ^right = left | right = [2]
 n = options["f"]() | ^options["f"] = lambda: 2 | options["f"] = lambda: 3
-n = options["f"]() | ^options["f"] = lambda: GAIN | options["f"] = eval("lambda: GAIN", dict(GAIN=3))
+n = options["f"]() | ^options["f"] = lambda: GAIN | options["f"] = in_another_module(options["f"])
+x = options["f"](x) | ^options["f"] = F.relu | options["f"] = F.silu
+p = root(0.25) | root = math.tanh
+n = 2 if x.is_neg() else 3 | layout = "negated"
+n = 2 if count.is_conj() else 3 | ^count = torch.tensor(1j) | count = count.conj()
+n = 2 if total.is_sparse else 3 | total = total.to_sparse()
+n = x.shape[0] | columns = 6 | rows = 8
+n = 2 if (x + 1).is_inference() else 3 | ^mode = "no_grad" | mode = "inference"
+x = x * weight | ^mode = "no_grad" | mode = "grad"
 n = getattr(options["o"], "n", 2) | ^options["o"] = Base() | options["o"].n = {n}
 n = getattr(options["o"], "n", 2) | ^options["o"] = Config() | options["o"].n = {n}
 n = getattr(net, "n", 2) | net.n = {n}
@@ -113,7 +126,6 @@ n = settings()["n"] | settings.cache_clear() | settings()["n"] = {n}
 n = 2 if id(count) == known else 3 | ^known = id(count) | kept, count = count, count.clone()
 n = 2 if torch.equal(count, torch.tensor(2)) else 3 | count.fill_({n})
 n = len(torch.stack([count, count * count - 2]).unique()) + 1 | count.fill_({n})
-n = 2 if (count * 1j).real > 0 else 3 | ^count = torch.tensor(1j) | count = count.conj()
 n = 2 if count.is_cpu else 3 | count = count.to("meta")
 n = 2 if count.is_inference() else 3 | with torch.inference_mode(): count = count + 0
 n = variable.get() | variable.set({n})
@@ -176,11 +188,12 @@ table.pop("b", None) | table["b"] = {n}
 items[0] = 2 | items[0] = {n} | items.append({n})
 left[0] = 3 | right = left | left[0] = 2
 names.add("a") | names.discard("a")
-log.append((n, p)) | log.clear() | log = collections.UserList()
+log.append((n, p)) | log.clear() | log = Doubling()
 log.append(n), right.append(p) | ^right = log | right = []
 recent.append(x.shape[0]) | recent.clear()
 total.add_(p) | total.zero_() | total = torch.zeros(()) | with torch.inference_mode(): total = total + 0
 y.detach().mul_(2) | second = "overlapping" | second = "same" | second = "other"
+y.detach().mul_(2) | ^second = "overlapping" | second = "shifted"
 print(n, p, x.shape[0]) | n = {n} | p = {p}
 """
 RESULTS = """
@@ -213,7 +226,9 @@ def _rows(table):
     return [line.split(" | ") for line in table.strip().splitlines()]
 
 
-QUICK_SEEDS = range(len(_rows(READS)) + len(_rows(EFFECTS)))
+_LINES = _rows(READS) + _rows(EFFECTS)
+_RESULTS = [text for row in _rows(RESULTS) for text in row]
+QUICK_SEEDS = range(len(_LINES) + len(_RESULTS))
 
 
 @contextlib.contextmanager
@@ -226,27 +241,29 @@ def _setting(set_it, inside, outside):
 
 
 class Program:
-    """Seeds take the lines of READS and EFFECTS in turn, and go through each change to that line."""
+    """The first seeds take each line alone, with a result that cannot raise. The next take each result."""
 
     def __init__(self, seed):
-        self.seed, rng = seed, random.Random(seed)
-        reads, effects = _rows(READS), _rows(EFFECTS)
-        subject = (reads + effects)[seed % len(reads + effects)]
-        before = rng.sample(reads + effects, rng.randint(0, 2) if seed >= len(reads + effects) else 0)
+        self.seed, rng, is_alone = seed, random.Random(seed), seed < len(_LINES)
+        subject = _LINES[seed % len(_LINES)]
+        before = rng.sample(_LINES, 0 if seed in QUICK_SEEDS else rng.randint(0, 2))
         chosen = [*before, subject]
         setup = [change[1:] for row in chosen for change in row if change[0] == "^"]
         before, own = (
             [c for row in before for c in row[1:] if c[0] != "^"],
             [c for c in subject[1:] if c[0] != "^"],
         )
-        result = rng.choice([text for row in _rows(RESULTS) for text in row])
+        result = "x * 2" if is_alone else _RESULTS[seed % len(_RESULTS)]
         lines = [row[0] for row in chosen] + [f"return Result({result}, n), p"]
         self.source = "\n    ".join(["def program(x, y, n, p, label, options):", *lines])
         # A size or a number changes twice, so that the trace in which it is a variable is used again.
         twice, other = [rng.choice(ALWAYS)] * 2, [rng.choice([*before * 2, *ALWAYS, *SELDOM])]
-        changes = [*own, *twice] if seed in QUICK_SEEDS else rng.choice([own + other, own[:1] + twice])
+        changes = rng.choice([own + other, own[:1] + twice])
+        if seed in QUICK_SEEDS:
+            changes = own if is_alone else twice + other
         # The second trace is the first with variables, so it also has to be made where values coincide.
         start = rng.choice(["", "", "rows = columns = 2", "history = 'leaf'", "n, p, rows = 3, 0.25, 6"])
+        start = "" if is_alone else start
         if start.startswith("n"):
             changes.insert(0, "n, p, rows = 2, 0.5, 4")
         self.changes = ["\n".join([start, *setup])] + [
@@ -287,8 +304,8 @@ def _arguments(world):
     data.requires_grad_(world.history == "computed")
     starts = int(world.layout == "offset"), count
     x, y = ((data * 1)[start : start + count].view(world.rows, world.columns) for start in starts)
-    if world.second == "overlapping":
-        x, y = data.detach().unfold(0, count, 1)[:2].unflatten(1, x.shape)
+    if world.second in ("overlapping", "shifted"):
+        x, y = data.detach().unfold(0, count, 1 + (world.second == "shifted"))[:2].unflatten(1, x.shape)
     if world.layout == "transposed":
         x = x.t().contiguous().t()
     x = torch._neg_view(x) if world.layout == "negated" else x

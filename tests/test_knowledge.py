@@ -93,6 +93,7 @@ def computed_name_on_a_class():
 
 def switch_on_a_class_of_torchs():
     validate = torch.distributions.Distribution.set_default_validate_args
+    validate(True)  # Importing Dynamo turns it off.
     checks = lambda x: x * torch.distributions.Normal(x, 1.0)._validate_args
     return checks, functools.partial(validate, False), functools.partial(validate, True)
 
