@@ -196,6 +196,7 @@ y.detach().mul_(2) | second = "overlapping" | second = "same" | second = "other"
 y.detach().mul_(2) | ^second = "overlapping" | second = "shifted"
 print(n, p, x.shape[0]) | n = {n} | p = {p}
 """
+# Eager max_pool1d overlooks a lazy negation, so it gets a product.
 RESULTS = """
 x * n + p | x * n + y.sum() | x / x.shape[0] - n | x.lerp(x.exp(), p) | torch.add(x, 2, alpha=n) | x ** n
 F.dropout(x, p) | F.alpha_dropout(x, p, training=True) | x.clamp(max=p, min=-0.5) | F.leaky_relu(x, p)
@@ -205,10 +206,11 @@ x[-n:, : x.shape[1] // 2] | x[n] | x[::n] | x.roll((n, 2), (0, 1)) | torch.fft.f
 F.pad(x, (n, 2), value=p * 4) | F.pad(x[None], (n - 1, 1), mode="circular") | x.repeat(n, 2) | x.sum(n - 2)
 x.repeat_interleave(n, 0) | F.glu(x, 1) | F.group_norm(x[None], 2, eps=p) | F.normalize(x, p=2, eps=p)
 F.interpolate(x[None], scale_factor=n) | F.interpolate(x[None], size=n * 2, mode="linear") | x.topk(n, 0)[0]
-F.avg_pool1d(x[None], n, 2) | F.max_pool1d(x.t()[None], 2, n) | F.adaptive_avg_pool1d(x[None], n) | x.var(0)
+F.avg_pool1d(x[None], n, 2) | F.max_pool1d(x.t()[None] * 1, 2, n) | F.adaptive_avg_pool1d(x[None], n)
 F.cross_entropy(x, x.argmax(1), label_smoothing=p) | F.scaled_dot_product_attention(*[x[None]] * 3, scale=p)
 torch.arange(2, x.shape[0] * 4, n) * p | x.new_full((n, 2), p) | x.long() // (n - 3) | x[x > p] | x.cumsum(0)
 torch.linspace(0, n, x.shape[0]) | x.unfold(0, n, 2) | x.logcumsumexp(0) | x.diagonal(n - 2) | x.median(0)[0]
+x.var(0)
 """
 ALWAYS = ["rows = {size}", "columns = {size}", "n = {n}", "p = {p}", "rows = columns = {size}"]
 SELDOM = ["dtype = torch.float64", "layout = 'transposed'", "history = 'leaf'", "n = 1", "n = 0", "rows = 1"]
