@@ -13,9 +13,11 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from oracle import attempt, compare, compiled, faithful, leaf
+from oracle import attempt, compare, compiled, faithful, jit, leaf
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+import tracecomp
 
 
 def output_of(fn, calls):
@@ -239,3 +241,17 @@ def test_other_uses_of_a_generator_leave_it_where_eager_mode_does(name):
         return [fn(torch.ones(2)) for _ in range(3)], states()
 
     compare(scenario, fallback="warn")
+
+
+def test_the_message_of_an_assertion_that_holds_pins_nothing():
+    def fn(x):
+        torch._assert(x.shape[0] < 7, f"got {x.shape}")
+        return x.sin()
+
+    fast = jit(fn)
+    for rows in range(2, 7):
+        x = torch.randn(rows)
+        torch.testing.assert_close(fast(x), fn(x))
+    assert tracecomp.stats(fast).cache_misses == 2
+    with pytest.raises(AssertionError, match=r"got torch.Size\(\[9\]\)"):
+        fast(torch.ones(9))

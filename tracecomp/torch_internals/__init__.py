@@ -211,6 +211,7 @@ def is_registered(handle: Any) -> bool:
 
 # Operators
 
+assert_with_message: Callable[[Any, str], None] = torch._assert
 assert_on_device: Callable[[torch.Tensor, str], None] = torch.ops.aten._assert_async.msg
 nested_tensor_from_mask: Any = torch._nested_tensor_from_mask
 

@@ -145,6 +145,15 @@ def _print_again(parts: tuple[str, ...], options: Any) -> None:
     builtins.print(*parts, **dict(options))
 
 
+def _assert(watcher: Watcher, _original: Any, /, condition: Any, message: Any) -> None:
+    """The message of an assertion that holds is never shown, so what it spells out may change."""
+    frame = _caller()
+    if not condition:
+        watcher.give_up(Raised("one of its assertions fails", "Check the inputs"))
+    with watcher.paused():
+        watcher.texts.note_message(frame)
+
+
 # logging
 
 
@@ -276,6 +285,7 @@ def _change_filters(watcher: Watcher, change: Any, /, *args: Any, **kwargs: Any)
 
 know(Replaced(_format), *(vars(cls)[name] for cls, names in _FORMATTERS.items() for name in names))
 know(Replaced(_print), print)
+know(Replaced(_assert), torch_internals.assert_with_message)
 know(Replaced(_log), logging.Logger.handle)
 know(Replaced(_ask_logger), *present(logging.Logger, *_LOGGER_QUESTIONS))
 know(Replaced(refuse), *present(logging.Logger, *_LOGGER_EDITS), logging.disable, logging.basicConfig)
