@@ -72,12 +72,12 @@ def test_explain_names_who_declined_and_why():
     assert (executor, operators, reason) == ("cpu", "add", "a tensor is empty")
 
 
-def test_reports_on_functions_with_no_trace(capsys):
-    chatty = tracecomp.jit(lambda x: print(x))
-    assert "0 calls" in str(tracecomp.explain(chatty))
+def test_reports_on_functions_with_no_trace():
+    eager = tracecomp.jit(lambda x: x.numpy())
+    assert "0 calls" in str(tracecomp.explain(eager))
     with pytest.warns(UserWarning), pytest.raises(RuntimeError, match="ran eagerly"):
-        tracecomp.check(chatty, torch.ones(1))
-    assert "print" in tracecomp.overview(chatty)._repr_html_()
+        tracecomp.check(eager, torch.ones(1))
+    assert "numpy" in tracecomp.overview(eager)._repr_html_()
     with pytest.raises(TypeError, match="jit returned"):
         tracecomp.explain(block)
 

@@ -125,13 +125,17 @@ class Call:
         for values in self._probes:
             sizes.call_with(values, variants.get)
         known = tuple((holds, build().fn) for holds, build in variants)
-        otherwise = through_torch(bsym.args, bsym.subsymbols, bsym.output, self.entry.linked)
+        tensors = [arg for arg in bsym.args if isinstance(arg, Proxy)]  # The steps spell out the numbers.
+        count, otherwise = (
+            len(tensors),
+            through_torch(tensors, bsym.subsymbols, bsym.output, self.entry.linked),
+        )
 
         def run(*inputs: Tensor) -> Any:
             for holds, kernel in known:
                 if holds(sizes.current.values):
                     return kernel(*inputs)
-            return otherwise(*inputs)
+            return otherwise(*inputs[:count])
 
         return run
 
