@@ -77,7 +77,7 @@ CONCRETE = {
     "indices that torch wraps": lambda x: x.take_along_dim(x.argsort(1), 1),
     "padding from a filter's size": lambda x: F.conv1d(x.transpose(1, 2), x.transpose(1, 2), padding="same"),
     "a lazy negation": lambda x: torch.complex(x, x.exp()).conj().imag.sin(),
-    "a lazy conjugate": lambda x: (torch.complex(x, x.exp()).conj() * x).imag,
+    "a lazy conjugate": lambda x: (torch.complex(x, x.cos()).conj() * x).imag,
     "squeeze": lambda x: x[:, 1:].squeeze(),
     "an inner gradient": lambda x: torch.autograd.grad(x.sin().mean(), x, create_graph=True)[0],
 }
