@@ -708,3 +708,13 @@ def test_a_float_read_with_item_is_a_float(jit):
 def test_the_id_of_an_argument(jit):
     fn, tensors = jit(lambda x: (x + 1, id(x))), [torch.ones(1), torch.ones(1)]
     return [fn(x)[1] == id(x) for x in tensors]
+
+
+@pytest.mark.parametrize("view", [lambda x: x.unflatten(1, (-1, 2)), torch.flatten, lambda x: x.chunk(2)[0]])
+def test_a_view_of_a_leaf_requires_grad_in_inference_mode(view):
+    def scenario(jit):
+        fn, leaves = jit(lambda x: (y := view(x), y.requires_grad)), [leaf(rows, 2) for rows in (2, 4, 6)]
+        with torch.inference_mode():
+            return list(map(fn, leaves))
+
+    compare(scenario)

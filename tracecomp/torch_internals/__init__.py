@@ -278,6 +278,13 @@ def out_of_place_overload(overload: Any) -> Any:
     return next((t for t in twins if not t._schema.is_mutable and signature(t) == signature(overload)), None)
 
 
+def views_tracked(overload: Any) -> Any:
+    """Under a mode, torch notes no view's base. Most composites leave that to the operators in them."""
+    key = _C.DispatchKey.ADInplaceOrView
+    is_left = overload.is_view and not _C._dispatch_has_kernel_for_dispatch_key(overload.name(), key)
+    return _C._SetExcludeDispatchKeyGuard(key, False) if is_left else contextlib.nullcontext()
+
+
 @functools.cache
 def composite_kernel(overload: Any, on_cuda: bool) -> Callable[..., Any] | None:
     """Torch's own definition in terms of other operators, which a mode needs under inference mode.

@@ -127,7 +127,7 @@ class Recorder:
                     self.tensors.prepare_write(target)
             return run_operator(op, args, kwargs)
         if expand := torch_internals.composite_kernel(op, any(t.is_cuda for t in tensors_in(args))):
-            with self._dispatch_mode:
+            with self._dispatch_mode, torch_internals.views_tracked(op):
                 return run_operator(expand, args, kwargs)
         # A custom operator's autograd formula turns grad mode off on its way down.
         grad_enabled = torch.is_grad_enabled() or (namespace != "aten" and self._grad_enabled_at_call)
