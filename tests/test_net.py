@@ -122,3 +122,19 @@ def test_verify_changes_nothing_in_a_training_step():
 def test_verify_takes_a_number_of_calls():
     with pytest.raises(ValueError, match="number of calls"):
         tracecomp.jit(torch.sin, verify=-1)
+
+
+def test_verify_tells_another_branch_from_another_spelling(drop_guards):
+    def fn(x, state):
+        if state.flag:
+            x = x + 0 * x.sin()
+        return x ** (x.shape[0] // 2)
+
+    drop_guards("flag")
+    fast, state = jit(fn, verify=5, dynamic=True), types.SimpleNamespace(flag=False)
+    fast(torch.ones(3), state), fast(torch.ones(4), state)
+    state.flag = True
+    with pytest.raises(
+        tracecomp.VerifyFailed, match=rf"only the function .*:{fn.__code__.co_firstlineno + 2}"
+    ):
+        fast(torch.ones(4), state)

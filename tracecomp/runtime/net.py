@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tracecomp import torch_internals
 from tracecomp.executors.foreign import is_foreign
-from tracecomp.ir import Effect, SourceLine, Trace
+from tracecomp.ir import BoundSymbol, Effect, SourceLine, Trace
 from tracecomp.ir.sizes import numbers_in
 from tracecomp.ops import prims
 from tracecomp.ops.aten import aten, symbol_for
@@ -205,21 +205,29 @@ def _is_copy(copy: Any, tensor: Tensor) -> bool:
 
 
 def _first_other_step(cached: Recording, fresh: Recording) -> str | None:
-    """A trace with variables spells some calls differently, so there only the lines are compared."""
+    ours, theirs = (
+        [b for b in dce(r.trace).bound_symbols if b.source and b.outputs] for r in (cached, fresh)
+    )
+    if cached.sizes.variables:
+        return _line_of_one_alone(ours, theirs, "trace") or _line_of_one_alone(theirs, ours, "function")
 
-    def steps(trace: Trace) -> list[tuple[Any, ...]]:
-        work = [b for b in dce(trace).bound_symbols if b.source and b.outputs]
-        if not cached.sizes.variables:
-            return [(b.source, b.sym.name, repr(list(numbers_in((b.args, b.kwargs))))) for b in work]
-        lines = (b.source for b in work if any(does_work(leaf) and leaf.outputs for leaf in b.leaves()))
-        return [(line,) for line, _ in itertools.groupby(lines)]
+    def text(step: BoundSymbol | None) -> str:
+        if step is None:
+            return "nothing more"
+        return f"{step.sym.name} {list(numbers_in((step.args, step.kwargs)))} at {step.source}"
 
-    def text(step: tuple[Any, ...] | None) -> str:
-        return "nothing more" if step is None else " ".join(map(str, (*step[1:], "at", step[0])))
-
-    for ran, wanted in itertools.zip_longest(steps(cached.trace), steps(fresh.trace)):
-        if ran != wanted:
+    for ran, wanted in itertools.zip_longest(ours, theirs):
+        if text(ran) != text(wanted):
             return f"the trace goes on with {text(ran)}, but the function with {text(wanted)}"
+    return None
+
+
+def _line_of_one_alone(steps: list[BoundSymbol], others: list[BoundSymbol], owner: str) -> str | None:
+    """A trace with variables spells some calls differently: `x ** n` is work, and `x ** 1` is none."""
+    lines = {step.source for step in others}
+    for step in steps:
+        if step.source not in lines and any(does_work(leaf) and leaf.outputs for leaf in step.leaves()):
+            return f"only the {owner} runs {step.sym.name} at {step.source}"
     return None
 
 
