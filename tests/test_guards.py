@@ -718,3 +718,9 @@ def test_a_view_of_a_leaf_requires_grad_in_inference_mode(view):
             return list(map(fn, leaves))
 
     compare(scenario)
+
+
+@compiled
+def test_a_named_result_that_torch_keeps_private_is_rebuilt(jit):
+    fn = jit(lambda x: torch.lu(x, get_infos=True))
+    return [tuple(fn(torch.randn(3, 3))) for _ in range(2)]

@@ -198,7 +198,7 @@ class Epilogue:
             made = self._function(value)
         elif kind is tuple:
             return self.source.assign(self._items(value))
-        elif kind is Size or kind in torch.return_types.all_return_types:
+        elif kind is Size or kind is vars(torch.return_types).get(kind.__name__):
             return self.source.assign(f"{constant(kind)}({self._items(value)})")
         elif kind is types.MethodType:
             return self.source.assign(f"{constant(kind)}{self._items((value.__func__, value.__self__))}")
