@@ -163,3 +163,8 @@ def test_cond_is_refused_if_the_other_branch_may_hold_parameters():
         fast(torch.ones(3))
     with torch.no_grad():
         assert_same(fast(-torch.ones(3)), -held.weight)
+
+
+def test_a_numpy_number_beside_a_changing_one_keeps_its_dtype():
+    tenth = np.float64(0.1)
+    traces_for(lambda n: torch.tensor([n, tenth]), [(2,), (3,), (4,)])

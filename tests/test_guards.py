@@ -50,6 +50,19 @@ def global_variable():
 
 
 @reader
+def global_of_a_function_that_is_a_copy_of_another():
+    first, second = (new_module("k = 2\ndef f(x): return x * k") for _ in range(2))
+    return (lambda x: second.f(first.f(x))), setter(second, "k", 3)
+
+
+@reader
+def stored_slot_of_a_list():
+    items = [1]
+    length = items.__len__
+    return (lambda x: x * length()), functools.partial(items.append, 2)
+
+
+@reader
 def global_that_shadows_a_builtin():
     module = new_module("def f(x): return abs(x)")
     return module.f, setter(module, "abs", torch.neg)
@@ -724,3 +737,56 @@ def test_a_view_of_a_leaf_requires_grad_in_inference_mode(view):
 def test_a_named_result_that_torch_keeps_private_is_rebuilt(jit):
     fn = jit(lambda x: torch.lu(x, get_infos=True))
     return [tuple(fn(torch.randn(3, 3))) for _ in range(2)]
+
+
+class Key:
+    pass
+
+
+class Counts(collections.defaultdict):
+    pass
+
+
+def named(name):
+    def function(): ...
+
+    function.__name__ = name
+    return function
+
+
+def lookalikes():
+    """A function, and arguments that differ only in what it looks at."""
+    key, tensor, grid = Key(), torch.ones(1), np.arange(4.0).reshape(2, 2)
+    table, space = {key: 2, tensor: 3}, types.SimpleNamespace
+    return {
+        "key of a dict": (lambda a: table.get(a, 1), Key(), key),
+        "tensor as a key": (lambda a: table.get(a, 1), torch.ones(1), tensor),
+        "factory": (lambda a: a["new"], *map(collections.defaultdict, (int, lambda: 2, lambda: 3))),
+        "name of a function": (lambda a: len(a.__name__), named("a"), named("bc")),
+        "functions with one code": (lambda a: int(a is F.max_pool2d), F.max_pool1d, F.max_pool2d),
+        "order of attributes": (lambda a: next(iter(vars(a).values())), space(a=1, b=2), space(b=2, a=1)),
+        "order of an array": (lambda a: a.ravel("K").tolist()[1], grid, np.asfortranarray(grid)),
+    }
+
+
+@pytest.mark.parametrize("name", lookalikes())
+def test_arguments_that_look_alike_are_told_apart(name):
+    def scenario(jit):
+        read, *arguments = lookalikes()[name]
+        fn = jit(lambda x, argument: x * read(argument))
+        return [fn(torch.ones(1), argument) for argument in arguments]
+
+    compare(scenario)
+
+
+@compiled
+def test_a_store_through_a_stored_slot_is_repeated(jit):
+    table = {}
+    put = table.__setitem__
+    fn = jit(lambda x: put("last", x + 1))
+    return [(fn(torch.randn(2)), snap(table)) for _ in range(2)]
+
+
+@compiled
+def test_a_subclass_of_defaultdict_keeps_its_factory(jit):
+    return jit(lambda x: Counts(list, a=x + 1))(torch.ones(1))["absent"]

@@ -57,7 +57,7 @@ def is_plain_subscript(index: Any) -> bool:
 
 def tensor_of_numbers(data: Any, **options: Any) -> Any:
     items = data if isinstance(data, (tuple, list)) else [data]
-    are_numbers = all(isinstance(item, (int, float)) for item in items)
+    are_numbers = all(type(item) in (bool, int, float) for item in hints(items))  # Numpy's have dtypes.
     if not (are_numbers and any(map(is_symbolic, items)) and {"dtype", "device"}.issuperset(options)):
         return NotImplemented
     if options.get("dtype") is None:

@@ -235,7 +235,7 @@ class Epilogue:
         if kind is collections.deque:
             return f"{constant(kind)}(maxlen={value.maxlen})"
         if kind is collections.defaultdict:
-            return f"{constant(kind)}({self._value(value.default_factory)})"
+            return f"{constant(kind)}()"
         has_fields = objects.instance_dict(value) is not None or objects.slots_of(kind)
         is_plain = base in (dict, list, set, types.SimpleNamespace) or (base is object and has_fields)
         if not is_plain or hasattr(kind, "__del__"):

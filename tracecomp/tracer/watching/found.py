@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tracecomp.tracer.watching import kinds
-from tracecomp.tracer.watching.objects import MISSING, Fields, same
+from tracecomp.tracer.watching.objects import MISSING, Fields, items_of, refill, same
 
 
 @dataclass(eq=False)
@@ -73,4 +73,6 @@ class Namespace:
     def restore(self) -> None:
         for key in self.changes() | self.substitutes:
             self.fields.set(key, self.before.get(key, MISSING))
-        self.substitutes = {}
+        self.substitutes, owner = {}, self.fields.owner
+        if self.complete and isinstance(owner, dict) and list(owner) != list(self.before):  # their order
+            refill(owner, items_of(self.before))

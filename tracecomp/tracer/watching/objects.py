@@ -93,7 +93,7 @@ def instance_dict(value: Any) -> dict[str, Any] | None:
 def slots_of(cls: type) -> dict[str, Any]:
     if cls is types.CellType:
         return {"cell_contents": vars(cls)["cell_contents"]}
-    owners = (k for k in reversed(cls.__mro__) if "__slots__" in vars(k))
+    owners = (k for k in reversed(cls.__mro__) if "__slots__" in vars(k) or k is collections.defaultdict)
     return {n: d for k in owners for n, d in vars(k).items() if type(d) is types.MemberDescriptorType}
 
 

@@ -1,6 +1,7 @@
 """Completes the prologue, once the rehearsal has shown which tensors and settings mattered."""
 
 import collections
+import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -134,19 +135,19 @@ def _guard_varying_layout(snapshot: Snapshot, found: Input) -> None:
 
 def _guard_distinct(snapshot: Snapshot, written: set[Found]) -> None:
     """Objects that were two must not now be one: `is` would answer otherwise, and stores would collide."""
-    groups: dict[type, list[Found]] = collections.defaultdict(list)
+    groups: dict[Any, list[Found]] = collections.defaultdict(list)  # of those that other guards take alike
     for node in snapshot.nodes.values():
         kind = type(node.value)
-        by_identity = node.expression in snapshot.source.constants
         common = node.is_module_table and not (node.is_argument or node in written)
-        has_identity = kind is not tuple and (node.stores or node.items is not None)
-        if has_identity and not (by_identity or common or node.expression == "kwargs"):
+        has_identity = node.items is not None or (node.stores and kind not in (tuple, dict))
+        if kind is types.FunctionType:
+            groups[node.value.__code__].append(node)
+        elif has_identity and not common and node.expression != "kwargs":
             groups[kind].append(node)
-    for kind, nodes in groups.items():
+    for nodes in groups.values():
         if not any(node.is_argument or node in written for node in nodes):
             nodes = [node for node in nodes if node in snapshot.compared or node.key in snapshot.compared]
-        if len(nodes) > 1:
+        if len(nodes) > 1 and any(node.expression not in snapshot.source.constants for node in nodes):
             ids = ", ".join(f"id({node.expression})" for node in nodes)
-            snapshot.guard(
-                f"len({{{ids}}}) != {len(nodes)}", f"which of the {kind.__name__} objects are the same"
-            )
+            subject = f"which of the {type(nodes[0].value).__name__} objects are the same"
+            snapshot.guard(f"len({{{ids}}}) != {len(nodes)}", subject)

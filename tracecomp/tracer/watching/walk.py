@@ -244,7 +244,7 @@ class Walk:
             raise Untraceable(
                 f"it can call {kinds.name_of(value)} through {path}, where no call would be seen"
             )
-        elif kind is types.BuiltinFunctionType:
+        elif kind in (types.BuiltinFunctionType, types.MethodWrapperType):
             self._visit_builtin(node)
         elif kinds.has_structure(value):
             node.expression = self.source.assign(expression)
@@ -275,6 +275,7 @@ class Walk:
             node.expression = self.source.assign(node.expression)
             self.guard(f"{node.expression}.__globals__ is not {constant(function.__globals__)}", node.path)
             self.guard(f"{node.expression}.__code__ is not {constant(function.__code__)}", node.path)
+            self._guard_if_named(node, "__name__")
         else:
             self._guard_identity(node)
 
@@ -326,8 +327,7 @@ class Walk:
             for name in ("write", "writelines"):
                 self._when(as_value(name), functools.partial(_refuse, f"it can pass {node.path}.{name} on"))
         elif issubclass(kind, logging.Logger):  # Its methods are followed as they are called.
-            level = f"{node.expression}.level", value.level, f"{node.path}.level"
-            self._when("level", functools.partial(self.guard_equal, *level))
+            self._guard_if_named(node, "level")
             self._visit_part(node, kind, "")
         elif value is sys.modules:  # See `add_module`.
             pass
@@ -350,6 +350,10 @@ class Walk:
     def _visit_part(self, node: Found, part: Any, suffix: str) -> None:
         """One that `node` can never swap for another."""
         self._child(node, part, self.source.constant(part), suffix)
+
+    def _guard_if_named(self, node: Found, name: str) -> None:
+        guard = f"{node.expression}.{name}", getattr(node.value, name), f"{node.path}.{name}"
+        self._when(name, functools.partial(self.guard_equal, *guard))
 
     def _read_getter(self, node: Found, name: str, getter: Any) -> None:
         with contextlib.suppress(Exception):  # Then so does the program's own read.
@@ -398,8 +402,9 @@ class Walk:
             self._child(node, value(), f"{name}()", "()")
         elif objects.is_numpy(value, "ndarray"):
             self.arrays.append((node, value.copy()))
-            contents = (value.shape, str(value.dtype), value.tobytes())
-            self.guard_equal(f"({name}.shape, str({name}.dtype), {name}.tobytes())", contents, node.path)
+            contents = value.shape, value.strides, str(value.dtype), value.tobytes()
+            fetch = f"({name}.shape, {name}.strides, str({name}.dtype), {name}.tobytes())"
+            self.guard_equal(fetch, contents, node.path)
         elif kind in kinds.PARTS:
             for part in kinds.PARTS[kind]:
                 self._child(node, getattr(value, part), f"{name}.{part}", f".{part}")
@@ -472,8 +477,9 @@ class Walk:
         if slots := objects.slots_of(kind):
             fields = DescriptorFields(value)
             store = self._add_store(node, fields, {slot: fields.get(slot) for slot in slots.values()})
+            is_dict = issubclass(kind, collections.defaultdict)  # C code calls its factory.
             for slot, held in store.before.items():  # No watched code names what we keep on a jitted module.
-                if origins.origin_of_class(type(held)) is Origin.OURS and held is not MISSING:
+                if is_dict or (origins.origin_of_class(type(held)) is Origin.OURS and held is not MISSING):
                     self._read(store, slot)
         members = objects.instance_dict(value)
         if members is None or members is value:  # A dict may serve as its own attributes.
@@ -488,9 +494,8 @@ class Walk:
             self.guard(f"len({fetch}) != {len(members)}", f"the attributes of {node.path}")
         else:
             fetch = self.source.assign(fetch)
-            self.guard(
-                f"{fetch}.keys() != {self.source.constant(set(members))}", f"the attributes of {node.path}"
-            )
+            names = self.source.constant(tuple(members))  # Their order shows through `vars`.
+            self.guard(f"tuple({fetch}) != {names}", f"the attributes of {node.path}")
         # Plumbing, such as a stored `torch.autocast`, reads its own attributes unwatched.
         whole = not issubclass(kind, (torch.nn.Module, torch.Tensor)) and kinds.is_plumbing(kind)
         self._add_store(node, DictFields(members), dict(members), fetch, complete=True, read_now=whole)

@@ -84,7 +84,8 @@ class Watcher:
         self.cudnn_blocks: set[int] = set()  # the open `with cudnn.flags(...)` blocks, by their frames' ids
         self._call_sites = CallSites(snapshot.variables)
         self._hidden_modes: list[Any] = []
-        self._facts: dict[CodeType, CodeFacts] = {}
+        # Also by the id of its globals: copies of one function in two files have equal code.
+        self._facts: dict[tuple[CodeType, int], CodeFacts] = {}
         self._lines = Lines()
         self._modules: dict[int, _Module] = {}
         self._nested_code: set[CodeType] = set()
@@ -151,7 +152,8 @@ class Watcher:
             with self.paused():
                 self.snapshot.add_names([name])
                 if is_module and not torch_internals.is_operator_namespace(owner):
-                    caller = self._facts.get(sys._getframe(3).f_code, CodeFacts())
+                    frame = sys._getframe(3)
+                    caller = self._facts.get((frame.f_code, id(frame.f_globals)), CodeFacts())
                     self.snapshot.add_globals(vars(owner), [name], caller.attributes)
 
     def check_runs_once(self, doing: str) -> None:
@@ -246,12 +248,12 @@ class Watcher:
             self.cudnn_blocks ^= {id(frame)}
             self.muted = frame
             return
-        facts = self._facts.get(code)
+        facts = self._facts.get(key := (code, id(frame.f_globals)))
         if facts is None:
             if self._module_of(frame).trust is Code.MUTED:
                 self.muted = frame
                 return
-            facts = self._facts[code] = self._first_entry(frame)
+            facts = self._facts[key] = self._first_entry(frame)
         if self._lines.names.get(code) and self.failure is None:
             self._lines.follow(frame, self.on_event)
         if facts.reflects:
