@@ -210,6 +210,23 @@ def test_norms_activations_padding_and_residual_join_their_convolutions():
     torch.testing.assert_close(jitted(*images[0]), model(*images[0]), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(("channels", "stride", "padding"), [(36, 1, 1), (70, 2, 0), (17, 3, 4)])
+def test_depthwise_convolution_computes_the_product_before_it(channels, stride, padding, takeovers):
+    def fn(x, up, bias, filters, kept):
+        wide = F.conv2d(x, up, bias).relu()
+        narrow = F.conv2d(wide, filters, stride=stride, padding=padding, groups=channels).sigmoid()
+        return (narrow, wide) if kept.numel() else narrow
+
+    def call(batch, height, width, kept=0):
+        image = torch.randn(batch, 5, height, width).to(memory_format=torch.channels_last)
+        weights = torch.randn(channels, 5, 1, 1), torch.randn(channels), torch.randn(channels, 1, 3, 3)
+        return image, *weights, torch.empty(kept)
+
+    assert len(calls(matches_eager(fn, call(2, 9, 17), call(3, 14, 30), call(5, 11, 13)))) == 1
+    assert len(calls(matches_eager(fn, call(2, 9, 17, kept=1)))) == 2
+    assert not takeovers
+
+
 @pytest.mark.parametrize("special", [math.inf, math.nan])
 @pytest.mark.parametrize(("groups", "place"), [(1, 0), (1, 1), (32, 1)])
 def test_torch_takes_over_where_a_number_is_not_finite(special, groups, place, takeovers):

@@ -10,7 +10,7 @@ from torch import nn
 
 import tracecomp
 from tracecomp import torch_internals
-from tracecomp.executors.cpu import attention, masks, methods
+from tracecomp.executors.cpu import anchors, masks, methods
 
 
 def steps(traces):
@@ -163,17 +163,22 @@ def test_mask_continues_the_stream_from_any_position(words_used, probability):
 
 
 @pytest.fixture
-def outcomes(monkeypatch):
-    """Whether each run of the attention kernel succeeded. It takes work of any size."""
+def takeovers(monkeypatch):
+    """The runs that the attention kernel left to torch. It takes work of any size."""
     found = []
 
-    def spy(*args, succeeds=attention.kernel.succeeds):
-        found.append(succeeds(*args))
-        return found[-1]
+    def watched(*args, through_torch=anchors.through_torch):
+        fn = through_torch(*args)
+        return lambda *tensors: found.append(fn) or fn(*tensors)
 
-    monkeypatch.setattr(attention, "_LEAST_PRODUCTS", 0)
-    monkeypatch.setattr(attention.kernel, "succeeds", spy)
+    monkeypatch.setattr(methods, "_LEAST_ATTENTION_WORK", 0)
+    monkeypatch.setattr(anchors, "through_torch", watched)
     return found
+
+
+def uses_our_attention(jitted):
+    traces = tracecomp.last_traces(jitted), tracecomp.last_backward_traces(jitted)
+    return all(any("blocked__scaled_dot" in step for step in steps(each)) for each in traces)
 
 
 def causal(q, k, v):
@@ -182,37 +187,43 @@ def causal(q, k, v):
 
 
 @pytest.mark.parametrize(("heads", "features"), [(1, 64), (2, 20), (4, 3)])
-def test_causal_attention(heads, features, outcomes):
+def test_causal_attention(heads, features, takeovers):
     lengths = [(2, 64, 64), (3, 33, 70), (2, 100, 41)]
     calls = [(leaf(b, q, 4, features), *(leaf(b, k, heads, features) for _ in "kv")) for b, q, k in lengths]
-    matches_eager(causal, *calls)
-    assert outcomes == [True] * 6
+    assert uses_our_attention(matches_eager(causal, *calls)) and not takeovers
 
 
 @pytest.mark.parametrize("mask_shape", [None, (2, 1, 1, 50), (1, 3, 41, 50), (41, 50)])
-def test_attention_with_a_mask_or_none(mask_shape, outcomes):
+def test_attention_with_a_mask_or_none(mask_shape, takeovers):
     def call():
         mask = mask_shape and torch.randn(mask_shape).masked_fill(torch.rand(mask_shape) < 0.3, -math.inf)
         return leaf(2, 3, 41, 20), leaf(2, 3, 50, 20), leaf(2, 3, 50, 20), *([mask] if mask_shape else [])
 
-    matches_eager(lambda *args: F.scaled_dot_product_attention(*args), call(), call())
-    assert outcomes == [True] * 4
+    jitted = matches_eager(lambda *args: F.scaled_dot_product_attention(*args), call(), call())
+    assert uses_our_attention(jitted) and not takeovers
 
 
-def test_torch_takes_over_where_a_query_sees_no_key(outcomes):
+@pytest.mark.parametrize("place", range(3))
+def test_attention_with_one_gradient(place, takeovers):
+    args = [torch.randn(2, 3, 20, 8, requires_grad=each == place) for each in range(3)]
+    jitted = matches_eager(lambda *args: F.scaled_dot_product_attention(*args), args)
+    assert uses_our_attention(jitted) and not takeovers
+
+
+def test_torch_takes_over_where_a_query_sees_no_key(takeovers):
     mask = torch.ones(20, 20, dtype=torch.bool).tril(-1)
     matches_eager(lambda x: F.scaled_dot_product_attention(x, x, x, mask), (leaf(2, 3, 20, 8),))
-    assert outcomes[0] is False
+    assert takeovers
 
 
 @pytest.mark.parametrize("special", [math.inf, math.nan])
 @pytest.mark.parametrize("place", range(2))
-def test_torch_takes_over_where_a_number_is_not_finite(special, place, outcomes):
+def test_torch_takes_over_where_a_number_is_not_finite(special, place, takeovers):
     args = [torch.randn(1, 40, 2, 8) for _ in "qkv"]
     args[-place][0, 30, 1, 1] = special
     got = tracecomp.jit(causal, fallback="error")(*args)
     torch.testing.assert_close(got, causal(*args), equal_nan=True, rtol=1e-4, atol=1e-4)
-    assert outcomes == [False]
+    assert len(takeovers) == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -5,27 +5,33 @@ hand and serve every shape, so only the epilogue is built for the region.
 """
 
 import ctypes
+import dataclasses
 import functools
 import struct
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import torch
 
 from tracecomp.executors.cpu import buffers, build, methods
 from tracecomp.executors.cpu.epilogues import Epilogue, Graph, find_chain, write_epilogue
 from tracecomp.executors.fusion import Fused, FusionFailed, Region
 from tracecomp.executors.fusion.specialize import define_launcher, sizes_of
 from tracecomp.executors.torch_executor import through_torch
-from tracecomp.ir import BoundSymbol, Kind, Proxy, Shape, Size, Symbol, Trace, layout
+from tracecomp.ir import BoundSymbol, Kind, Proxy, Shape, Size, Symbol, Trace, Uses, layout
 from tracecomp.ir.sizes import hint
 from tracecomp.ops import prims
+from tracecomp.ops.attention import cpu_attention
 from tracecomp.ops.convolution import per_dimension
 from tracecomp.transforms.dce import live_part
 
 _RANK = 4
 _FILES = {"matrix_product": "matrix_product.h", "convolve": "matrix_product.h"}
 _FILES |= {name + end: f"{name}.h" for name in ("depthwise", "winograd") for end in ("", "_weight_gradient")}
-_FILES |= {"relayout": "moves.h", "scatter_rows": "moves.h"}
+_FILES |= {"depthwise_of_product": "depthwise.h", "relayout": "moves.h", "scatter_rows": "moves.h"}
+_FILES |= {"attention": "attention.h"}
+_MOST_SOURCE_BYTES = 1 << 18  # of a weight that stays in the cache while each row of an image reads it
+_LEAST_SOURCE_PIXELS = 12  # in such a row
 
 
 class _View(NamedTuple):
@@ -41,8 +47,8 @@ class _View(NamedTuple):
             shape=tuple(self.shape[d] for d in dims), strides=tuple(self.strides[d] for d in dims)
         )
 
-    def as_batch(self) -> "_View":
-        missing = 3 - len(self.shape)
+    def with_rank(self, rank: int) -> "_View":
+        missing = rank - len(self.shape)
         return self._replace(shape=(1,) * missing + self.shape, strides=(0,) * missing + self.strides)
 
     def flipped(self) -> "_View":
@@ -51,27 +57,26 @@ class _View(NamedTuple):
 
 
 class _Call(NamedTuple):
-    """`struct anchor` of products.h, and the function that takes it."""
+    """`struct anchor` of products.h or `struct attention`, and the function that takes it."""
 
     function: str
     tensors: Sequence[_View | None]  # the result, `a` and `b`
-    window: Sequence[Size] = (0,) * 8  # stride, padding, dilation and spread
+    window: Sequence[Any] = (0,) * 8  # stride, padding, dilation and spread
     matrix: Shape | None = None  # the result as its epilogue sees it, if it can have one
     vectors: Sequence[tuple[Proxy | None, Size]] = ()  # its own `operands`, each with a stride
+    epilogue: Epilogue | None = None
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class AnchoredRegion(Region):
-    call: _Call = field(kw_only=True)
-    epilogue: Epilogue | None = field(kw_only=True)
-    by_torch: Callable[..., Any] = field(kw_only=True)
+    calls: Sequence[_Call] = dataclasses.field(kw_only=True)  # the arguments of the last one's function
+    by_torch: Callable[..., Any] = dataclasses.field(kw_only=True)
 
     @property
     def name(self) -> str:
-        anchor = next(bsym for bsym in self.bound_symbols if bsym.sym in _PLANS)
+        anchors = [f"{b.sym.module}_{b.sym.name}" for b in self.bound_symbols if b.sym in _PLANS]
         after = [b for b in self.bound_symbols if b.sym.kind is Kind.POINTWISE]
-        rest = f"_{Region((), after, ()).name}" if after else ""
-        return f"{anchor.sym.module}_{anchor.sym.name}{rest}"
+        return "_".join(anchors + [Region((), after, ()).name] * bool(after))
 
 
 class _Planner:
@@ -87,7 +92,7 @@ class _Planner:
         return _View(self.graph.base(proxy, self.place, self.copied), proxy.shape, proxy.strides)
 
     def matrices(self, proxy: Proxy) -> _View:
-        view = self.view(proxy).as_batch()
+        view = self.view(proxy).with_rank(3)
         maker = self.graph.maker(view.memory, self.place)
         if maker and methods.widens(maker) and any(type(s) is int and s == 1 for s in proxy.strides[-2:]):
             self.copied.append(maker)
@@ -95,7 +100,7 @@ class _Planner:
         return view
 
     def product(self) -> _Call:
-        out, a, b = self.out.as_batch(), *map(self.matrices, self.bsym.args)
+        out, a, b = self.out.with_rank(3), *map(self.matrices, self.bsym.args)
         (batch, rows, columns), tensors = out.shape, [out, a, b]
         if hint(rows) <= min(methods.FEW_ROWS, hint(columns)) and hint(b.strides[1]) == 1 != hint(
             b.strides[2]
@@ -148,6 +153,17 @@ class _Planner:
         matrix = None if method == "winograd" else (batch * height * width, channels)
         return _Call(function, [self.out, image, weight], window, matrix)
 
+    def attention(self) -> _Call:
+        args, options = self.bsym.args, self.bsym.kwargs
+        if self.bsym.sym is methods.ATTENTION[cpu_attention]:
+            proxies, flags = [*args[:3], *self.bsym.output, None, None, None, None], args[3:]
+        else:
+            proxies, flags = [*args[1:6], args[0], *self.bsym.output], args[6:]
+        tensors = [None if proxy is None else self.view(proxy) for proxy in proxies]
+        mask = options.get("attn_mask")
+        tensors.append(None if mask is None else self.view(mask).with_rank(4))
+        return _Call("attention", tensors, [0, int(any(flags[1:])), float(options.get("scale") or 0)])
+
     def relayout(self) -> _Call:
         return _Call("relayout", [self.out, self.view(self.bsym.args[0]), None])
 
@@ -180,45 +196,80 @@ class _Planner:
 
 _PLANS = dict.fromkeys((methods.MM, methods.BMM, methods.SUMMED_BMM), _Planner.product)
 _PLANS |= dict.fromkeys((*methods.FORWARD.values(), *methods.BACKWARD.values()), _Planner.convolution)
+_PLANS |= dict.fromkeys(methods.ATTENTION.values(), _Planner.attention)
 _PLANS |= {methods.RELAYOUT: _Planner.relayout, methods.INDEX_ADD: _Planner.scatter}
+
+
+def _can_compute_rows(source: _Call, reader: _Call) -> bool:
+    """Whether `reader` is a depthwise convolution that had better compute the product `source` as it goes."""
+    if (source.function, reader.function) != ("matrix_product", "depthwise") or reader.window[6:] != [1, 1]:
+        return False
+    out, a, b, image = *source.tensors, reader.tensors[1]
+    assert out and a and b and image
+    batch, channels, height, width = image.shape
+    rows = (1, batch * height * width, channels), (channels, 1), (channels, 1)
+    found = out.shape, out.strides[1:], (image.strides[3], image.strides[1])
+    is_dense = layout.same_shape(image.strides[::2], (height * width * channels, width * channels))
+    is_plain = is_dense and all(map(layout.same_shape, rows, found)) and a.memory.dtype is b.memory.dtype
+    is_cheap = b.memory.nbytes <= _MOST_SOURCE_BYTES and hint(width) >= _LEAST_SOURCE_PIXELS
+    return is_plain and is_cheap and a.memory.dtype is torch.float32
 
 
 def with_anchored_regions(trace: Trace) -> tuple[Trace, dict[Symbol, AnchoredRegion]]:
     """Puts an opaque step in the place of each anchored region, and gives the region of each symbol."""
     if not any(bsym.sym in _PLANS for bsym in trace.bound_symbols):
         return trace, {}
-    graph, regions = Graph(trace), {}
+    graph, regions = Graph(trace), dict[Symbol, AnchoredRegion]()
     places = {bsym: place for place, bsym in enumerate(graph.steps)}
+
+    def step_for(anchor: BoundSymbol, members: Iterable[BoundSymbol], calls: Sequence[_Call]) -> BoundSymbol:
+        steps = sorted(set(members), key=places.__getitem__)
+        made, outputs = {proxy for step in steps for proxy in step.outputs}, tuple(steps[-1].outputs)
+        inputs = list(dict.fromkeys(proxy for step in steps for proxy in step.inputs if proxy not in made))
+        sym, by_torch = Symbol("anchored"), through_torch(inputs, steps, outputs, trace)
+        regions[sym] = AnchoredRegion(inputs, steps, outputs, calls=calls, by_torch=by_torch)
+        return anchor.replace(sym=sym, args=inputs, kwargs={}, output=outputs, all_output=None)
+
     replaced: dict[BoundSymbol, BoundSymbol | None] = {}
     planners = [_Planner(graph, place) for place, bsym in enumerate(graph.steps) if bsym.sym in _PLANS]
     calls = [_PLANS[planner.bsym.sym](planner) for planner in planners]
-    graph.in_memory.update(view.memory for call in calls for view in call.tensors[1:] if view)
+    for planner, call in zip(planners, calls):
+        graph.in_memory.update(
+            view.memory for view in call.tensors if view and view.memory is not planner.out.memory
+        )
     taken = {step for planner in planners for step in planner.copied}
     for planner, call in zip(planners, calls):
-        place, bsym = planner.place, planner.bsym
-        chain, epilogue = [], None
-        if (
-            call.matrix
-            and hint(call.matrix[0]) > 1
-            and (chain := find_chain(graph, place, call.matrix, taken))
-        ):
-            epilogue = write_epilogue(graph, place, call.matrix, chain)
-        last = (chain or [bsym])[-1]
-        steps = sorted(
-            {bsym, *chain, *planner.copied, *(epilogue.copied if epilogue else ())}, key=places.__getitem__
-        )
-        made = {proxy for step in steps for proxy in step.outputs}
-        inputs = list(dict.fromkeys(proxy for step in steps for proxy in step.inputs if proxy not in made))
-        by_torch = through_torch(inputs, steps, tuple(last.outputs), trace)
-        sym = Symbol("anchored")
-        regions[sym] = AnchoredRegion(
-            inputs, steps, last.outputs, call=call, epilogue=epilogue, by_torch=by_torch
-        )
-        taken.update(chain)
-        replaced |= dict.fromkeys((bsym, *chain))
-        replaced[last] = bsym.replace(sym=sym, args=inputs, output=tuple(last.outputs), all_output=None)
-    bsyms = [step for bsym in graph.steps if (step := replaced.get(bsym, bsym))]
-    return trace.replace(bound_symbols=live_part(bsyms, trace.outputs)), regions
+        members = [planner.bsym]
+        if call.matrix and hint(call.matrix[0]) > 1:
+            members += (chain := find_chain(graph, planner.place, call.matrix, taken))
+            if chain:
+                call = call._replace(epilogue=write_epilogue(graph, planner.place, call.matrix, chain))
+        taken.update(members)
+        replaced |= dict.fromkeys(members)
+        copied = [*planner.copied, *(call.epilogue.copied if call.epilogue else ())]
+        replaced[members[-1]] = step_for(planner.bsym, members + copied, [call])
+    bsyms = live_part([step for bsym in graph.steps if (step := replaced.get(bsym, bsym))], trace.outputs)
+
+    uses = Uses(bsyms, trace.outputs)
+    for place, bsym in enumerate(bsyms):
+        image = regions[bsym.sym].calls[0].tensors[1] if bsym.sym in regions else None
+        if image and image.memory in uses.made_at and set(uses.read_at[image.memory]) == {place}:
+            first, second = regions.get(bsyms[uses.made_at[image.memory]].sym), regions[bsym.sym]
+            if first and _can_join(graph, places, first, second):
+                product, call = first.calls[0], second.calls[0]._replace(function="depthwise_of_product")
+                bsyms[place] = step_for(bsym, [*first.bound_symbols, *second.bound_symbols], [product, call])
+    bsyms = live_part(bsyms, trace.outputs)
+    return trace.replace(bound_symbols=bsyms), {b.sym: regions[b.sym] for b in bsyms if b.sym in regions}
+
+
+def _can_join(
+    graph: Graph, places: Mapping[BoundSymbol, int], first: AnchoredRegion, second: AnchoredRegion
+) -> bool:
+    call, image = second.calls[0], first.outputs[0]
+    others = [view.memory for view in call.tensors[2:] if view]
+    others += [operand for operand, _ in call.epilogue.operands] if call.epilogue else []
+    is_undisturbed = graph.can_join(*(places[region.bound_symbols[-1]] for region in (first, second)))
+    return is_undisturbed and image not in set(others) and _can_compute_rows(first.calls[-1], call)
 
 
 def _padded(sizes: Shape) -> Shape:
@@ -229,25 +280,38 @@ def _address(function: Any) -> int | None:
     return ctypes.cast(function, ctypes.c_void_p).value
 
 
-def start_anchored(region: AnchoredRegion) -> Callable[[], Fused]:
-    call, epilogue, (result,) = region.call, region.epilogue, region.outputs
-    builds = [
-        build.submit_file(_FILES[call.function]),
-        *([build.submit(epilogue.source)] if epilogue else []),
-    ]
-    names = {proxy: f"in{place}" for place, proxy in enumerate(region.inputs)}
-    addresses = {proxy: f"{name}.data_ptr()" for proxy, name in names.items()}
+def _packed(call: _Call, addresses: Mapping[Proxy, str], epilogue: str) -> str:
+    """Python that gives the call's struct. What has no address becomes the result, or is never in memory."""
     fields: list[Any] = []
     for view in call.tensors:
-        start = f"{addresses.get(view.memory, 'out.data_ptr()')} + {4 * view.offset}" if view else 0
-        fields += [start, *_padded(view.shape if view else ()), *_padded(view.strides if view else ())]
-    fields += [methods.ELEMENT_TYPES.index(view.memory.dtype) if view else 0 for view in call.tensors[1:]]
-    fields += [*call.window, "epilogue()" if epilogue else 0]
-    for operand, stride in epilogue.operands if epilogue else call.vectors:
+        if view is None:
+            fields += [0] * (2 + 2 * _RANK)
+            continue
+        start = addresses.get(view.memory, "out0.data_ptr()") + f" + {4 * view.offset}"
+        fields += [start, *_padded(view.shape), *_padded(view.strides)]
+        fields.append(methods.ELEMENT_TYPES.index(view.memory.dtype))
+    fields += [*call.window, f"{epilogue}()" if call.epilogue else 0]
+    for operand, stride in call.epilogue.operands if call.epilogue else call.vectors:
         fields += [0 if operand is None else addresses[operand], stride]
-    allocate, given = buffers.allocator_call(result.shape, result.strides, result.dtype)
-    lines = [f"out = allocate({given})", f"if kernel(pack('{len(fields)}q', {', '.join(map(str, fields))})):"]
-    lines += [f"    return by_torch({', '.join(names.values())})", "return (out,)"]
+    form = "".join("d" if type(field) is float else "q" for field in fields)
+    return f"pack('{form}', {', '.join(map(str, fields))})"
+
+
+def start_anchored(region: AnchoredRegion) -> Callable[[], Fused]:
+    function = region.calls[-1].function
+    calls = {f"epilogue{place}": call for place, call in enumerate(region.calls)}
+    epilogues = {name: call.epilogue.source for name, call in calls.items() if call.epilogue}
+    builds = [build.submit_file(_FILES[function]), *map(build.submit, epilogues.values())]
+    names = {proxy: f"in{place}" for place, proxy in enumerate(region.inputs)}
+    results = {proxy: f"out{place}" for place, proxy in enumerate(region.outputs)}
+    addresses = {proxy: f"{name}.data_ptr()" for proxy, name in (names | results).items()}
+    namespace: dict[str, Any] = {"pack": struct.pack, "by_torch": region.by_torch}
+    lines = []
+    for proxy, name in results.items():
+        namespace[f"new_{name}"], given = buffers.allocator_call(proxy.shape, proxy.strides, proxy.dtype)
+        lines.append(f"{name} = new_{name}({given})")
+    lines.append(f"if kernel({', '.join(_packed(call, addresses, name) for name, call in calls.items())}):")
+    lines += [f"    return by_torch({', '.join(names.values())})", f"return ({', '.join(results.values())},)"]
 
     def finish() -> Fused:
         libraries = []
@@ -255,13 +319,10 @@ def start_anchored(region: AnchoredRegion) -> Callable[[], Fused]:
             if isinstance(library := future.result(), build.BuildError):
                 raise FusionFailed(str(library))
             libraries.append(library)
-        namespace: dict[str, Any] = {"allocate": allocate, "pack": struct.pack, "by_torch": region.by_torch}
-        namespace["kernel"] = libraries[0].handle[call.function]
-        source = f"/* Runs {call.function}() of {_FILES[call.function]}. */\n"
-        if epilogue:
-            function = libraries[1].handle["epilogue"]
-            namespace["epilogue"] = functools.cache(functools.partial(_address, function))
-            source += epilogue.source
+        namespace["kernel"] = libraries[0].handle[function]
+        for name, library in zip(epilogues, libraries[1:]):
+            namespace[name] = functools.cache(functools.partial(_address, library.handle["epilogue"]))
+        source = f"/* Runs {function}() of {_FILES[function]}. */\n" + "".join(epilogues.values())
         launch = define_launcher(list(names.values()), lines, namespace, sizes_of(region))
         return Fused(launch, source, any(library.built for library in libraries), exact_strides=True)
 

@@ -1,17 +1,17 @@
-/* Attention and its gradient in float32. attention.py builds this file as a source.
+/* Attention and its gradient in float32. anchors.py builds this file.
  *
  * Scores are kept transposed, with a query in each lane, so a softmax never crosses lanes. A block of queries
- * meets only the keys that a causal mask leaves. Tensors are [batch, head, position, feature]. Each function
- * returns nonzero if it ran out of memory or met a number that is not finite. */
+ * meets only the keys that a causal mask leaves. Tensors are [batch, head, position, feature]. Torch takes
+ * over if a number is not finite. A result that nothing reads has no data. */
 #include "products.h"
 #include "vector.h"
 
-enum { QUERIES = 32 };
+enum { QUERIES = 32, MOST_KEYS = 1024 }; /* With more keys, a block of scores leaves the cache. */
 
 struct attention {
   struct tensor query, key, value, out, logsumexp, cotangent, for_query, for_key, for_value, mask;
   i64 failed, is_causal;
-  f64 scale;
+  f64 scale; /* 0 for the usual one */
 };
 
 INLINE f32 *row_of(const struct tensor *t, i64 batch, i64 head, i64 position) {
@@ -29,7 +29,7 @@ OUTLINE vf32 pack(const struct tensor *t, const f32 *from, i64 rows, f32 *to, i6
 /* The reverse of `pack`, for a tensor whose features are adjacent. */
 OUTLINE vf32 unpack(const struct tensor *t, f32 *to, i64 rows, const f32 *from, i64 width, f32 factor) {
   vf32 total = {0};
-  for (i64 row = 0; row < rows; row++)
+  for (i64 row = 0; row < rows && t->data; row++)
     for (i64 at = 0; at < t->size[3]; at += LANES) {
       vf32 x = load_f32(from + row * width + at) * factor;
       store_some(to + row * t->stride[2] + at, x, t->size[3] - at);
@@ -114,7 +114,7 @@ static void attend(const struct attention *job, struct block *b) {
     }
     factors[lane / LANES] = 1 / sum;
     f32 *kept = row_of(&job->logsumexp, b->batch, b->head, b->first + lane);
-    store_f32_strided_n(kept, job->logsumexp.stride[2], peak + log_f32(sum), LESSER(b->queries - lane, LANES));
+    if (job->logsumexp.data) store_f32_strided_n(kept, job->logsumexp.stride[2], peak + log_f32(sum), LESSER(b->queries - lane, LANES));
   }
   write_product(&job->out, b, b->value, b->scores, factors);
 }
@@ -195,8 +195,16 @@ static void backward_share(void *shared, int task, int tasks) {
 }
 
 /* It runs backward if the job has a cotangent. */
-int kernel(const struct attention *given) {
+int attention(const struct attention *given) {
   struct attention job = *given;
+  const i64 *query = job.query.size, *key = job.key.size, *value = job.value.size, *mask = job.mask.size;
+  const i64 scores[] = {query[0], query[1], query[2], key[2]};
+  for (int dim = 0; dim < 4; dim++) { /* Symbolic sizes may turn out empty or unequal. */
+    job.failed |= !query[dim] || !key[dim] || key[dim] != value[dim] || (job.mask.data && mask[dim] != 1 && mask[dim] != scores[dim]);
+    if (mask[dim] == 1) job.mask.stride[dim] = 0;
+  }
+  if (job.failed || key[0] != query[0] || key[3] != query[3] || query[1] % key[1] || key[2] > MOST_KEYS) return 1;
+  if (!job.scale) job.scale = 1 / __builtin_sqrt(query[3]);
   parallel(job.cotangent.data ? backward_share : forward_share, &job, max_threads());
   return job.failed;
 }

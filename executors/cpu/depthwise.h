@@ -1,21 +1,40 @@
 /* A channels-last convolution that keeps its channels apart, and its weight's gradient, in float32.
  *
  * Each task copies the image's rows, with zeros around and between their pixels, to a ring that holds as many as a
- * filter reaches. Those zeros would turn an infinite weight or cotangent into NaN, so torch takes over there. */
+ * filter reaches. Those zeros would turn an infinite weight or cotangent into NaN, so torch takes over there.
+ * If the image comes from a product, its rows are computed straight into the ring, and are never in memory. */
 #include "products.h"
 #include "vector.h"
 
 enum { POINTS = 4, GROUP = 2 * LANES }; /* A tile in registers has so many points and channels. */
 
 struct depthwise_job {
-  const struct anchor *given;
+  const struct anchor *given, *source;  /* `source` is null, or the product that gives the image */
   const struct tensor *weight, *result; /* `result` is the convolution's, or its cotangent */
   i64 channels, across, slots;          /* all padded: the ring has `slots` rows of `across` pixels */
   f32 *taps;                            /* [tap, channel]; for the gradient each task has its own */
   int failed;
 };
 
-struct ring { f32 *rows; i64 *held; }; /* `held` is 1 more than the number of each row in the batch */
+/* `held` is 1 more than the number of each row in the batch. `panels` has the source's weight. */
+struct ring { f32 *rows, *panels; i64 *held; };
+
+static void pack_source(const struct tensor *b, f32 *to) {
+  for (i64 at = 0, width; at < b->size[2]; at += width, to += width * b->size[1]) {
+    width = tile_width(b->size[2] - at);
+    copy_matrix(to, width, b->data + at * b->stride[2], b->stride[1], b->stride[2], b->size[1], LESSER(width, b->size[2] - at));
+  }
+}
+
+static void compute_pixels(const struct anchor *s, const f32 *panels, f32 *to, i64 to_row, i64 pixel, i64 pixels) {
+  const i64 depth = s->b.size[1], channels = s->b.size[2];
+  for (i64 at = 0, width; at < channels; at += width) {
+    width = tile_width(channels - at);
+    multiply(pixels, width, depth, s->a.data + pixel * s->a.stride[1], s->a.stride[1], s->a.stride[2], panels + at * depth, width,
+             to + at, to_row, 0);
+  }
+  if (s->epilogue) s->epilogue(s->operands, to, to_row, pixel, pixels, 0, channels);
+}
 
 /* The row that the filter's row `i` meets for the result's row `row` of the batch, or null if it is all zeros. */
 static const f32 *image_row(const struct depthwise_job *job, struct ring ring, i64 row, i64 i) {
@@ -27,9 +46,10 @@ static const f32 *image_row(const struct depthwise_job *job, struct ring ring, i
   if (ring.held[slot] != number) {
     i64 first = pieces(GREATER(-c->padding[1], 0), c->spread[1]);
     i64 end = LESSER(c->a.size[3], pieces(job->across - c->padding[1], c->spread[1]));
-    copy_matrix(to + (first * c->spread[1] + c->padding[1]) * job->channels, c->spread[1] * job->channels,
-                c->a.data + image * c->a.stride[0] + y * c->a.stride[2] + first * c->a.stride[3], c->a.stride[3], 1,
-                end - first, c->a.size[1]);
+    f32 *start = to + (first * c->spread[1] + c->padding[1]) * job->channels;
+    if (job->source) compute_pixels(job->source, ring.panels, start, job->channels, (number - 1) * c->a.size[3] + first, end - first);
+    else copy_matrix(start, c->spread[1] * job->channels, c->a.data + image * c->a.stride[0] + y * c->a.stride[2] + first * c->a.stride[3],
+                     c->a.stride[3], 1, end - first, c->a.size[1]);
     ring.held[slot] = number;
   }
   return to;
@@ -53,7 +73,7 @@ static const f32 *image_row(const struct depthwise_job *job, struct ring ring, i
 static void convolve_row(const struct depthwise_job *job, i64 count, const f32 **filters, const f32 **rows, f32 *out, const f32 *coming) {
   const i64 channels = job->channels, side = job->weight->size[3], *size = job->result->size;
   const i64 apart = job->given->stride[1] * channels, step = job->given->dilation[1] * channels;
-  const i64 coming_step = job->given->stride[0] * job->given->stride[1] * POINTS * GROUP, out_row = size[3] * size[1];
+  const i64 coming_step = job->source ? 0 : job->given->stride[0] * job->given->stride[1] * POINTS * GROUP, out_row = size[3] * size[1];
   _Alignas(64) f32 part[POINTS * GROUP];
   for (i64 x = 0; x < size[3]; x += POINTS, out += POINTS * size[1])
     for (i64 channel = 0; channel < channels; channel += GROUP) {
@@ -91,13 +111,14 @@ static void depthwise_share(void *argument, int task, int tasks) {
   const struct anchor *c = job->given;
   const struct tensor *result = job->result;
   const i64 down = job->weight->size[2], filter_row = job->weight->size[3] * job->channels;
-  i64 floats = (job->slots * job->across + result->size[3]) * job->channels;
+  i64 floats = (job->slots * job->across + (job->source ? job->source->b.size[1] : result->size[3])) * job->channels;
   void *memory = scratch_for(floats + 2 * job->slots + 4 * down);
   if (!memory) { job->failed = 1; return; }
   clear(aligned(memory), floats + 2 * job->slots);
-  struct ring ring = {aligned(memory), (i64 *)(aligned(memory) + floats)};
+  f32 *cotangents = aligned(memory) + job->slots * job->across * job->channels; /* or the panels: no job has both */
+  struct ring ring = {aligned(memory), cotangents, (i64 *)(aligned(memory) + floats)};
+  if (job->source) pack_source(&job->source->b, ring.panels);
   const f32 **rows = (const f32 **)(ring.held + job->slots), **filters = rows + down;
-  f32 *cotangents = ring.rows + job->slots * job->across * job->channels;
   struct range share = share_of(result->size[0] * result->size[2], 1, task, tasks);
   for (i64 row = share.first; row < share.end; row++) {
     f32 *at = result->data + row / result->size[2] * result->stride[0] + row % result->size[2] * result->stride[2];
@@ -122,10 +143,10 @@ static int are_finite(const f32 *numbers, i64 count) {
   return all_finite(total);
 }
 
-static int run(const struct anchor *c, const struct tensor *weight, const struct tensor *result) {
+static int run(const struct anchor *c, const struct anchor *source, const struct tensor *weight, const struct tensor *result) {
   const i64 *size = result->size, side = weight->size[3], taps = weight->size[2] * side;
-  if (!can_convolve(&c->a, result, weight->size[0])) return 1;
-  struct depthwise_job job = {c, weight, result, round_up(size[1], GROUP)};
+  if (!can_convolve(&c->a, result, weight->size[0]) || (source && source->a.size[2] != source->b.size[1])) return 1;
+  struct depthwise_job job = {c, source, weight, result, round_up(size[1], GROUP)};
   job.across = (round_up(size[3], POINTS) - 1) * c->stride[1] + (round_up(side, POINTS) - 1) * c->dilation[1] + 1;
   job.slots = (weight->size[2] - 1) * c->dilation[0] + 1;
   int tasks = tasks_for(4 * size[0] * size[1] * size[2] * size[3] * taps), is_gradient = weight == &c->out;
@@ -145,7 +166,8 @@ static int run(const struct anchor *c, const struct tensor *weight, const struct
   return job.failed;
 }
 
-int depthwise(const struct anchor *given) { return run(given, &given->b, &given->out); }
+int depthwise(const struct anchor *given) { return run(given, 0, &given->b, &given->out); }
+int depthwise_of_product(const struct anchor *source, const struct anchor *given) { return run(given, source, &given->b, &given->out); }
 
 /* `b` is the cotangent, and the result is contiguous. */
-int depthwise_weight_gradient(const struct anchor *given) { return run(given, &given->out, &given->b); }
+int depthwise_weight_gradient(const struct anchor *given) { return run(given, 0, &given->out, &given->b); }

@@ -12,8 +12,13 @@ from tracecomp.executors.base import ClaimLog
 from tracecomp.executors.cpu import buffers, build
 from tracecomp.executors.cpu.anchors import AnchoredRegion, start_anchored, with_anchored_regions
 from tracecomp.executors.cpu.generator import Generated, generate
-from tracecomp.executors.cpu.library import tune_library_calls, use_handwritten_kernels
-from tracecomp.executors.cpu.methods import choose_int8_products, choose_methods, tune_for_inference
+from tracecomp.executors.cpu.library import tune_library_calls
+from tracecomp.executors.cpu.methods import (
+    choose_attention,
+    choose_int8_products,
+    choose_methods,
+    tune_for_inference,
+)
 from tracecomp.executors.cpu.vector_products import fuse_vector_products
 from tracecomp.executors.fusion import Fused, FusionFailed, LoopExecutor, Region
 from tracecomp.executors.fusion.loop_ir import Kernel
@@ -30,7 +35,7 @@ _REWRITES = (
     widen_emulated_halves,
     merge_summed_products,
     choose_methods,
-    use_handwritten_kernels,
+    choose_attention,
     rewrite_library_calls,
     keep_slices_outside,
 )

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracecomp.executors.cpu import attention, buffers, masks
+from tracecomp.executors.cpu import buffers, masks
 from tracecomp.executors.torch_executor import RESTRIDE
 from tracecomp.ir import BoundSymbol, Proxy, Shape, Symbol, Trace, Uses, layout
 from tracecomp.ops import indexing, linalg, prims
-from tracecomp.ops.attention import cpu_attention, cpu_attention_backward
 from tracecomp.ops.random import bernoulli_mask
 from tracecomp.transforms.ownership import Bases
 
@@ -35,8 +34,6 @@ _POOLED = {prims.full: _variant(prims.full, _full, "pooled")}
 _POOLED |= {sym: _variant(sym, functools.partial(_product, sym.fn), "pooled") for sym in _PRODUCTS}
 _DRAW_MASK = _variant(bernoulli_mask, masks.draw_mask, "vectorized")
 _INDEX_ADD = _variant(indexing.index_add, lambda a, *rest: a.index_add_(*rest).data, "in_place")
-_ATTENTION = _variant(cpu_attention, attention.forward, "blocked")
-_ATTENTION_BACKWARD = _variant(cpu_attention_backward, attention.backward, "blocked")
 _MAKE_NEW_MEMORY = (*_POOLED, indexing.index_add)
 
 
@@ -63,23 +60,6 @@ class _Lifetimes:
         return target in self.new and memory in self.new and dies and fits
 
 
-def _with_symbols(trace: Trace, choose: Callable[[BoundSymbol], Symbol | None]) -> Trace:
-    chosen = {bsym: bsym.replace(sym=sym) for bsym in trace.bound_symbols if (sym := choose(bsym))}
-    return trace.replace(bound_symbols=[chosen.get(b, b) for b in trace.bound_symbols]) if chosen else trace
-
-
-def use_handwritten_kernels(trace: Trace) -> Trace:
-    def choose(bsym: BoundSymbol) -> Symbol | None:
-        sym, args = bsym.sym, bsym.args
-        if sym is cpu_attention and attention.suits(*args, **bsym.kwargs):
-            return attention.kernel.serving(_ATTENTION)
-        if sym is cpu_attention_backward and attention.suits(*args[1:4], *args[6:], **bsym.kwargs):
-            return attention.kernel.serving(_ATTENTION_BACKWARD)
-        return None
-
-    return _with_symbols(trace, choose)
-
-
 def tune_library_calls(trace: Trace, is_own_kernel: Callable[[Symbol], bool]) -> Trace:
     lifetimes = functools.cache(lambda: _Lifetimes(trace, is_own_kernel))
 
@@ -95,4 +75,5 @@ def tune_library_calls(trace: Trace, is_own_kernel: Callable[[Symbol], bool]) ->
             return _INDEX_ADD
         return None
 
-    return _with_symbols(trace, faster)
+    chosen = {bsym: bsym.replace(sym=sym) for bsym in trace.bound_symbols if (sym := faster(bsym))}
+    return trace.replace(bound_symbols=[chosen.get(b, b) for b in trace.bound_symbols]) if chosen else trace

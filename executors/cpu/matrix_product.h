@@ -64,7 +64,7 @@ static void pack_panels(const struct product *p, const struct scratch *s, i64 at
     if (columns < width) clear(to, taps * count * width);
     for (i64 tap = 0; tap < taps; tap++, to += count * width) {
       i64 offset = p->taps ? tap / weight->size[3] * weight->stride[2] + tap % weight->size[3] * weight->stride[3] : 0;
-      fetch(to, width, &p->b, p->given->types[1], at + offset, count, LESSER(width, columns), s->wide);
+      fetch(to, width, &p->b, p->given->b.type, at + offset, count, LESSER(width, columns), s->wide);
     }
   }
 }
@@ -103,10 +103,10 @@ INLINE void finish(const struct product *p, f32 *block, i64 block_row, i64 row, 
 /* Writes a rectangle of one result to `c`. */
 static void multiply_rectangle(const struct product *p, const struct scratch *s, i64 batch, struct range rows,
                                i64 column, i64 columns, f32 *c, i64 c_row) {
-  const i64 *types = p->given->types;
+  const i64 a_type = p->given->a.type, b_type = p->given->b.type;
   /* Rows that lie close together are as good as packed. Rows that lie pages apart compete for cache lines. */
-  int a_stays = !p->taps && !types[0] && p->a.column <= 4 * LINE && (p->a.row % 1024 || columns < 8 * LANES);
-  int b_stays = !p->taps && !types[1] && p->b.column == 1 && p->b.row && columns % LANES == 0;
+  int a_stays = !p->taps && !a_type && p->a.column <= 4 * LINE && (p->a.row % 1024 || columns < 8 * LANES);
+  int b_stays = !p->taps && !b_type && p->b.column == 1 && p->b.row && columns % LANES == 0;
   b_stays &= p->b.row <= 4 * LINE || (rows.end - rows.first <= STRIP && p->b.row <= 16 * LINE);
   for (i64 term = 0; term < p->terms; term++)
     for (i64 k = 0; k < p->depth; k += p->step) {
@@ -118,7 +118,7 @@ static void multiply_rectangle(const struct product *p, const struct scratch *s,
         struct matrices a = {s->strip, 0, round_up(depth, LINE) | LINE, 1};
         if (a_stays) a = p->a, a.data += a_at;
         else if (p->taps) gather_patches(p->given, a.data, a.row, row, height, k, count);
-        else fetch(a.data, a.row, &p->a, types[0], a_at, height, count, s->wide);
+        else fetch(a.data, a.row, &p->a, a_type, a_at, height, count, s->wide);
         f32 *to = c + (row - rows.first) * c_row;
         for (i64 at = 0, width; at < columns; at += width) {
           width = tile_width(columns - at);
@@ -133,7 +133,7 @@ static void multiply_rectangle(const struct product *p, const struct scratch *s,
 
 INLINE int suits_dot_products(const struct product *p) {
   int are_rows = p->a.column == 1 && p->b.row == 1 && p->depth % LANES == 0 && !p->taps && p->terms == 1;
-  return are_rows && p->given->types[0] == INT8 && p->given->types[1] == FLOAT32 && p->columns <= MOST_DOTTED;
+  return are_rows && p->given->a.type == INT8 && p->given->b.type == FLOAT32 && p->columns <= MOST_DOTTED;
 }
 
 static void write_rectangle(const struct product *p, const struct scratch *s, i64 batch, struct range rows,
@@ -156,7 +156,7 @@ static void write_rectangle(const struct product *p, const struct scratch *s, i6
 static void multiply_share(void *argument, int task, int tasks) {
   struct product *p = argument;
   i64 depth = p->step * GREATER(p->taps, 1), strip = STRIP * (round_up(depth, LINE) + LINE) + LINE;
-  i64 wide = p->given->types[0] || p->given->types[1] ? STRIP * depth : 0;
+  i64 wide = p->given->a.type || p->given->b.type ? STRIP * depth : 0;
   i64 turned = p->out.column == 1 ? 0 : TURNED_ROWS * p->width;
   void *memory = scratch_for(strip + depth * p->width + turned + wide);
   if (!memory) { p->failed = 1; return; }
@@ -179,7 +179,7 @@ static void multiply_share(void *argument, int task, int tasks) {
 
 static int run(struct product *p) {
   i64 taps = GREATER(p->taps, 1), rows = p->batches * p->rows, least = -1;
-  int tasks = tasks_for(rows * p->columns * p->terms * p->depth * taps);
+  int tasks = tasks_for(GREATER(rows, 2 * LANES) * GREATER(p->columns, 2 * LANES) * p->terms * p->depth * taps);
   for (int across = 1; across <= tasks; across++) { /* Fetching a row or a column costs as much as a few more. */
     i64 width = round_up(pieces(p->columns, across), PANEL * LANES);
     i64 cost = (LESSER(width, p->columns) + 4) * (round_up(pieces(rows, tasks / across), TILE_ROWS(PANEL)) + 8);

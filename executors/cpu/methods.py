@@ -15,7 +15,7 @@ from tracecomp.executors.cpu import toolchain
 from tracecomp.ir import BoundSymbol, Kind, Proxy, Shape, Symbol, Trace, layout
 from tracecomp.ir.sizes import hint, hints
 from tracecomp.ops import indexing, lang, linalg, pooling, prim_gradients, prims
-from tracecomp.ops.attention import cpu_attention
+from tracecomp.ops.attention import cpu_attention, cpu_attention_backward
 from tracecomp.ops.convolution import convolution, convolution_backward, per_dimension
 from tracecomp.transforms.channels_last import channels_last, use_channels_last
 from tracecomp.transforms.library_calls import rewritten
@@ -28,6 +28,9 @@ _LEAST_WINOGRAD_CHANNELS = 32
 _LEAST_WINOGRAD_TILES = 4
 _LEAST_MOVED_BYTES = 1 << 18
 _LEAST_PLANE = 32  # pixels, for a product that has them side by side in its vectors
+_LEAST_ATTENTION_WORK = 1 << 17
+_LEAST_QUERIES = 16  # They lie side by side too.
+_MOST_KEYS = 1024  # as in attention.h
 
 
 def _own(sym: Symbol, module: str) -> Symbol:
@@ -44,6 +47,7 @@ SUMMED_BMM = Symbol(
 )
 RELAYOUT = dataclasses.replace(prims.copy, module="blocked", kind=Kind.CALL)
 INDEX_ADD = _own(indexing.index_add, "scattering")
+ATTENTION = {sym: _own(sym, "blocked") for sym in (cpu_attention, cpu_attention_backward)}
 _METHODS = ("blocked", "depthwise", "winograd")
 FORWARD = {method: _own(convolution, method) for method in _METHODS}
 BACKWARD = {method: _own(convolution_backward, method) for method in _METHODS}
@@ -262,6 +266,25 @@ def choose_int8_products(trace: Trace) -> Trace:
 
     codes = _widened(trace, [torch.int8])
     return rewritten(trace, replace) if codes else trace
+
+
+def _suits_attention(bsym: BoundSymbol) -> bool:
+    query, key = bsym.args[bsym.sym is cpu_attention_backward :][:2]
+    flags, scale = bsym.args[3 if bsym.sym is cpu_attention else 6 :], bsym.kwargs.get("scale")
+    is_plain = not any(flags[:1]) and (scale is None or (type(scale) in (int, float) and scale > 0))
+    has_rows = all(layout.same_shape(p.strides[3:], (1,)) for p in bsym.outputs if p.ndim == 4)
+    shape, keys = hints(query.shape), hint(key.shape[2])
+    pays = math.prod(shape) * keys >= _LEAST_ATTENTION_WORK and shape[2] >= _LEAST_QUERIES
+    return is_plain and has_rows and pays and keys <= _MOST_KEYS and _is_usable(*bsym.inputs)
+
+
+def choose_attention(trace: Trace) -> Trace:
+    """Torch's kernel suits long sequences better than short ones."""
+    chosen = {bsym for bsym in trace.bound_symbols if bsym.sym in ATTENTION and _suits_attention(bsym)}
+    bsyms = [
+        bsym.replace(sym=ATTENTION[bsym.sym]) if bsym in chosen else bsym for bsym in trace.bound_symbols
+    ]
+    return trace.replace(bound_symbols=bsyms) if chosen else trace
 
 
 def choose_methods(trace: Trace, has_backward: bool = True) -> Trace:

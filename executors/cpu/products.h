@@ -3,18 +3,16 @@
 #define TC_PRODUCTS_H
 #include "vector.h"
 
-struct tensor { f32 *data; i64 size[4], stride[4]; }; /* `data` is null for None */
+enum { FLOAT32, BFLOAT16, FLOAT16, INT8 };
+struct tensor { f32 *data; i64 size[4], stride[4], type; }; /* `data` is null for None */
 
 /* Finishes a block of a result in place. `row` and `column` say where it starts. epilogues.py writes these. */
 typedef void (*epilogue_function)(const i64 *operands, f32 *block, i64 block_row, i64 row, i64 rows, i64 column,
                                   i64 columns);
 
-enum { FLOAT32, BFLOAT16, FLOAT16, INT8 };
-
 /* The argument of an anchor's kernel, as anchors.py packs it. A kernel returns nonzero to leave it to torch. */
 struct anchor {
   struct tensor out, a, b;
-  i64 types[2];                                     /* of the elements of `a` and `b` */
   i64 stride[2], padding[2], dilation[2], spread[2]; /* `spread` puts zeros between the pixels of `a` */
   epilogue_function epilogue;
   i64 operands[];
@@ -45,8 +43,8 @@ INLINE void *scratch_for(i64 floats) { return __builtin_malloc(floats * sizeof(f
 INLINE f32 *take(f32 **memory, i64 floats) { return (*memory += floats) - floats; }
 INLINE void clear(f32 *to, i64 floats) { __builtin_memset(to, 0, floats * sizeof(f32)); }
 INLINE int all_finite(vf32 total) { return !any(isnan_f32(total * 0)); }
-/* Waking the threads takes longer than a few products do. */
-INLINE int tasks_for(i64 products) { return products < 1 << 18 ? 1 : max_threads(); }
+/* Waking the threads, and fetching what they wrote, takes longer than a few products do. */
+INLINE int tasks_for(i64 products) { return products < LANES << 17 ? 1 : max_threads(); }
 
 /* Symbolic sizes may turn out empty or unequal. Torch then gives its result, or its error. */
 INLINE int can_convolve(const struct tensor *image, const struct tensor *result, i64 channels) {
