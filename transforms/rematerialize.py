@@ -23,6 +23,11 @@ def _is_cheap(bsym: BoundSymbol | None) -> bool:
     return bsym.sym.kind in _CHEAP
 
 
+def _thins_out(bsym: BoundSymbol, free: Collection[Proxy]) -> bool:
+    """As a pooling window's reads do. To repeat them, all of the larger value is made again."""
+    return bsym.sym is prims.gather and bsym.args[0] not in free and bsym.output.nbytes < bsym.args[0].nbytes
+
+
 def _saveable(proxies: Iterable[Proxy], producers: Producers, through: Collection[Proxy] = ()) -> list[Proxy]:
     """What would be saved for `proxies`: it looks through views, and through the values in `through`."""
     pending = list(dict.fromkeys(proxies))
@@ -76,6 +81,7 @@ def choose_saved(
     for proxy in pending:
         if proxy not in operands:
             cheap = _is_cheap(producers.get(proxy)) and proxy not in free
+            cheap = cheap and not _thins_out(producers[proxy], free)
             operands[proxy] = _saveable(producers[proxy].inputs, producers, early) if cheap else None
             pending += operands[proxy] or ()
     costs = {proxy: proxy.nbytes * (2 if proxy in must_copy else 1) + 1 for proxy in operands}

@@ -17,7 +17,7 @@ from tracecomp.executors.cpu import build
 from tracecomp.ir import Shape, layout
 from tracecomp.ir.sizes import is_symbolic
 
-POOLED_BYTES = 2**20  # Below this, the pool's few microseconds would show beside the kernel's own time.
+POOLED_BYTES = 2**18  # Below this, the pool's few microseconds would show beside the kernel's own time.
 _RELEASE_ATTEMPTS = 1000
 
 
