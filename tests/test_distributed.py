@@ -63,7 +63,7 @@ def eager_because(reason):
                 return scenario(lambda fn: made.append(jit(fn)) or made[-1])
 
             assert same_as_eager(keeping, fallback="warn")[0].eager_calls
-            reasons = [f"{each.reason}. {each.remedy}" for each in jitted_function(made[-1]).fallbacks]
+            reasons = [f"{each.reason}. {each.remedy}" for each in jitted_function(made[-1]).fallbacks.calls]
             assert any(reason in text for text in reasons), reasons
 
         CASES[scenario.__name__] = check

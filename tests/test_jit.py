@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 import tracecomp
 from tracecomp.extend import Transform
-from tracecomp.runtime import function
+from tracecomp.runtime import settling
 
 
 def chatty(x):
@@ -117,7 +117,7 @@ def test_one_call_that_cannot_be_compiled_does_not_condemn_the_others():
 
 def test_the_users_errors_are_eager_modes_own_and_use_up_nothing():
     fn = jit(lambda a, b: a @ b)
-    for _ in range(function.MAX_FAILED_REHEARSALS + 1):
+    for _ in range(settling.MAX_FAILED_REHEARSALS + 1):
         with pytest.raises(RuntimeError, match="cannot be multiplied") as caught:
             fn(torch.ones(2, 3), torch.ones(2, 3))
     assert caught.value.__context__ is None
@@ -126,7 +126,7 @@ def test_the_users_errors_are_eager_modes_own_and_use_up_nothing():
 
 @pytest.mark.parametrize("by_value", [False, True])
 def test_retracing_is_capped(by_value, monkeypatch):
-    monkeypatch.setattr(function, "MAX_TRACES_FOR_VALUES" if by_value else "MAX_TRACES", 3)
+    monkeypatch.setattr(settling, "MAX_TRACES_FOR_VALUES" if by_value else "MAX_TRACES", 3)
     fn = jit(lambda x, label: (x + 1, label, x.tolist() if by_value else None), fallback="warn")
     with pytest.warns(UserWarning, match="new values" if by_value else "traces already"):
         for step in range(8):

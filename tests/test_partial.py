@@ -146,6 +146,7 @@ def test_a_function_inside_another_warns_once_of_the_options_that_it_loses(inner
     with warnings.catch_warnings(record=True, action="always") as caught:
         whole(torch.ones(4)), whole(torch.ones(2, 4))
     assert [f"without its own {lost}" in str(warning.message) for warning in caught] == [True] * bool(lost)
+    assert all(warning.filename == __file__ for warning in caught)
 
 
 @pytest.mark.parametrize("scheduler_first", [False, True])

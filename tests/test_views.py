@@ -105,6 +105,19 @@ def test_diff_marks_what_a_pass_changed():
     assert len(changes) == 1 and changes[0].startswith("- ") and "cos" in changes[0]
 
 
+def test_diff_folds_by_module_and_shows_repeated_layers_once():
+    class Layer(nn.Module):
+        def forward(self, x):
+            return (x.cos(), x.sin().exp().tanh().neg())[1]
+
+    compiled = jit(nn.Sequential(Layer(), Layer(), Layer()))
+    compiled(torch.ones(2))
+    change = tracecomp.diff(*tracecomp.last_traces(compiled)[:2])
+    page = Page(change)
+    assert "[0-2]" in page.text and "1 line removed" in page.text and "3 lines removed" in page.text
+    assert page.classes.count(("div", "tc-line tc-removed")) == 1 and str(change).count("cos") == 3
+
+
 def test_the_picture_marks_fused_regions_and_saved_tensors(model):
     classes = Page(tracecomp.dataflow(model)).classes
     traces = tracecomp.last_traces(model)[-1], tracecomp.last_backward_traces(model)[-1]

@@ -126,10 +126,8 @@ class Call:
             sizes.call_with(values, variants.get)
         known = tuple((holds, build().fn) for holds, build in variants)
         tensors = [arg for arg in bsym.args if isinstance(arg, Proxy)]  # The steps spell out the numbers.
-        count, otherwise = (
-            len(tensors),
-            through_torch(tensors, bsym.subsymbols, bsym.output, self.entry.linked),
-        )
+        count = len(tensors)
+        otherwise = through_torch(tensors, bsym.subsymbols, bsym.output, self.entry.linked)
 
         def run(*inputs: Tensor) -> Any:
             for holds, kernel in known:
@@ -188,10 +186,8 @@ class Call:
         for path, item in self.inputs.items():
             lines += _structure_checks(path, item, path in origins, value)
         if sizes is not None:
-            given = {
-                *self.inputs,
-                *(f"{path}.shape[{d}]" for path, p in self.arguments.items() for d in range(p.ndim)),
-            }
+            dims = (f"{path}.shape[{d}]" for path, p in self.arguments.items() for d in range(p.ndim))
+            given = {*self.inputs, *dims}
             for each, now in zip(sizes.variables, self.values):
                 is_computed = each.origin in given or (each.sources and not each.from_data)
                 lines.append(f"{each.name} = {each.origin if is_computed else value(now)}")

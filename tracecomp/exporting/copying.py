@@ -9,6 +9,7 @@ import dataclasses
 import enum
 import functools
 import inspect
+import itertools
 import linecache
 import math
 import operator
@@ -52,9 +53,8 @@ def _is_ours(module: str | None) -> bool:
 
 
 def _is_written_by_us(function: types.FunctionType) -> bool:
-    return function.__code__.co_filename.startswith("<tracecomp ") or _is_ours(
-        function.__globals__.get("__name__")
-    )
+    is_generated = function.__code__.co_filename.startswith("<tracecomp ")
+    return is_generated or _is_ours(function.__globals__.get("__name__"))
 
 
 def _is_available(module: str) -> bool:
@@ -109,12 +109,9 @@ class Copier:
         return self._construct(value, hint) if is_plain else self._path(value) or self.name(value, hint)
 
     def _fresh(self, hint: str) -> str:
-        stem = name = identifier(hint.strip("_") or "value")
-        count = 1
-        while name in self._taken:
-            count += 1
-            name = f"{stem}_{count}"
-        self._taken.add(name)
+        stem = identifier(hint.strip("_") or "value")
+        names = (f"{stem}_{count}" if count > 1 else stem for count in itertools.count(1))
+        self._taken.add(name := next(name for name in names if name not in self._taken))
         return name
 
     def _assign(self, name: str, expression: str) -> None:

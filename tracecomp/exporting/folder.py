@@ -1,5 +1,6 @@
 """Writes an exported folder."""
 
+import contextlib
 import hashlib
 import json
 import marshal
@@ -60,16 +61,11 @@ def write_folder(folder: Path, contents: Contents) -> Path:
 def _earlier_files(folder: Path) -> set[Path]:
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return set()
-    try:
-        manifest = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
-        names = (
-            [*manifest["files"], "manifest.json", "__init__.py"] if "model.py" in manifest["files"] else None
-        )
-    except (OSError, ValueError, KeyError, TypeError):
-        names = None
-    if names is None:
-        raise ExportError(f"{folder} exists, and is not an earlier export; save to a new or empty folder")
-    return {folder / name for name in names}
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        names = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))["files"]
+        if "model.py" in names:
+            return {folder / name for name in (*names, "manifest.json", "__init__.py")}
+    raise ExportError(f"{folder} exists, and is not an earlier export; save to a new or empty folder")
 
 
 def _write(folder: Path, contents: Contents) -> None:
@@ -79,10 +75,8 @@ def _write(folder: Path, contents: Contents) -> None:
     kernels.mkdir(parents=True)
     binaries, instructions = _build(kernels, contents.c_sources) if contents.c_sources else ({}, [])
     texts = {f"kernels/{stem}.py": text for text, stem in contents.triton_sources.items()}
-    texts["support.py"] = (
-        f'"""The code that model.py calls."""\n\nBINARIES = {binaries!r}\n\n{contents.support}'
-    )
-    texts["model.py"] = contents.model
+    head = f'"""The code that model.py calls."""\n\nBINARIES = {binaries!r}\n\n'
+    texts |= {"support.py": head + contents.support, "model.py": contents.model}
     for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8")
     (folder / "bytecode").mkdir()
@@ -127,11 +121,7 @@ def _build(folder: Path, sources: dict[str, str]) -> tuple[dict[str, str], list[
         raise ExportError(f"the kernels cannot be built: {error}") from None
     for header in toolchain.HEADER_FOLDER.glob("*.h"):
         shutil.copyfile(header, folder / header.name)
-    listing = subprocess.run(
-        [*tools.command, "-dM", "-E", "-xc", os.devnull], capture_output=True, check=True
-    )
-    macros = {
-        name.replace("_", "").lower() for name in re.findall(r"#define __(\w+)__ 1", listing.stdout.decode())
-    }
+    listing = subprocess.check_output([*tools.command, "-dM", "-E", "-xc", os.devnull], text=True)
+    macros = {name.replace("_", "").lower() for name in re.findall(r"#define __(\w+)__ 1", listing)}
     flags = filter(_USED_BY_COMPILERS.match, sorted(loader.processor_flags()))
     return binaries, [flag for flag in flags if _MACROS.get(flag, flag.replace("_", "")) in macros]

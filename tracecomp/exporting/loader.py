@@ -58,7 +58,8 @@ def load(folder: str | Path | None = None) -> Callable[..., Any]:
     for name, expected in manifest["files"].items():
         if (found := fingerprint(folder / name)) != expected:
             raise LoadError(f"{folder / name} is damaged: expected {expected}, found {found}")
-    calls = _calls(folder.resolve(), *(_text(folder / name) for name in ("support.py", "model.py")))
+    texts = [(folder / name).read_text("utf-8") for name in ("support.py", "model.py")]
+    calls = _calls(folder.resolve(), *texts)
     stored = safetensors.torch.load_file(folder / "weights.safetensors")
     weights = {}
     with torch.inference_mode(False):
@@ -107,14 +108,10 @@ def processor_flags() -> set[str]:
     return {flag for line in lines if line.startswith("flags") for flag in line.partition(":")[2].split()}
 
 
-def _text(path: Path) -> str:
-    return path.read_text(encoding="utf-8")
-
-
 def _read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / "manifest.json"
     try:
-        manifest = json.loads(_text(path))
+        manifest = json.loads(path.read_text("utf-8"))
         version, expected = manifest["format"], manifest.pop("checksum")
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise LoadError(f"{path} is damaged: expected a manifest, found {error!r}") from None
@@ -134,10 +131,8 @@ def _check_machine(manifest: dict[str, Any]) -> None:
             f"the kernels cannot run here: expected a processor with {', '.join(manifest['instructions'])}, "
             f"found one without {', '.join(missing)}. Export again with a lower -march in TRACECOMP_CFLAGS."
         )
-    if (needed := manifest["gpus"]) and needed > torch.cuda.device_count():
-        raise LoadError(
-            f"the model cannot run here: expected {needed} GPUs, found {torch.cuda.device_count()}"
-        )
+    if (needed := manifest["gpus"]) and needed > (present := torch.cuda.device_count()):
+        raise LoadError(f"the model cannot run here: expected {needed} GPUs, found {present}")
 
 
 @functools.cache  # A loaded binary lives on, and may point at these objects.
@@ -152,9 +147,8 @@ def _calls(folder: Path, support: str, model: str) -> Sequence[Callable[..., Any
         return namespace
 
     def triton_kernel(file: str, name: str) -> Any:
-        spec: Any = importlib.util.spec_from_file_location(
-            file.removesuffix(".py"), folder / "kernels" / file
-        )
+        path = folder / "kernels" / file
+        spec: Any = importlib.util.spec_from_file_location(path.stem, path)
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         return getattr(module, name)

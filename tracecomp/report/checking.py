@@ -55,28 +55,21 @@ class CheckReport(Report):
     """What agreed with its reference, and what had none."""
 
     def __init__(self, name: str, agreed: list[tuple[str, ...]], unchecked: list[tuple[str, ...]]) -> None:
-        self.title, self.agreed, self.unchecked = f"check({name})", agreed, unchecked
-
-    def tables(self) -> list[Table]:
-        def table(title: str, rows: list[tuple[str, ...]], note: str) -> Table:
+        def table(title: str, rows: list[tuple[str, ...]], note: str = "") -> Table:
             counted = [(*row, calls) for row, calls in collections.Counter(rows).items()]
-            return Table(
-                title, ("in", "executor", "name", "line", "calls"), counted, plural(len(rows), "call") + note
-            )
+            columns = ("in", "executor", "name", "line", "calls")
+            return Table(title, columns, counted, plural(len(rows), "call") + note)
 
-        rest = table("Not checked", self.unchecked, " with no torch reference, or drawing random numbers")
-        return [table("Agree with torch", self.agreed, ""), *([rest] if self.unchecked else [])]
+        rest = table("Not checked", unchecked, " with no torch reference, or drawing random numbers")
+        super().__init__(f"check({name})", [table("Agree with torch", agreed), *[rest] * bool(unchecked)])
+        self.agreed, self.unchecked = agreed, unchecked
 
 
 @contextlib.contextmanager
 def _on_the_side() -> Iterator[None]:
     state = RandomState()
     try:
-        with (
-            torch_internals.only_saved_tensor_hooks(),
-            torch_internals.autocast_disabled(),
-            torch.no_grad(),
-        ):
+        with torch_internals.only_saved_tensor_hooks(), torch_internals.autocast_disabled(), torch.no_grad():
             yield
     finally:
         state.restore()
@@ -137,9 +130,8 @@ def _gradients_of(fn: Callable[..., Any], wanted: Sequence[bool]) -> Computation
         pairs = [pair for pair in zip(outputs, seeded_noise(outputs)) if pair[0].requires_grad]
         if not pairs:
             raise _NotDifferentiable
-        found = torch.autograd.grad(
-            [y for y, _ in pairs], [*leaves.values()], [g for _, g in pairs], allow_unused=True
-        )
+        ends, seeds = zip(*pairs)
+        found = torch.autograd.grad(ends, [*leaves.values()], seeds, allow_unused=True)
         return {f"the gradient of tensor argument {at}": gradient for at, gradient in zip(leaves, found)}
 
     return run
@@ -175,9 +167,6 @@ class _Checker(Spectator):
         entries = [entry for variants in self.function.variants.values() for entry in variants.entries]
         for sizes in filter(None, (entry.program.passes.sizes for entry in entries)):
             self.size_values[sizes] = getattr(sizes.current, "values", None)
-
-    def cotangents(self, outputs: Sequence[Tensor]) -> list[Tensor]:
-        return seeded_noise(outputs)
 
     def _note(
         self, executor: str, bsym: BoundSymbol, direction: str, difference: str | None, name: str = ""
@@ -247,22 +236,18 @@ def check(fn: Any, /, *args: Any, **kwargs: Any) -> CheckReport:
     checker, random_state = _Checker(function), RandomState()
     checker.watch(fn, args, kwargs)
     in_kernel, checker.failure = checker.failure, None
-    traces = last_entry(fn).history
-    unclaimed = next(
-        trace for trace in reversed(traces) if not trace.name.endswith((" executor", " gradients"))
-    )
+    entry = last_entry(fn)
+    unclaimed = [trace for trace in entry.history if not trace.name.endswith((" executor", " gradients"))][-1]
     primitives = to_primitives(unclaimed.bound_symbols)
     if function.log.replacements or any(map(is_claimed, primitives)):
         active = active_values(primitives, [arg for arg in unclaimed.args if arg.requires_grad])
         with _on_the_side():
             random_state.restore()
             replay = functools.partial(checker.replay, unclaimed.bound_symbols, active)
-            if (sizes := last_entry(fn).program.passes.sizes) is not None:
+            if (sizes := entry.program.passes.sizes) is not None:
                 replay = functools.partial(sizes.call_with, checker.size_values[sizes], replay)
             replay()
     if failures := [failure for failure in (in_kernel, checker.failure) if failure is not None]:
         places = {step.source: at for at, step in reversed(list(enumerate(primitives)))}
-        raise min(
-            failures, key=lambda failure: (failure.direction != "forward", places.get(failure.source, 0))
-        )
+        raise min(failures, key=lambda each: (each.direction != "forward", places.get(each.source, 0)))
     return CheckReport(function.name, checker.agreed, checker.unchecked)

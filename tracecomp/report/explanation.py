@@ -3,11 +3,11 @@
 import collections
 from typing import Any
 
-from tracecomp.ir import BoundSymbol, Proxy
+from tracecomp.ir import BoundSymbol, Proxy, Trace
 from tracecomp.ir.printer import as_written
 from tracecomp.report import steps
 from tracecomp.report.markup import plural, size_text
-from tracecomp.report.tables import Report, Table
+from tracecomp.report.tables import Report, Table, grouped
 from tracecomp.runtime.api import jitted_function
 from tracecomp.runtime.function import JittedFunction
 from tracecomp.runtime.history import stats
@@ -16,34 +16,16 @@ from tracecomp.runtime.pipeline import Entry
 from tracecomp.transforms.ownership import Bases
 
 
-class Explanation(Report):
-    def __init__(self, title: str, sections: list[Table]) -> None:
-        self.title, self.sections = title, sections
-
-    def tables(self) -> list[Table]:
-        return self.sections
-
-
-def explain(fn: Any) -> Explanation:
+def explain(fn: Any) -> Report:
     """Why calls ran eagerly or were traced again and, for the latest compiled call, what it was made into."""
     function = jitted_function(fn)
-    name, entry, details = function.name, function.last_entry, []
+    name, entry, tables = function.name, function.last_entry, _shortfalls(function)
     if entry is not None:
-        work = [
-            (direction, bsym)
-            for direction, trace in steps.final_traces(fn).items()
-            for bsym in trace.bound_symbols
-            if does_work(bsym)
-        ]
-        details = [
-            _symbolic_sizes(entry),
-            _fused(work),
-            _unfused(work),
-            _claimed(function),
-            _declined(function),
-            _cuda_graphs(function, entry),
-        ]
-        details += [_saved(fn, entry), _compile_time(entry)]
+        traces = steps.final_traces(fn)
+        work = [(way, bsym) for way in traces for bsym in traces[way].bound_symbols if does_work(bsym)]
+        tables += [_symbolic_sizes(entry), _fused(work), _unfused(work), _claimed(function)]
+        tables += [_declined(function), _cuda_graphs(function, entry), _saved(traces["forward"], entry)]
+        tables += [_compile_time(entry)]
     counts = stats(fn)
     summary = (
         f"{plural(counts.calls, 'call')}, {counts.cache_hits} from the cache, {counts.cache_misses} "
@@ -52,38 +34,21 @@ def explain(fn: Any) -> Explanation:
     seconds = function.descent.seconds
     if ran := seconds.compiled + seconds.eager:
         summary += f"; {seconds.compiled / ran:.0%} of the time in its calls ran compiled"
-    sections = [
-        table
-        for table in (_eager_calls(function), _children(function), _retraces(function), *details)
-        if table.rows
+    return Report(f"explain({name})", [Table(name, (), (), summary), *(t for t in tables if t.rows)])
+
+
+def _shortfalls(function: JittedFunction) -> list[Table]:
+    eager = [(n, why.source or "", why.reason, why.remedy) for why, n in function.fallbacks.calls.items()]
+    children = [
+        (c.name, c.counts.calls, c.counts.eager_calls, "; ".join(why.reason for why in c.fallbacks.calls))
+        for c in function.descent.children.values()
     ]
-    return Explanation(f"explain({name})", [Table(name, (), (), summary), *sections])
-
-
-def _eager_calls(function: JittedFunction) -> Table:
-    rows = [(calls, why.source or "", why.reason, why.remedy) for why, calls in function.fallbacks.items()]
-    return Table("Ran eagerly", ("calls", "line", "because", "remedy"), rows)
-
-
-def _children(function: JittedFunction) -> Table:
-    rows = [
-        (
-            child.name,
-            child.counts.calls,
-            child.counts.eager_calls,
-            "; ".join(f.reason for f in child.fallbacks),
-        )
-        for child in function.descent.children.values()
+    retraces = [(at, as_written(retrace.text)) for at, retrace in enumerate(function.settling.retraces, 2)]
+    return [
+        Table("Ran eagerly", ("calls", "line", "because", "remedy"), eager),
+        Table("Modules compiled on their own", ("module", "calls", "eager", "because"), children),
+        Table("Traced again", ("trace", "because"), retraces),
     ]
-    return Table("Modules compiled on their own", ("module", "calls", "eager", "because"), rows)
-
-
-def _retraces(function: JittedFunction) -> Table:
-    return Table(
-        "Traced again",
-        ("trace", "because"),
-        [(at, as_written(r.text)) for at, r in enumerate(function.retraces, 2)],
-    )
 
 
 def _symbolic_sizes(entry: Entry) -> Table:
@@ -120,11 +85,8 @@ def _unfused(work: list[tuple[str, BoundSymbol]]) -> Table:
 
 
 def _claimed(function: JittedFunction) -> Table:
-    groups = collections.defaultdict(list)
-    for claim in function.log.claims:
-        groups[claim.extension, claim.symbol].append(claim)
     rows = []
-    for key, claims in groups.items():
+    for key, claims in grouped(function.log.claims, lambda claim: (claim.extension, claim.symbol)).items():
         modules = list(dict.fromkeys(claim.module_path for claim in claims if claim.module_path))
         more = [f"and {len(modules) - 2} more"] if modules[2:] else []
         rows.append((*key, steps.places(claims), ", ".join(modules[:2] + more)))
@@ -132,10 +94,8 @@ def _claimed(function: JittedFunction) -> Table:
 
 
 def _declined(function: JittedFunction) -> Table:
-    groups: dict[tuple[str, ...], list[str]] = collections.defaultdict(list)
-    for refusal in function.log.refusals:
-        groups[refusal.executor, steps.place(refusal.source), refusal.reason].append(refusal.symbol)
-    rows = [(executor, ", ".join(dict.fromkeys(names)), *rest) for (executor, *rest), names in groups.items()]
+    groups = grouped(function.log.refusals, lambda r: (r.executor, steps.place(r.source), r.reason))
+    rows = [(by, ", ".join({r.symbol: None for r in same}), *rest) for (by, *rest), same in groups.items()]
     return Table("Declined", ("executor", "operators", "line", "because"), rows)
 
 
@@ -152,15 +112,9 @@ def _cuda_graphs(function: JittedFunction, entry: Entry) -> Table:
     return Table("CUDA graphs", ("in", "replayed", "because", "runs"), rows, note)
 
 
-def _saved(fn: Any, entry: Entry) -> Table:
-    forward = steps.final_traces(fn)["forward"]
+def _saved(forward: Trace, entry: Entry) -> Table:
     base, arguments = Bases(forward.bound_symbols), set(entry.recording.trace.args)
-    makers = {
-        proxy: step
-        for bsym in forward.bound_symbols
-        for step in (bsym, *bsym.subsymbols)
-        for proxy in step.outputs
-    }
+    makers = {p: step for b in forward.bound_symbols for step in (b, *b.subsymbols) for p in step.outputs}
     groups: dict[tuple[str, ...], dict[Proxy, None]] = collections.defaultdict(dict)
     for part in entry.program.parts:
         for proxy in map(base, part.node.saved if part.node else ()):
@@ -182,8 +136,6 @@ def _saved(fn: Any, entry: Entry) -> Table:
 def _compile_time(entry: Entry) -> Table:
     seconds = entry.program.passes.seconds
     total = sum(seconds.values())
-    rows = [
-        (name, f"{spent:.3f} s", f"{spent / total:.0%}")
-        for name, spent in sorted(seconds.items(), key=lambda pair: -pair[1])
-    ]
+    order = sorted(seconds, key=seconds.__getitem__, reverse=True)
+    rows = [(name, f"{seconds[name]:.3f} s", f"{seconds[name] / total:.0%}") for name in order]
     return Table("Compile time", ("pass", "time", "share"), rows, f"{total:.2f} s")

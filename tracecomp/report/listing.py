@@ -5,8 +5,8 @@ from typing import TypeVar
 
 from tracecomp.ir import BoundSymbol, Trace
 from tracecomp.ir.printer import Printer, comment, identifier, source_text
-from tracecomp.report.markup import escape, fold, heading, highlight, plural, span
-from tracecomp.report.outline import Block, outline, runs
+from tracecomp.report.markup import div, escape, fold, heading, highlight, plural, span
+from tracecomp.report.outline import Block, by_module
 
 _STRETCH = 120  # rows under one fold
 _FEW_ARGUMENTS = 6
@@ -14,17 +14,9 @@ _FEW_ARGUMENTS = 6
 Row = TypeVar("Row")
 
 
-def line(markup: str, kind: str = "") -> str:
-    return f'<div class="tc-line{f" tc-{kind}" if kind else ""}">{markup}</div>'
-
-
 def _plain(lines: Sequence[str], kind: str = "plain") -> str:
     text = "\n".join(lines)
     return f'<div class="tc-{kind}" style="margin-left:2ch">{escape(text)}</div>'
-
-
-def _inner(markup: str) -> str:
-    return f'<div class="tc-inner">{markup}</div>'
 
 
 class Listing:
@@ -63,26 +55,25 @@ class Listing:
         described = [comment(f"{arg!r}  {trace.labels.get(arg, '')}".rstrip()) for arg in trace.args]
         body = _plain(described, "comment")
         if many:
-            body = fold(span("comment", f"# {len(trace.args)} arguments"), _inner(body))
-        body += self._by_module(trace.bound_symbols, outline(trace.bound_symbols))
+            body = fold(span("comment", f"# {len(trace.args)} arguments"), div("inner", body))
+        body += self._by_module(trace.bound_symbols)
         if not trace.parameters:
-            result = line(self.code(f"return {self.printer.value(trace.output)}"))
+            result = div("line", self.code(f"return {self.printer.value(trace.output)}"))
             long = len(trace.outputs) > 4 * _FEW_ARGUMENTS
             summary = f"{span('keyword', 'return')} ...  {span('comment', f'# {len(trace.outputs)} tensors')}"
-            body += fold(summary, _inner(result)) if long else result
+            body += fold(summary, div("inner", result)) if long else result
         return f'<div class="tc-code"><div>{header}</div><div style="margin-left:2ch">{body}</div></div>'
 
-    def _by_module(self, bsyms: Sequence[BoundSymbol], items: Sequence[int | Block]) -> str:
-        parts = []
-        for item in runs(items):
-            if isinstance(item, range):
-                steps = bsyms[item.start : item.stop]
-                parts.append(self.in_stretches(steps, "statements", self._statements, self.printer.lines))
-                continue
-            summary = f"{span('name', item.title)}  {span('note', plural(len(item.places), 'statement'))}"
-            holds_most = 2 * len(item.places) * (1 + len(item.copies)) > len(bsyms)
-            parts.append(fold(summary, _inner(self._by_module(bsyms, item.items)), "module", holds_most))
-        return "".join(parts)
+    def _by_module(self, bsyms: Sequence[BoundSymbol]) -> str:
+        def show(places: range) -> str:
+            steps = bsyms[places.start : places.stop]
+            return self.in_stretches(steps, "statements", self._statements, self.printer.lines)
+
+        def describe(block: Block) -> tuple[str, bool]:
+            holds_most = 2 * len(block.places) * (1 + len(block.copies)) > len(bsyms)
+            return plural(len(block.places), "statement"), holds_most
+
+        return by_module(bsyms, show, describe)
 
     def _statements(self, bsyms: Sequence[BoundSymbol], with_sources: bool = True) -> str:
         rows, origin = [], None
@@ -90,7 +81,7 @@ class Listing:
             quote = ""
             if with_sources and bsym.source is not None and (bsym.source, bsym.module_path) != origin:
                 origin, module = (bsym.source, bsym.module_path), bsym.module_path and f"{bsym.module_path}, "
-                quote = line(span("user", comment(module + source_text(bsym.source))))
+                quote = div("line", span("user", comment(module + source_text(bsym.source))))
             rows.append(quote + self._statement(bsym))
         return "".join(rows)
 
@@ -99,12 +90,12 @@ class Listing:
         language = "c" if "#include" in source else "python"
         markup = escape(source) if source in self._seen else self.code(source, language)
         self._seen.add(source)
-        return f'<div class="tc-source">{markup}</div>'
+        return div("source", markup)
 
     def _statement(self, bsym: BoundSymbol) -> str:
         text, sym = self.code(self.printer.statement(bsym)), bsym.sym
         if not bsym.subsymbols:
-            return line(text)
+            return div("line", text)
         if self.budget > 0:
             body = self._statements(bsym.subsymbols, with_sources=sym.is_fusion)
         else:
@@ -112,7 +103,7 @@ class Listing:
         if sym.source:
             summary = span("note", f"generated source, {plural(len(sym.source.splitlines()), 'line')}")
             body = fold(summary, self._generated(sym.source), "generated") + body
-        return fold(text, _inner(body), "fusion" if sym.is_fusion else "composite")
+        return fold(text, div("inner", body), "fusion" if sym.is_fusion else "composite")
 
 
 def trace_note(trace: Trace) -> str:

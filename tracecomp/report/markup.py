@@ -46,14 +46,17 @@ def highlight(code: str, language: str = "python") -> str:
         ("call" if token in Token.Name and following == "(" else _colour(token), text)
         for (token, text), (_, following) in itertools.pairwise([*tokens, (Token, "")])
     ]
-    runs = (
-        (kind, "".join(text for _, text in run)) for kind, run in itertools.groupby(pieces, lambda p: p[0])
-    )
+    groups = itertools.groupby(pieces, lambda piece: piece[0])
+    runs = ((kind, "".join(text for _, text in run)) for kind, run in groups)
     return "".join(span(kind, text) if kind else escape(text) for kind, text in runs)
 
 
 def span(kind: str, text: object) -> str:
     return f'<span class="tc-{kind}">{escape(text)}</span>'
+
+
+def div(kind: str, markup: str) -> str:
+    return f'<div class="tc-{kind}">{markup}</div>'
 
 
 def fold(summary: str, body: str, kind: str = "fold", is_open: bool = False) -> str:
@@ -62,13 +65,11 @@ def fold(summary: str, body: str, kind: str = "fold", is_open: bool = False) -> 
 
 
 def heading(title: str, note: str = "") -> str:
-    return f'<div class="tc-title">{escape(title)} {span("note", note)}</div>'
+    return div("title", f"{escape(title)} {span('note', note)}")
 
 
 def legend(**keys: str) -> str:
-    return (
-        f'<div class="tc-legend">{"".join(span(f"key tc-{kind}", text) for kind, text in keys.items())}</div>'
-    )
+    return div("legend", "".join(span(f"key tc-{kind}", text) for kind, text in keys.items()))
 
 
 def size_text(count: float) -> str:

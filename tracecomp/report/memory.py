@@ -92,7 +92,7 @@ def _held_until_backward(part: Part, scopes: dict[Proxy, Scope | None]) -> list[
 
 def _simulate(fn: Any) -> _Timeline:
     entry, timeline, forward = last_entry(fn), _Timeline(), steps.final_traces(fn)["forward"]
-    base, arguments, parts = Bases(forward.bound_symbols), steps.arguments(fn), entry.program.parts
+    base, arguments, parts = Bases(forward.bound_symbols), entry.recording.trace.labels, entry.program.parts
     lives: dict[Proxy, _Lifetime] = {}
     timeline.run("forward", forward, lives)
     to_the_end = [lives[base(proxy)] for proxy in entry.history[-1].outputs if base(proxy) in lives]
@@ -107,7 +107,7 @@ def _simulate(fn: Any) -> _Timeline:
             lives[proxy].saved = True
         if part.node is None:
             continue
-        trace = steps.backward_of(part.node)
+        trace = part.node.backward_history()[-1]
         local = {
             arg: lives[base(arg)] if base(arg) in held else timeline.begin(arg, arg in set(part.node.saved))
             for arg in trace.args
@@ -175,9 +175,8 @@ class MemoryPlot(View):
         live, saved = [point.live for point in self.points], [point.saved for point in self.points]
         at, step = self._peak_at, self.points[self._peak_at]
         side = "end" if at > len(live) / 2 else "start"
-        label = escape(
-            f"peak {size_text(self.peak)}, in {step.step}{step.module_path and ' of '}{step.module_path}"
-        )
+        module = step.module_path and f" of {step.module_path}"
+        label = escape(f"peak {size_text(self.peak)}, in {step.step}{module}")
         shapes = (
             f"{self._axes()}{self._area('fused', live, saved)}{self._area('kept', saved, [0] * len(saved))}"
             f'<circle cx="{self._x(at + 0.5)}" cy="{_TOP}" r="3"/>'

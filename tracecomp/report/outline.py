@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 from tracecomp.ir import BoundSymbol, Trace
 from tracecomp.ir.printer import Printer
-from tracecomp.report.tables import Table
+from tracecomp.report.markup import div, fold, span
+from tracecomp.report.tables import Table, grouped
 from tracecomp.transforms.cleanup import DELETE
 
 _LEAST_FOLDED = 4  # Fewer steps than this read better in line.
@@ -40,7 +41,7 @@ class Block:
 
     path: Path
     places: range
-    items: "list[int | Block]"  # An integer is the place of a step.
+    items: "list[range | Block]"  # A range has the places of steps that are in no module inside it.
     copies: list[str] = field(default_factory=list)  # the numbers of the layers after it that do the same
 
     @property
@@ -58,51 +59,56 @@ def _form(bsyms: Iterable[BoundSymbol], printer: Printer) -> str:
     return _PROXY_NAME.sub(lambda name: names.setdefault(name[0], f"v{len(names)}"), text)
 
 
-def outline(bsyms: Sequence[BoundSymbol]) -> list[int | Block]:
+def _outline(bsyms: Sequence[BoundSymbol], in_one_piece: int) -> list[range | Block]:
     paths: list[Path] = []
     for bsym in bsyms:
         paths.append(paths[-1] if bsym.sym is DELETE and paths else _parts(bsym.module_path))
     printer = Printer()
 
-    def repeats(first: int | Block, second: Block) -> bool:
-        if isinstance(first, int) or first.path[:-1] != second.path[:-1]:
-            return False
+    def repeats(first: Block, second: Block) -> bool:
         numbered = first.path[-1].isdecimal() and second.path[-1].isdecimal()
-        if not numbered or second.path[-1] in (first.path[-1], *first.copies):
+        is_sibling = first.path[:-1] == second.path[:-1] and first.path != second.path
+        if not (numbered and is_sibling) or second.path[-1] in first.copies:
             return False
         return len({_form((bsyms[at] for at in block.places), printer) for block in (first, second)}) == 1
 
-    def within(places: range, depth: int) -> list[int | Block]:
-        items: list[int | Block] = []
+    def within(places: range, depth: int) -> list[range | Block]:
+        items: list[range | Block] = []
         for child, group in itertools.groupby(places, lambda at: paths[at][depth : depth + 1]):
-            members = list(group)
-            if not child or len(members) < _LEAST_FOLDED:
-                items += members
-                continue
-            path = _common_ancestor([paths[at] for at in members])
-            block = Block(path, range(members[0], members[-1] + 1), [])
-            if items and repeats(last := items[-1], block):
-                assert isinstance(last, Block)
-                last.copies.append(path[-1])
+            members, last = list(group), items[-1] if items else None
+            run, path = range(members[0], members[-1] + 1), _common_ancestor([paths[at] for at in members])
+            if child and len(run) >= _LEAST_FOLDED:
+                if isinstance(last, Block) and repeats(last, Block(path, run, [])):
+                    last.copies.append(path[-1])
+                else:
+                    items.append(Block(path, run, within(run, len(path)) if run[in_one_piece:] else [run]))
+            elif isinstance(last, range):
+                items[-1] = range(last.start, run.stop)
             else:
-                block.items = within(block.places, len(path))
-                items.append(block)
+                items.append(run)
         return items
 
     return within(range(len(bsyms)), 0)
 
 
-def runs(items: Sequence[int | Block]) -> list[range | Block]:
-    """With neighbouring steps joined."""
-    joined: list[range | Block] = []
-    for item in items:
-        if isinstance(item, Block):
-            joined.append(item)
-        elif joined and isinstance(last := joined[-1], range):
-            joined[-1] = range(last.start, item + 1)
-        else:
-            joined.append(range(item, item + 1))
-    return joined
+def by_module(
+    bsyms: Sequence[BoundSymbol],
+    show: Callable[[range], str],
+    describe: Callable[[Block], tuple[str, bool]],
+    in_one_piece: int = 0,
+) -> str:
+    """A fold for each module. `describe` gives its note, and whether it starts open.
+
+    `show` gives the HTML of some steps. A module of up to `in_one_piece` steps has no folds inside it.
+    """
+
+    def html(item: range | Block) -> str:
+        if isinstance(item, range):
+            return show(item)
+        (note, is_open), body = describe(item), div("inner", "".join(map(html, item.items)))
+        return fold(f"{span('name', item.title)}  {span('note', note)}", body, "module", is_open)
+
+    return "".join(map(html, _outline(bsyms, in_one_piece)))
 
 
 Totals = dict[str, dict[str, float]]  # by module, and then by kind of cost
@@ -122,7 +128,7 @@ def _with_ancestors(path: Path) -> list[Path]:
     return [path[:length] for length in range(len(path) + 1)]
 
 
-def alike_modules(recorded: Trace) -> dict[str, list[str]]:
+def _alike_modules(recorded: Trace) -> dict[str, list[Path]]:
     """Rows for a table, in the order of the call: numbered layers that make the same calls share one."""
     calls: dict[Path, list[Hashable]] = collections.defaultdict(list)
     for bsym in (leaf for step in recorded.bound_symbols for leaf in step.leaves()):
@@ -130,23 +136,17 @@ def alike_modules(recorded: Trace) -> dict[str, list[str]]:
         for outer in _with_ancestors(path):
             calls[outer].append((path[len(outer) :], bsym.sym.name, made))
     kinds = {path: (path[:-1], tuple(made)) for path, made in calls.items() if path and path[-1].isdecimal()}
-    siblings = collections.defaultdict(list)
-    for path, kind in kinds.items():
-        siblings[kind].append(path[-1])
-    names = {path: _numbers(siblings[kind]) for path, kind in kinds.items()}
-    rows = collections.defaultdict(list)
-    for path in calls:
-        label = ".".join(names.get(outer, outer[-1]) for outer in _with_ancestors(path)[1:])
-        rows[label].append(".".join(path))
-    return rows
+    siblings = grouped(kinds, kinds.get)
+    names = {path: _numbers([each[-1] for each in siblings[kind]]) for path, kind in kinds.items()}
+    return grouped(calls, lambda path: ".".join(names.get(p, p[-1]) for p in _with_ancestors(path)[1:]))
 
 
 def module_table(recorded: Trace, modules: Totals, text: Callable[[float], str]) -> list[Table]:
     """No table if the call has no modules."""
     columns = list(modules.get("", ()))
     rows: list[tuple[str, int, list[float]]] = []
-    for label, paths in alike_modules(recorded).items():
-        costs = [sum(modules.get(path, {}).get(kind, 0) for path in paths) for kind in columns]
+    for label, paths in _alike_modules(recorded).items():
+        costs = [sum(modules.get(".".join(path), {}).get(kind, 0) for path in paths) for kind in columns]
         if len(rows) > 1 and rows[-1][2] == costs and label.startswith(f"{rows[-1][0]}."):
             rows.pop()  # It only holds this one.
         rows += [(label, len(paths), costs)] if any(costs) else []

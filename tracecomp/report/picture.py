@@ -1,13 +1,13 @@
 """The dataflow picture: a box for each kernel and library call, in the order in which they run."""
 
-from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container
 from typing import Any, NamedTuple
 
-from tracecomp.ir import BoundSymbol, Proxy, Trace
+from tracecomp.ir import Proxy, Trace
 from tracecomp.report import steps
-from tracecomp.report.markup import View, escape, fold, heading, legend, plural, size_text, span
-from tracecomp.report.outline import Block, outline, runs
+from tracecomp.report.markup import View, escape, fold, heading, legend, plural, size_text
+from tracecomp.report.outline import Block, by_module
+from tracecomp.runtime.history import last_entry
 from tracecomp.runtime.observe import does_work
 from tracecomp.transforms.ownership import Bases
 
@@ -25,15 +25,12 @@ class _Edge(NamedTuple):
     lane: int  # 0 goes straight down to the next box
 
 
-@dataclass
 class _Graph:
-    trace: Trace
-    saved: Container[Proxy]  # by the value whose memory they show
-    boxes: list[BoundSymbol] = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.base, self.arguments = Bases(self.trace.bound_symbols), set(self.trace.args)
-        self.boxes = [bsym for bsym in self.trace.bound_symbols if does_work(bsym)]
+    def __init__(self, trace: Trace, saved: Container[Proxy]) -> None:
+        """`saved` knows tensors by the value whose memory they show."""
+        self.trace, self.saved = trace, saved
+        self.base, self.arguments = Bases(trace.bound_symbols), set(trace.args)
+        self.boxes = [bsym for bsym in trace.bound_symbols if does_work(bsym)]
         self.edges = self._route()
         self.left = 16 + _LANE * max((edge.lane for edge in self.edges), default=0)
 
@@ -54,19 +51,10 @@ class _Graph:
         return edges
 
     def html(self) -> str:
-        return self._by_module(outline(self.boxes))
+        def describe(block: Block) -> tuple[str, bool]:
+            return plural(len(block.places), "step"), bool(block.copies or block.places[_ROWS_IN_ONE_PIECE:])
 
-    def _by_module(self, items: Sequence[int | Block]) -> str:
-        parts = []
-        for item in runs(items):
-            if isinstance(item, range):
-                parts.append(self._pages(item))
-                continue
-            is_short = len(item.places) <= _ROWS_IN_ONE_PIECE
-            body = self._pages(item.places) if is_short else self._by_module(item.items)
-            summary = f"{span('name', item.title)} {span('note', plural(len(item.places), 'step'))}"
-            parts.append(fold(summary, body, "module", is_open=bool(item.copies) or not is_short))
-        return "".join(parts)
+        return by_module(self.boxes, self._pages, describe, _ROWS_IN_ONE_PIECE)
 
     def _pages(self, rows: range) -> str:
         pages = [rows[at : at + _ROWS_PER_PAGE] for at in range(0, len(rows), _ROWS_PER_PAGE)]
@@ -104,18 +92,14 @@ class _Graph:
         name = _clip(repr(bsym.sym), room)
         module, module_room = bsym.module_path, room - len(name) - 2
         module = _clip(module[::-1], module_room)[::-1]  # Its end says most.
+        corner = module or _clip(where, module_room) * fused
         parts = [
             f"<title>{escape(bsym)}\n{escape(detail)}\n{escape(where)}</title>",
             f'<rect class="tc-{"fused" if fused else "library"}" x="{x}" y="{y}" width="{_BOX_WIDTH}" '
             f'height="{_BOX_HEIGHT}" rx="6"/>',
             _text(x + 8, y + 16, name, 'font-weight="600"'),
             _text(x + 8, y + 33, _clip(detail or where, room), 'class="tc-note"'),
-            _text(
-                x + _BOX_WIDTH - 8,
-                y + 16,
-                module or _clip(where, module_room) * fused,
-                'class="tc-note" text-anchor="end"',
-            ),
+            _text(x + _BOX_WIDTH - 8, y + 16, corner, 'class="tc-note" text-anchor="end"'),
         ]
         read = [proxy for proxy in dict.fromkeys(map(self.base, bsym.inputs)) if proxy in self.arguments]
         parts += self._values("makes", bsym.outputs, y + 15) + self._values("reads", read, y + 34)
@@ -155,15 +139,14 @@ class Picture(View):
     title = "dataflow"
 
     def __init__(self, fn: Any) -> None:
-        traces, saved = steps.final_traces(fn), steps.saved_tensors(fn)
-        base, arguments = Bases(traces["forward"].bound_symbols), steps.arguments(fn)
+        traces, saved = steps.final_traces(fn), last_entry(fn).program.saved
+        base, arguments = Bases(traces["forward"].bound_symbols), last_entry(fn).recording.trace.labels
         made = {proxy: base(proxy) for proxy in saved if base(proxy) not in arguments}
         self.saved_bytes = sum(map(steps.footprint, set(made.values())))
         self.graphs = {"forward": _Graph(traces["forward"], set(made.values()))}
         if "backward" in traces:
             paths = {proxy: arguments[base(proxy)] for proxy in saved if proxy not in made}
-            backward = traces["backward"]
-            self.graphs["backward"] = _Graph(backward.replace(labels=paths), made)
+            self.graphs["backward"] = _Graph(traces["backward"].replace(labels=paths), made)
 
     def html(self) -> str:
         kept = f"saved for backward, {size_text(self.saved_bytes)}"

@@ -13,7 +13,7 @@ from tracecomp.ir.proxy import tensors_in
 from tracecomp.report import steps
 from tracecomp.report.markup import plural, size_text
 from tracecomp.report.outline import module_table, totals
-from tracecomp.report.tables import Report, Table
+from tracecomp.report.tables import Report, Table, grouped
 from tracecomp.report.watching import Spectator
 from tracecomp.runtime.api import jitted_function
 from tracecomp.runtime.history import last_traces
@@ -37,29 +37,23 @@ class Profile(Report):
     """`modules` has each module's seconds in "forward" and "backward", with those of the modules in it."""
 
     def __init__(self, name: str, rows: list[Measurement], recorded: Trace) -> None:
-        self.title, self.rows = f"profile({name})", sorted(rows, key=lambda row: -row.seconds)
-        self.seconds, self._recorded = sum(row.seconds for row in rows), recorded
+        self.rows, self.seconds = sorted(rows, key=lambda row: -row.seconds), sum(row.seconds for row in rows)
         self.modules = totals((row.module_path, row.direction, row.seconds) for row in rows)
+        by_module = module_table(recorded, self.modules, _time_text)
+        super().__init__(f"profile({name})", [*by_module, *self._by_kernel_and_line()])
 
     def _grouped(self, key: Callable[[Measurement], Any]) -> list[tuple[Any, list[Measurement]]]:
-        groups = collections.defaultdict(list)
-        for row in self.rows:
-            groups[key(row)].append(row)
-        return sorted(groups.items(), key=lambda pair: -sum(row.seconds for row in pair[1]))
+        return sorted(grouped(self.rows, key).items(), key=lambda pair: -sum(row.seconds for row in pair[1]))
 
     def _cost(self, rows: list[Measurement]) -> tuple[str, ...]:
         seconds, size = sum(row.seconds for row in rows), sum(row.nbytes for row in rows)
         share, bandwidth = seconds / self.seconds, size / seconds / 1e9
         return _time_text(seconds), f"{share:.0%}", size_text(size), f"{bandwidth:.1f} GB/s"
 
-    def tables(self) -> list[Table]:
+    def _by_kernel_and_line(self) -> list[Table]:
         by_line = [
-            (
-                *self._cost(rows),
-                steps.place(source),
-                linecache.getline(*source).strip()[:80] if source else "",
-            )
-            for source, rows in self._grouped(lambda row: row.source)
+            (*self._cost(rows), steps.place(line), linecache.getline(*line).strip()[:80] if line else "")
+            for line, rows in self._grouped(lambda row: row.source)
         ]
         by_kernel = [
             (*self._cost(rows), sum(row.calls for row in rows), direction, name, steps.place(source))
@@ -68,7 +62,6 @@ class Profile(Report):
         note = f"{_time_text(self.seconds)} in {plural(sum(row.calls for row in self.rows), 'call')}"
         cost = ("time", "share", "bytes", "bandwidth")
         return [
-            *module_table(self._recorded, self.modules, _time_text),
             Table("Kernels and library calls", (*cost, "calls", "in", "name", "line"), by_kernel, note),
             Table("Source lines", (*cost, "line", "code"), by_line),
         ]

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -11,8 +11,7 @@ import torch
 from tracecomp.executors.base import Claim
 from tracecomp.ir import BoundSymbol, Kind, Proxy, SourceLine, Trace, layout
 from tracecomp.ir.sizes import hints
-from tracecomp.runtime.history import last_backward_traces, last_entry, last_traces
-from tracecomp.runtime.node import Node
+from tracecomp.runtime.history import last_backward_traces, last_traces
 from tracecomp.transforms.flatten import to_primitives
 
 
@@ -22,20 +21,6 @@ def final_traces(fn: Any) -> dict[str, Trace]:
     # If torch runs all of a call, then its last trace still has the user's calls in it.
     forward = forward.replace(bound_symbols=to_primitives(forward.bound_symbols))
     return {"forward": forward, **({"backward": backward[-1]} if backward else {})}
-
-
-def backward_of(node: Node) -> Trace:
-    """Once `final_traces` has made sure that it is compiled."""
-    return (node.last_backward or node.backwards[node.usual_pattern]).history[-1]
-
-
-def arguments(fn: Any) -> Mapping[Proxy, str]:
-    """The tensors that a call reads, with their paths."""
-    return last_entry(fn).recording.trace.labels
-
-
-def saved_tensors(fn: Any) -> list[Proxy]:
-    return list(dict.fromkeys(proxy for node in last_entry(fn).program.nodes for proxy in node.saved))
 
 
 def operations(bsym: BoundSymbol) -> list[str]:

@@ -1,13 +1,16 @@
 """Tables that print as text and show as HTML."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from tracecomp.report.markup import View, escape, fold, heading
 
 _ROWS_SHOWN = 20
 _QUANTITY = re.compile(r"[\d.]+ ?(%|s|ms|us|B|[KMG]iB|GB/s)?|")
+
+Item = TypeVar("Item")
 
 
 @dataclass
@@ -50,11 +53,22 @@ class Table:
 class Report(View):
     """A view made of tables."""
 
-    def tables(self) -> list[Table]:
-        raise NotImplementedError
+    def __init__(self, title: str, tables: Sequence[Table]) -> None:
+        self.title, self._tables = title, tables
+
+    def tables(self) -> Sequence[Table]:
+        return self._tables
 
     def html(self) -> str:
-        return "".join(table.html() for table in self.tables())
+        return "".join(table.html() for table in self._tables)
 
     def __repr__(self) -> str:
-        return "\n\n".join(table.text() for table in self.tables())
+        return "\n\n".join(table.text() for table in self._tables)
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Any]) -> dict[Any, list[Item]]:
+    """In the order in which the keys first appear."""
+    groups: dict[Any, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups

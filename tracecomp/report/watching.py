@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tracecomp.ir import Proxy, Trace
 from tracecomp.ir.proxy import tensors_in
+from tracecomp.report.comparing import seeded_noise
 from tracecomp.runtime.api import jitted_function
 from tracecomp.runtime.observe import Observer
 
@@ -41,9 +42,6 @@ class Spectator(Observer):
             if outputs and wrt:
                 # An argument's own history belongs to the caller, and must not be freed.
                 keep = not all(tensor.is_leaf for tensor in wrt)
-                torch.autograd.grad(outputs, wrt, self.cotangents(outputs), keep, allow_unused=True)
+                torch.autograd.grad(outputs, wrt, seeded_noise(outputs), keep, allow_unused=True)
         finally:
             function.log.observers.remove(self)
-
-    def cotangents(self, outputs: Sequence[Tensor]) -> list[Tensor]:
-        return [torch.ones_like(tensor) for tensor in outputs]

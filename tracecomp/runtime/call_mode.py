@@ -8,6 +8,7 @@ import torch
 import torch.distributed
 
 from tracecomp import torch_internals as internals
+from tracecomp.runtime.contexts import within
 from tracecomp.tracer.modes import autocast_state
 
 
@@ -23,13 +24,8 @@ class CallMode(NamedTuple):
     def adapt(self, run: Callable[..., Any], differentiable: bool) -> Callable[..., Any]:
         """Casts are already in the trace, and the function may have turned grad mode on for itself."""
         if self.autocast is not None:
-            run = functools.partial(_within, internals.autocast_disabled, run)
-        return functools.partial(_within, torch.enable_grad, run) if differentiable and not self.grad else run
-
-
-def _within(context: Callable[[], Any], run: Callable[..., Any], *tensors: torch.Tensor) -> Any:
-    with context():
-        return run(*tensors)
+            run = functools.partial(within, internals.autocast_disabled, run)
+        return functools.partial(within, torch.enable_grad, run) if differentiable and not self.grad else run
 
 
 _is_distributed = torch.distributed.is_initialized if torch.distributed.is_available() else bool
@@ -47,15 +43,8 @@ def current_mode() -> tuple[Any, ...] | str:
             return "a TorchFunctionMode"
         device = torch.get_default_device()
     autocast = autocast_state() if internals.any_autocast_enabled() else None
+    inference, dtype = torch.is_inference_mode_enabled(), torch.get_default_dtype()
     if torch.is_grad_enabled():
         hooks = internals.top_saved_tensor_hooks() is not None
-        return (
-            True,
-            torch.is_inference_mode_enabled(),
-            torch.get_default_dtype(),
-            autocast,
-            device,
-            hooks,
-            _is_distributed(),
-        )
-    return False, torch.is_inference_mode_enabled(), torch.get_default_dtype(), autocast, device, False, False
+        return True, inference, dtype, autocast, device, hooks, _is_distributed()
+    return False, inference, dtype, autocast, device, False, False

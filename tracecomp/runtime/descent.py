@@ -6,17 +6,20 @@ import functools
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from tracecomp import torch_internals
-from tracecomp.runtime.settling import CALLS_BEFORE_JUDGING, is_trivial
+from tracecomp.executors.base import ClaimLog
+from tracecomp.runtime.contexts import assigned
+from tracecomp.runtime.settling import CALLS_BEFORE_JUDGING
 from tracecomp.tracer import is_recording
 
 _thread = threading.local()
+suspended = functools.partial(assigned, _thread, "active", None)  # Inside, modules run eagerly.
 
 
 @dataclass(slots=True)
@@ -36,11 +39,10 @@ class Descent:
     """The compiled children of one jitted function. The modules themselves are left as they are."""
 
     def __init__(self, compile_child: Callable[..., Any], root: Any) -> None:
-        self.seconds = Seconds()
+        self.seconds, self.log, self.heard = Seconds(), ClaimLog(), set[Any]()  # shared with the children
         self.children: dict[int, Any] = {}  # by the id of a module that is alive
         self._compile_child, self._root = compile_child, root
         self._made_for_one_call: set[type] = set()
-        self._trivial: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
     def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, descends: bool = True) -> Any:
         """Calls `fn` eagerly."""
@@ -48,7 +50,7 @@ class Descent:
         start = time.perf_counter() - seconds.total  # What the children add meanwhile is theirs.
         _thread.active = (self, torch_internals.top_saved_tensor_hooks()) if descends else None
         try:
-            with _REDIRECT.installed() if descends and outer is None else contextlib.nullcontext():
+            with _REDIRECT if descends and outer is None else contextlib.nullcontext():
                 return fn(*args, **kwargs)
         finally:
             _thread.active = outer
@@ -62,10 +64,8 @@ class Descent:
             child = self.children[id(module)] = self._compile_child(self, call, self._name_of(module))
         if child is None or child.counts.calls < CALLS_BEFORE_JUDGING:
             return child
-        if child not in self._trivial:
-            self._trivial[child] = is_trivial(child)
         # A checkpoint must find its block run in the same way both times.
-        is_direct = self._trivial[child] and torch_internals.top_saved_tensor_hooks() is None
+        is_direct = child.settling.is_trivial and torch_internals.top_saved_tensor_hooks() is None
         return functools.partial(_call_directly, module) if is_direct else child
 
     def summary(self) -> str:
@@ -97,16 +97,6 @@ def _forget(owner: Callable[[], Descent | None], key: int, kind: type, _module: 
         descent._made_for_one_call.add(kind)
 
 
-@contextlib.contextmanager
-def suspended() -> Iterator[None]:
-    """Modules that are called in this block run eagerly."""
-    outer, _thread.active = getattr(_thread, "active", None), None
-    try:
-        yield
-    finally:
-        _thread.active = outer
-
-
 class _Redirect:
     """Stands where torch looks for a module's compiled call, while any thread descends."""
 
@@ -122,13 +112,11 @@ class _Redirect:
         same_way = torch_internals.top_saved_tensor_hooks() == hooks and not torch_internals.in_a_function()
         return descent.call_of(module) if same_way else None
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         self._count(1)
-        try:
-            yield
-        finally:
-            self._count(-1)
+
+    def __exit__(self, *_: Any) -> None:
+        self._count(-1)
 
     def _count(self, change: int) -> None:
         with self._lock:

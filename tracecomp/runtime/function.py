@@ -9,96 +9,57 @@ import traceback
 import types
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from tracecomp import torch_internals
 from tracecomp.collector import collector_paused
-from tracecomp.executors.base import ClaimLog, logger
+from tracecomp.executors.base import logger
 from tracecomp.executors.foreign import is_users_mistake
-from tracecomp.ir import Effect, InvalidTrace, SourceLine
+from tracecomp.ir import Effect, InvalidTrace
 from tracecomp.ops.prims import GuardFailed
 from tracecomp.runtime import islands, progress, switch
+from tracecomp.runtime.cache import Miss, Stats, Variants, fits
 from tracecomp.runtime.call_mode import CallMode, current_mode
+from tracecomp.runtime.contexts import assigned
 from tracecomp.runtime.descent import Descent
 from tracecomp.runtime.extensions import wanted_whole, warn_of_unmatched
-from tracecomp.runtime.net import Net, Spots
+from tracecomp.runtime.net import Net
 from tracecomp.runtime.options import Options
 from tracecomp.runtime.pipeline import Entry, compile_recording
-from tracecomp.runtime.settling import unsettled
-from tracecomp.runtime.shortfalls import (
-    RETRACES_TO_WARN,
-    CompileError,
-    Fallback,
-    FallbackWarning,
-    Retrace,
-    RetraceWarning,
-    warn,
-)
+from tracecomp.runtime.settling import Policy
+from tracecomp.runtime.shortfalls import Fallback, FallbackLog, FallbackWarning, warn
 from tracecomp.tracer import Raised, Recording, Untraceable, is_recording, record
 from tracecomp.tracer.dynamic import SizeHistory
 from tracecomp.tracer.errors import MeetsIsland
 from tracecomp.tracer.modes import RandomState
 from tracecomp.transforms.stages import BudgetError
 
-MAX_TRACES = 64
-MAX_TRACES_FOR_VALUES = 12  # with equal guards on everything but the values in tensors
-MAX_FAILED_REHEARSALS = 16
-
 _MISS: Any = object()
 _TO_LEARN = Fallback("its islands have to show what they return", "")  # The user need not hear of it.
 _thread = threading.local()
 
 
-@dataclass
-class Stats:
-    calls: int = 0
-    cache_hits: int = 0
-    cache_misses: int = 0  # calls that were recorded
-    eager_calls: int = 0
-    kernels_built: int = 0
-
-
-@dataclass
-class Variants:
-    """All that is known about calls in one mode. Lists are replaced, never changed, as threads share them."""
-
-    entries: list[Entry] = field(default_factory=list)  # most recently used first
-    dead_ends: list[tuple[Callable[..., Any], Fallback]] = field(default_factory=list)  # with their prologues
-
-
-class _Miss(NamedTuple):
-    entry: Entry
-    subject: str
-    by_value: bool  # It passed the prologue, and then a guard on data failed.
-
-
 class JittedFunction:
-    def __init__(self, fn: Callable[..., Any], options: Options, root: Any = None) -> None:
-        """`root` is the module whose forward `fn` is."""
+    def __init__(
+        self, fn: Callable[..., Any], options: Options, root: Any = None, parent: Any = None, name: str = ""
+    ) -> None:
+        """`root` is the module whose forward `fn` is. `parent` is the Descent that has come upon it."""
         functools.update_wrapper(self, fn, updated=())
         self.__wrapped__, self.options = fn, options
-        self.name: str = getattr(fn, "__qualname__", type(fn).__name__)
+        self.name: str = name or getattr(fn, "__qualname__", type(fn).__name__)
         self.reduce: Callable[[], Any] | None = None  # for pickle, if something else owns this function
-        # The modules that it descends into share these three.
-        self.log, self._warned = ClaimLog(), set[Any]()
-        self.descent = Descent(functools.partial(_child, options, self.log, self._warned), root)
-        self.counts = Stats()
-        self.variants: dict[Any, Variants] = {}
+        self.descent = weakref.proxy(parent) if parent else Descent(functools.partial(_child, options), root)
+        self.log, self.counts = self.descent.log, Stats()
+        self.variants: dict[Any, Variants] = {}  # by mode
         self.last_entry: Entry | None = None
-        self.retraces: list[Retrace] = []  # one for each trace after the first
-        self.fallbacks: dict[Fallback, int] = {}  # with the number of calls
-        self._traces = self._failures = 0
+        self.settling = Policy(fn, options, self.counts, self.variants, is_child=parent is not None)
+        self.fallbacks = FallbackLog(self.name, fn, options.fallback == "error", self.descent.heard)
         self._islands: islands.Islands | None = None  # once it has met one
         # A budget is a promise about bytes, which only static sizes can keep.
         self._sizes_seen = SizeHistory(options.dynamic if options.memory_budget is None else False)
         self._lock = threading.RLock()
-
-    @property
-    def _is_child(self) -> bool:
-        return type(self.descent) is weakref.ProxyType
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         is_function = isinstance(self.__wrapped__, types.FunctionType)
@@ -121,12 +82,8 @@ class JittedFunction:
             return self.reduce()
         fn = self.__wrapped__
         if isinstance(fn, types.FunctionType):
-            holder = functools.reduce(
-                lambda o, n: getattr(o, n, None),
-                fn.__qualname__.split(".")[1:],
-                fn.__globals__.get(fn.__qualname__.split(".")[0]),
-            )
-            if holder is self:
+            first, *rest = fn.__qualname__.split(".")
+            if functools.reduce(lambda o, n: getattr(o, n, None), rest, fn.__globals__.get(first)) is self:
                 return fn.__qualname__
         return JittedFunction, (fn, self.options)
 
@@ -148,7 +105,7 @@ class JittedFunction:
             except Exception:
                 found = "the structure of its inputs"
             if type(found) is str:
-                misses.append(_Miss(entry, found, False))
+                misses.append(Miss(entry, found))
                 continue
             result = self._run(entry, found, misses, args, kwargs)
             if type(result) is Fallback:
@@ -157,15 +114,13 @@ class JittedFunction:
                 self.counts.cache_hits += 1
                 self.descent.seconds.compiled += time.perf_counter() - start
                 if misses:
-                    variants.entries = [entry, *(other for other in variants.entries if other is not entry)]
+                    variants.entries = sorted(variants.entries, key=lambda other: other is not entry)
                 return result
         if switch.is_off():  # The environment is too slow to read on a hit.
             self.counts.calls -= 1
             return self.__wrapped__(*args, **kwargs)
-        outcome = self._on_miss(variants, entries, CallMode(*mode), misses, args, kwargs)
-        if type(outcome) is Fallback:
-            return self._run_eagerly(outcome, args, kwargs)
-        return outcome
+        outcome = self._on_miss(CallMode(*mode), entries, misses, args, kwargs)
+        return self._run_eagerly(outcome, args, kwargs) if type(outcome) is Fallback else outcome
 
     def _bypass(self, mode: Any, args: Any, kwargs: Any) -> Any:
         if is_recording():  # Called by other jitted code, of whose trace it becomes a part.
@@ -191,10 +146,10 @@ class JittedFunction:
                 found = entry.prologue(args, kwargs)
                 if type(found) is not str:
                     return self._run(entry, found, misses, args, kwargs, locked=True)
-            misses.append(_Miss(entry, found, False))
+            misses.append(Miss(entry, found))
             return _MISS
         net = entry.net
-        witness = net and net.rehearse(functools.partial(self._record, SizeHistory(False), args, kwargs))
+        witness = net and net.rehearse(functools.partial(self.rehearse, args, kwargs))
         random_state = None if entry.rewinds is None else RandomState(entry.rewinds)
         started = entry.progress and entry.progress(found[0])
         try:
@@ -202,20 +157,20 @@ class JittedFunction:
         except GuardFailed as failure:
             if entry.progress and entry.progress(found[0]) != started:
                 raise RuntimeError(f"{self.name} cannot restart after a collective, but {failure}") from None
-            misses.append(_Miss(entry, str(failure), True))
+            misses.append(Miss(entry, str(failure), by_value=True))
             outcome = _MISS
         except islands.CannotRestart:
             raise
         except islands.Disturbed as failure:
-            self._retire(entry, outcome := Fallback(str(failure), "Return the new value from it"))
+            outcome = Fallback(str(failure), "Return the new value from it")
+            self.variants[entry.mode].retire([entry], entry.prologue, outcome)
         except Exception as error:
             too_late = entry.progress and entry.progress(found[0]) != started
             if too_late or is_users_mistake(error) or _may_come_from_pack_hook(error):
                 raise
             logger.debug("a compiled call raised", exc_info=True)
-            outcome = Fallback(
-                f"its trace raised {type(error).__name__}: {error}", "Check the inputs", None, True
-            )
+            reason = f"its trace raised {type(error).__name__}: {error}"
+            outcome = Fallback(reason, "Check the inputs", tentative=True)
         else:
             outcome = net and net.check_outputs(entry, found[0], tensors, random_state)
             if outcome is None or self._reject(entry, outcome):
@@ -228,38 +183,23 @@ class JittedFunction:
             random_state.restore()
         return outcome
 
-    def _retire(self, entry: Entry, why: Fallback) -> None:
-        for variants in self.variants.values():
-            if any(entry is other for other in variants.entries):
-                variants.entries = [other for other in variants.entries if other is not entry]
-                variants.dead_ends = [*variants.dead_ends, (entry.prologue, why)]
-
     def _reject(self, entry: Entry, why: Fallback) -> bool:
         """Retires a trace that the net has caught. True if its writes make it too late for this call."""
-        self._retire(entry, why)
+        self.variants[entry.mode].retire([entry], entry.prologue, why)
         wrote = any(Effect.WRITES in bsym.effects for bsym in entry.history[-1].bound_symbols)
         if wrote and self._count(why):
             warn(f"this call of {self.name} may be wrong, and later ones run eagerly: {why}", FallbackWarning)
         return wrote
 
-    def _on_miss(
-        self,
-        variants: Variants,
-        tried: list[Entry],
-        mode: CallMode,
-        misses: list[Any],
-        args: Any,
-        kwargs: Any,
-    ) -> Any:
-        for prologue, fallback in variants.dead_ends:
-            if _passes(prologue, args, kwargs):
+    def _on_miss(self, mode: CallMode, tried: list[Entry], misses: list[Any], args: Any, kwargs: Any) -> Any:
+        for prologue, fallback in self.variants[mode].dead_ends:
+            if fits(prologue, args, kwargs):
                 return fallback
         with self._lock:  # Also for the run, whose writes another thread's rehearsal would undo.
-            known = set(map(id, tried))
-            made_meanwhile = [entry for entry in variants.entries if id(entry) not in known]
-            fitting = next((entry for entry in made_meanwhile if _passes(entry.prologue, args, kwargs)), None)
+            made_meanwhile = [entry for entry in self.variants[mode].entries if entry not in tried]
+            fitting = next((entry for entry in made_meanwhile if fits(entry.prologue, args, kwargs)), None)
             start = time.perf_counter()
-            entry = fitting or self._compile(variants, mode, misses, args, kwargs)
+            entry = fitting or self._compile(mode, misses, args, kwargs)
             self.descent.seconds.compiling += (ready := time.perf_counter()) - start
             if isinstance(entry, Fallback):
                 return entry
@@ -267,57 +207,36 @@ class JittedFunction:
             found = entry.prologue(args, kwargs)
             result = _MISS if type(found) is str else self._run(entry, found, misses, args, kwargs)
             self.descent.seconds.compiled += time.perf_counter() - ready
-        if result is _MISS and entry.recording.places is not None:
-            return _TO_LEARN
-        if result is _MISS:
-            changed = found if type(found) is str else misses[-1].subject
-            return Fallback(
-                f"its new trace did not fit the very call that made it ({changed})", "Avoid that dependence"
-            )
-        return result
+        if result is not _MISS:
+            return result
+        changed = found if type(found) is str else misses[-1].subject
+        reason = f"its new trace did not fit the very call that made it ({changed})"
+        return Fallback(reason, "Avoid that dependence") if entry.recording.places is None else _TO_LEARN
 
-    def _compile(
-        self, variants: Variants, mode: CallMode, misses: list[Any], args: Any, kwargs: Any
-    ) -> Entry | Fallback:
-        by_value = [miss.entry for miss in misses if miss.by_value]
-        nearest = max(misses, key=lambda miss: miss.by_value, default=None)
-        if nearest and len(by_value) >= MAX_TRACES_FOR_VALUES:
-            reason = f"it keeps reading new values out of tensors: {nearest.subject}"
-            fallback = Fallback(reason, "Keep them in tensors")
-            variants.entries = [entry for entry in variants.entries if all(entry is not e for e in by_value)]
-            variants.dead_ends = [*variants.dead_ends, (by_value[0].prologue, fallback)]
-            return fallback
-        if self._traces >= MAX_TRACES:
-            return Fallback(
-                f"it has {MAX_TRACES} traces already, and none fits", "See explain() for what keeps changing"
-            )
-        # A checkpoint must find its block run in the same way both times.
-        if not mode.saved_tensor_hooks and (waiting := unsettled(self, self._is_child)):
-            return waiting
-        if self._failures >= MAX_FAILED_REHEARSALS:
-            return next(reversed(self.fallbacks), Fallback("recording it keeps failing", "See explain()"))
+    def _compile(self, mode: CallMode, misses: list[Any], args: Any, kwargs: Any) -> Entry | Fallback:
+        variants, settling = self.variants[mode], self.settling
+        if objection := settling.objection(mode, misses, self.fallbacks):
+            return objection
         self.counts.cache_misses += 1
         try:
             with progress.showing(f"compiling {self.name}"):
                 entry = self._record_and_compile(mode, args, kwargs)
         except MeetsIsland as failure:
             self._islands = self._islands or islands.Islands()
-            self._islands.expect_writes_to(failure.reachable)
-            self.counts.cache_misses, self._failures = self.counts.cache_misses - 1, self._failures + 1
+            self._islands.reachable = list(map(weakref.ref, failure.reachable))
+            self.counts.cache_misses, settling.failures = self.counts.cache_misses - 1, settling.failures + 1
             _forget_frames(failure)
             return _TO_LEARN
         except Untraceable as failure:
             fallback = Fallback(failure.reason, failure.remedy, failure.source, isinstance(failure, Raised))
             if failure.prologue is not None:
-                variants.dead_ends = [*variants.dead_ends, (failure.prologue.python_callable(), fallback)]
-            self._failures += not fallback.tentative
+                variants.retire((), failure.prologue.python_callable(), fallback)
+            settling.failures += not fallback.tentative
             _forget_frames(failure)
             return fallback
-        self._traces += 1
         variants.entries = [entry, *variants.entries]
-        warn_of_unmatched(self.name, entry, not self._is_child)
-        if self._traces > 1:
-            self._note_retrace(_retrace(nearest, entry))
+        settling.note_trace(self.name, entry, misses)
+        warn_of_unmatched(self.name, entry, is_whole_call=not settling.is_child)
         return entry
 
     def compile_for(self, args: Any, kwargs: Any) -> Entry:
@@ -328,20 +247,6 @@ class JittedFunction:
             entry = self._record_and_compile(CallMode(*mode), args, kwargs)
         warn_of_unmatched(self.name, entry, is_whole_call=True)
         return entry
-
-    def _note_retrace(self, retrace: Retrace) -> None:
-        self.retraces.append(retrace)
-        if sum(each.subject == retrace.subject for each in self.retraces) == RETRACES_TO_WARN:
-            advice = retrace.advice(self.__wrapped__)
-            warn(f"{self.name} has been compiled {self._traces} times, since {advice}", RetraceWarning)
-
-    def _warn_of_lost_options(self, nested: list["JittedFunction"]) -> None:
-        for inner in dict.fromkeys(nested):
-            lost = inner.options.lost_under(self.options)
-            if lost and (key := (inner.name, *lost)) not in self._warned:
-                self._warned.add(key)
-                what = f"{inner.name} becomes a part of {self.name}, without its own {' and '.join(lost)}"
-                warn(f"{what}. Give them to {self.name}, or mark it with tracecomp.disable.", FallbackWarning)
 
     def _record_and_compile(self, mode: CallMode, args: Any, kwargs: Any) -> Entry:
         try:
@@ -359,87 +264,71 @@ class JittedFunction:
                 failure.prologue = any_size or failure.prologue
             raise
 
-    @collector_paused()
     def _compile_with(self, history: SizeHistory, mode: CallMode, args: Any, kwargs: Any) -> Entry:
-        recording, spots = None, Spots()
+        recording, net, start = None, Net(self.name), time.perf_counter()
         try:
-            start = time.perf_counter()
-            recording = self._record(history, args, kwargs, spots.note)
-            seconds = time.perf_counter() - start
-            entry = compile_recording(recording, mode, self.options, self.log)
-        except (InvalidTrace, BudgetError):
+            with collector_paused():
+                recording = self.rehearse(args, kwargs, net.note, history)
+                seconds = time.perf_counter() - start
+                entry = compile_recording(recording, mode, self.options, self.log)
+        except (InvalidTrace, BudgetError, FallbackWarning):  # A filter can make an error of a warning.
             raise
         except Exception as error:
             logger.debug("compiling failed", exc_info=True)
-            failure = Untraceable(
-                f"compiling it raised {type(error).__name__}: {error}", "Please report this"
-            )
-            failure.had_variables = history.dynamic is not False and (
-                not recording or bool(recording.sizes.variables)
-            )
+            reason = f"compiling it raised {type(error).__name__}: {error}"
+            failure = Untraceable(reason, "Please report this")
+            may_vary = recording is None or bool(recording.sizes.variables)
+            failure.had_variables = may_vary and history.dynamic is not False
             raise failure from error
         entry.program.passes.seconds["record"] = seconds
         if recording.places is not None:  # Its rehearsal had only examples of their results.
             islands.connect(entry)
         else:  # A rehearsal would wait for the lock that its call holds.
-            entry.net = Net(self.name, spots, self.options.verify if recording.lock is None else 0)
+            entry.net, net.calls = net, self.options.verify if recording.lock is None else 0
         return entry
 
-    def _record(self, history: SizeHistory, args: Any, kwargs: Any, on_result: Any) -> Recording:
-        nested = _thread.nested = []
-        try:
-            whole = wanted_whole(self.options)
+    def rehearse(self, args: Any, kwargs: Any, on_result: Any, sizes: SizeHistory | None = None) -> Recording:
+        """With static sizes, unless their history is given."""
+        history, whole = sizes or SizeHistory(dynamic=False), wanted_whole(self.options)
+        with assigned(_thread, "nested", []) as nested:
             recording = record(self.__wrapped__, args, kwargs, history, whole, on_result)
-        finally:
-            _thread.nested = []
-        self._warn_of_lost_options(nested)
+        for inner in nested:
+            lost = inner.options.lost_under(self.options)
+            if lost and self.fallbacks.is_news((inner.name, *lost)):
+                what = f"{inner.name} becomes a part of {self.name}, without its own {' and '.join(lost)}"
+                warn(f"{what}. Give them to {self.name}, or mark it with tracecomp.disable.", FallbackWarning)
         return recording
 
-    def _run_eagerly(self, fallback: Fallback, args: Any, kwargs: Any) -> Any:
+    def _run_eagerly(self, why: Fallback, args: Any, kwargs: Any) -> Any:
         fn = self.__wrapped__
         if self._islands is not None:
-            fn = functools.partial(self._islands.call_eagerly, fn, fallback is _TO_LEARN)
-        if fallback is _TO_LEARN:
+            fn = functools.partial(self._islands.call_eagerly, fn, why is _TO_LEARN)
+        if why is _TO_LEARN:
             return self.descent.run(fn, args, kwargs, descends=False)
-        if fallback.tentative:
+        if why.tentative:
             result = self.descent.run(fn, args, kwargs, descends=False)
-            self._failures += 1
-            is_news = self._count(fallback)
+            self.settling.failures += 1
+            is_news = self._count(why)
         else:
-            is_news = self._count(fallback)
+            is_news = self._count(why)
             try:
-                result = self.descent.run(fn, args, kwargs, fallback.descends)
+                result = self.descent.run(fn, args, kwargs, why.descends)
             except BaseException:
-                self._warned -= {fallback[:3]} if is_news else set()
+                self.fallbacks.heard -= {why[:3]} if is_news else set()
                 raise
         if is_news:  # Only now is it known what the call has compiled.
-            message = f"{self.name} runs eagerly: {self._placed(fallback)}{self.descent.summary()}"
+            message = f"{self.name} runs eagerly: {self.fallbacks.placed(why)}{self.descent.summary()}"
             warn(message, FallbackWarning)
         return result
 
-    def _placed(self, fallback: Fallback) -> Fallback:
-        code = getattr(self, "__code__", None)
-        source = fallback.source or (code and SourceLine(code.co_filename, code.co_firstlineno))
-        return Fallback(fallback.reason, fallback.remedy, source)
-
-    def _count(self, fallback: Fallback) -> bool:
-        """Whether the user has yet to hear of it. A child that fails for its parent's reason is no news."""
-        if self.options.fallback == "error":
-            raise CompileError(f"{self.name} cannot be compiled: {self._placed(fallback)}")
+    def _count(self, why: Fallback) -> bool:
+        is_news = self.fallbacks.add(why)
         self.counts.eager_calls += 1
-        placed = self._placed(fallback)
-        self.fallbacks[placed] = self.fallbacks.get(placed, 0) + 1
-        is_news = fallback[:3] not in self._warned
-        self._warned.add(fallback[:3])
         return is_news
 
 
-def _child(
-    options: Options, log: ClaimLog, warned: set[Any], descent: Descent, call: Callable[..., Any], name: str
-) -> JittedFunction:
-    child = JittedFunction(call, dataclasses.replace(options, fallback="warn"))
-    child.name, child.log, child._warned, child.descent = name, log, warned, weakref.proxy(descent)
-    return child
+def _child(options: Options, parent: Descent, call: Callable[..., Any], name: str) -> JittedFunction:
+    return JittedFunction(call, dataclasses.replace(options, fallback="warn"), parent=parent, name=name)
 
 
 def _unbound(jitted: JittedFunction, method: types.MethodType) -> Callable[..., Any]:
@@ -452,23 +341,6 @@ def _unbound(jitted: JittedFunction, method: types.MethodType) -> Callable[..., 
         return method.__func__(instance, *args, **kwargs)
 
     return function
-
-
-def _retrace(miss: _Miss | None, new: Entry) -> Retrace:
-    if miss is None:
-        return Retrace("modes", "torch's modes changed")
-    if miss.by_value:  # The text ends with the value, which is another each time.
-        return Retrace(miss.subject.partition(" no longer ")[0], miss.subject)
-    values = [e.recording.seen.get(miss.subject, _MISS) for e in (miss.entry, new)]
-    known = all(value is not _MISS for value in values)
-    return Retrace(miss.subject.rpartition(", for ")[2], f"{miss.subject} changed", values if known else ())
-
-
-def _passes(prologue: Callable[..., Any], args: Any, kwargs: Any) -> bool:
-    try:
-        return type(prologue(args, kwargs)) is not str
-    except Exception:
-        return False
 
 
 def _may_come_from_pack_hook(error: Exception) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,10 +13,6 @@ from tracecomp.runtime.api import jit
 from tracecomp.runtime.function import JittedFunction
 from tracecomp.runtime.module import JittedModule
 from tracecomp.tracer.recording.graph_edits import leaves_of
-
-
-def _compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
-    return fn if isinstance(fn, (JittedFunction, JittedModule)) else jit(fn)
 
 
 def _variable(tensor: Tensor) -> Tensor:
@@ -43,14 +39,13 @@ def _linearize(call: Callable[[Any], Any], primals: Any) -> tuple[Any, Callable[
             )
         places = [place for place, output in enumerate(outputs) if output.requires_grad]
         create_graph = torch.is_grad_enabled() and (nested or any(c.requires_grad for c in given))
-        found: list[Any] = [None] * len(inputs)
+        found: Sequence[Tensor | None] = [None] * len(inputs)
         if places:
             ends, seeds = [outputs[place] for place in places], [given[place] for place in places]
             keep = retain_graph or create_graph
-            found = list(torch.autograd.grad(ends, inputs, seeds, keep, create_graph, allow_unused=True))
-        return map_leaves(
-            Tensor, lambda t: torch.zeros_like(t) if (g := found.pop(0)) is None else g, variables
-        )
+            found = torch.autograd.grad(ends, inputs, seeds, keep, create_graph, allow_unused=True)
+        filled = (torch.zeros_like(t) if gradient is None else gradient for t, gradient in zip(inputs, found))
+        return map_leaves(Tensor, lambda _: next(filled), variables)
 
     return (result if nested else map_leaves(Tensor, Tensor.detach, result)), pull_back
 
@@ -78,7 +73,8 @@ def value_and_grad(fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -
 
     Those arguments may be tensors, or nested lists, tuples and dicts of them. An unused one gets zeros.
     """
-    compiled, places = _compiled(fn), (argnums,) if isinstance(argnums, int) else tuple(argnums)
+    compiled = fn if isinstance(fn, (JittedFunction, JittedModule)) else jit(fn)
+    places = (argnums,) if isinstance(argnums, int) else tuple(argnums)
 
     def evaluate(*args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
         if not all(-len(args) <= place < len(args) and tensors_in(args[place]) for place in places):

@@ -1,12 +1,12 @@
 """The traces of a jitted function's latest call."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tracecomp.ir import Trace
 from tracecomp.runtime.api import jitted_function
-from tracecomp.runtime.function import Stats
+from tracecomp.runtime.cache import Stats
 from tracecomp.runtime.pipeline import Entry
 from tracecomp.transforms.cleanup import DELETE, free_after_last_use
 
@@ -44,58 +44,38 @@ def last_traces(fn: Any) -> list[Trace]:
     histories = [
         p.history or [whole.replace(bound_symbols=p.segment.bound_symbols, name="")] for p in program.parts
     ]
-    saved = tuple(dict.fromkeys(proxy for node in program.nodes for proxy in node.saved))
-    traces = list(entry.history)
-    for name, parts in _by_pass(histories):
-        bsyms = [bsym for part in parts for bsym in part.bound_symbols if bsym.sym is not DELETE]
-        saves = saved and all(
-            type(part.output[0]) is tuple for part, p in zip(parts, program.parts) if p.node
-        )
-        trace = whole.replace(
-            name=name, bound_symbols=bsyms, output=(whole.output, saved) if saves else whole.output
-        )
-        traces.append(free_after_last_use(trace) if name == _LAST_PASS else trace)
-    return traces
+
+    def joined(parts: list[Trace]) -> Trace:
+        saves = all(type(part.output[0]) is tuple for part, p in zip(parts, program.parts) if p.node)
+        return whole.replace(output=(whole.output, program.saved)) if saves and program.saved else whole
+
+    return [*entry.history, *_by_pass(histories, joined)]
 
 
 def last_backward_traces(fn: Any) -> list[Trace]:
     """The backward that ran last, or else the usual one, after each pass. Empty if there is no backward."""
-    histories = []
-    for node in reversed(last_entry(fn).program.nodes):
-        backward = node.last_backward or node.backwards[node.usual_pattern]
-        node.lowered(backward)
-        histories.append(backward.history)
-    if len(histories) < 2:
-        return list(histories[0]) if histories else []
-    traces = []
-    for name, parts in _by_pass(histories):
-        bsyms = [bsym for part in parts for bsym in part.bound_symbols if bsym.sym is not DELETE]
+    histories = [node.backward_history() for node in reversed(last_entry(fn).program.nodes)]
+
+    def joined(parts: list[Trace]) -> Trace:
         labels = {arg: part.labels.get(arg, "") for part in parts for arg in part.args}
-        output = tuple(part.output for part in parts)
-        trace = parts[0].replace(
-            name=name, args=list(labels), labels=labels, bound_symbols=bsyms, output=output
-        )
-        traces.append(free_after_last_use(trace) if name == _LAST_PASS else trace)
-    return traces
+        return parts[0].replace(args=list(labels), labels=labels, output=tuple(part.output for part in parts))
+
+    return list(histories[0]) if len(histories) == 1 else _by_pass(histories, joined)
 
 
-_LAST_PASS = "free after last use"
-
-
-def _by_pass(histories: Sequence[Sequence[Trace]]) -> list[tuple[str, list[Trace]]]:
-    """For each pass, every part as it stood then, whether or not that pass changed it."""
+def _by_pass(histories: Sequence[Sequence[Trace]], joined: Callable[[list[Trace]], Trace]) -> list[Trace]:
+    """For each pass, the steps of all parts as they stood then. `joined` gives the arguments and results."""
     names: list[str] = []
     for history in histories:
         place = 0
-        for trace in history:
-            if trace.name and trace.name not in names:
-                names.insert(place, trace.name)
-            place = names.index(trace.name) + 1 if trace.name else place
-    current = [history[0] for history in histories]
-    table = []
+        for name in (trace.name for trace in history if trace.name):
+            if name not in names:
+                names.insert(place, name)
+            place = names.index(name) + 1
+    parts, traces = [history[0] for history in histories], []
     for name in names:
-        current = [
-            next((t for t in history if t.name == name), now) for history, now in zip(histories, current)
-        ]
-        table.append((name, current))
-    return table
+        parts = [next((t for t in history if t.name == name), now) for history, now in zip(histories, parts)]
+        bsyms = [bsym for part in parts for bsym in part.bound_symbols if bsym.sym is not DELETE]
+        trace = joined(parts).replace(name=name, bound_symbols=bsyms)
+        traces.append(free_after_last_use(trace) if name == "free after last use" else trace)
+    return traces

@@ -12,7 +12,6 @@ import logging
 import threading
 import types
 import warnings
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -25,6 +24,7 @@ from tracecomp import torch_internals
 from tracecomp.ir.proxy import map_leaves, tensors_in
 from tracecomp.ops.prims import GuardFailed
 from tracecomp.runtime import descent
+from tracecomp.runtime.contexts import assigned
 from tracecomp.runtime.pipeline import Entry
 from tracecomp.torch_internals import catalogue
 from tracecomp.tracer import is_recording
@@ -32,6 +32,8 @@ from tracecomp.tracer.islands import Example, Island, form_of, this_thread
 from tracecomp.tracer.knowledge import Prepared, know, once_loaded
 from tracecomp.tracer.modes import RandomState
 from tracecomp.tracer.watching import kinds, objects, substitutes
+
+_log_is = functools.partial(assigned, this_thread, "log")
 
 
 def disable(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -101,9 +103,6 @@ class Islands:
         self.writes = defaultdict[Any, set[int]](set)  # the ids of the tensors that it writes to
         self.reachable: list[Callable[[], Any]] = []  # the tensors that it might
 
-    def expect_writes_to(self, tensors: list[Tensor]) -> None:
-        self.reachable = list(map(weakref.ref, tensors))
-
     def has_log(self) -> bool:
         log = getattr(this_thread, "log", None)
         return log is not None and log.owner is self and not log.is_eager
@@ -135,15 +134,6 @@ def connect(entry: Entry) -> None:
 
     entry.prologue = fetch
     entry.run = lambda *tensors: this_thread.log.run_trace(places, generators, run, tensors)
-
-
-@contextlib.contextmanager
-def _log_is(log: "_Log | None") -> Iterator[None]:
-    outer, this_thread.log = getattr(this_thread, "log", None), log
-    try:
-        yield
-    finally:
-        this_thread.log = outer
 
 
 class _Log:
@@ -263,7 +253,7 @@ class _Log:
 
 
 def _versions(tensors: Sequence[Tensor]) -> list[Any]:
-    return list(map(torch_internals.version, tensors))
+    return list(map(torch_internals.version_of, tensors))
 
 
 def _written(tensors: Sequence[Tensor], versions: list[Any]) -> set[int]:
@@ -272,7 +262,7 @@ def _written(tensors: Sequence[Tensor], versions: list[Any]) -> set[int]:
 
 def _content(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Tensor):
-        return (torch_internals.version(value),)
+        return (torch_internals.version_of(value),)
     if isinstance(value, tuple):
         return tuple(value)
     items = objects.items_of(value) if objects.container_base(type(value)) else ()
@@ -304,8 +294,7 @@ def _as_in_the_call(island: Island, new_values: Any) -> Iterator[None]:
     """A trace runs in its own modes, and makes its writes last."""
     with contextlib.ExitStack() as stack:
         for tensor, value in new_values:
-            stack.callback(setattr, tensor, "data", tensor.data)
-            tensor.data = value
+            stack.enter_context(assigned(tensor, "data", value))
         if island.inference_mode != torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(island.inference_mode))
         for switch, value in island.modes.items():
@@ -327,6 +316,5 @@ def _silenced() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(silent.clear)
         for owner, name in ((builtins, "print"), (logging.Logger, "handle"), (warnings, "showwarning")):
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, unless_silent(getattr(owner, name)))
+            stack.enter_context(assigned(owner, name, unless_silent(getattr(owner, name))))
         yield

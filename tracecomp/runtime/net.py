@@ -18,6 +18,7 @@ from tracecomp.ops.dtypes import STORED
 from tracecomp.runtime.observe import does_work
 from tracecomp.runtime.pipeline import Entry
 from tracecomp.runtime.shortfalls import Fallback
+from tracecomp.torch_internals.catalogue import is_capturing
 from tracecomp.tracer import Recording, Untraceable
 from tracecomp.tracer.modes import RandomState
 from tracecomp.tracer.rehearsal import OnResult
@@ -40,18 +41,13 @@ class VerifyFailed(AssertionError):
 def _is_comparable(entry: Entry) -> bool:
     """Whether the trace is meant to give the very values that its rehearsal had."""
     options, passes = entry.program.passes.options, entry.program.passes
-    if options.transforms or any(map(is_foreign, passes.executors)) or entry.communicates:
-        return False
-    if options.rng == "fused" and entry.rewinds is not None:
+    draws_its_own = options.rng == "fused" and entry.rewinds is not None
+    if options.transforms or any(map(is_foreign, passes.executors)) or draws_its_own:
         return False
     undefined, pending = set(map(symbol_for, _UNINITIALIZED)), list(entry.history[-1].bound_symbols)
     for bsym in pending:
         pending += () if bsym.effects & Effect.RANDOM else bsym.subsymbols  # Dropout fills an empty tensor.
-    return not any(bsym.sym in undefined for bsym in pending)
-
-
-def _is_captured() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return not any(bsym.sym in undefined or Effect.COMMUNICATES in bsym.effects for bsym in pending)
 
 
 def _is_rough(trace: Trace) -> bool:
@@ -65,57 +61,42 @@ def _line_of(trace: Trace, place: int) -> SourceLine | None:
 
 
 class Net:
-    """What is still to be checked of one trace."""
+    """Checks a few elements of each result in a trace's first call, where only a gross error shows."""
 
-    def __init__(self, name: str, spots: "Spots", calls: int) -> None:
-        self._name, self._calls = name, calls
-        self._spots: Spots | None = spots
+    def __init__(self, name: str) -> None:
+        self._name, self._samples = name, list[Tensor | None]()
+        self.calls = 0  # that are still to be compared in full
+
+    def note(self, _snapshot: Any, tensors: Any, _result: Any, outputs: Sequence[Tensor]) -> None:
+        if not is_capturing():
+            self._samples = [None if tensors.ref(t).buffer.is_overwritten else _sample(t) for t in outputs]
 
     def rehearse(self, record: Callable[[OnResult], Recording]) -> "Witness | None":
-        return Witness(record) if self._calls > 0 and not _is_captured() else None
+        return Witness(record) if self.calls > 0 and not is_capturing() else None
 
     def check_outputs(
         self, entry: Entry, inputs: Sequence[Any], outputs: Sequence[Tensor], random_state: RandomState | None
     ) -> Fallback | None:
-        spots, self._spots = self._spots, None
-        return None if spots is None else spots.difference(entry, inputs, outputs, random_state)
+        """`random_state` is from before the call."""
+        samples, self._samples, trace = self._samples, [], entry.recording.trace
+        for place, (want, output) in enumerate(zip(samples, outputs)):
+            if want is None or (got := _sample(output)) is None:
+                continue
+            distance = _distance(got, want) if got.shape == want.shape else math.inf
+            if distance < 0.05 or (distance < 0.3 and _is_rough(trace)):
+                continue
+            if not _is_comparable(entry):
+                return None
+            if got.shape != want.shape or not _is_sensitive(entry, inputs, place, distance, random_state):
+                reason = "its trace gives other values than its rehearsal"
+                return Fallback(reason, "Please report this", _line_of(trace, place))
+        return None
 
     def check_call(self, entry: Entry, witness: "Witness | None", result: Any) -> None:
         if witness is not None and (difference := witness.difference(entry, result)):
             raise VerifyFailed(f"the compiled {self._name} differs from the function: {difference}")
-        self._calls -= 1
-        entry.net = self if self._calls > 0 else None
-
-
-class Spots:
-    """A few elements of each result, for the first call of every trace. Only a gross error shows."""
-
-    def __init__(self) -> None:
-        self.samples: list[Tensor | None] = []
-
-    def note(self, _snapshot: Any, tensors: Any, _result: Any, outputs: Sequence[Tensor]) -> None:
-        if not _is_captured():
-            self.samples = [None if tensors.ref(t).buffer.is_overwritten else _sample(t) for t in outputs]
-
-    def difference(
-        self, entry: Entry, inputs: Sequence[Any], outputs: Sequence[Tensor], random_state: RandomState | None
-    ) -> Fallback | None:
-        """`random_state` is from before the call."""
-        for place, (want, output) in enumerate(zip(self.samples, outputs)):
-            got = _sample(output)
-            if want is None or got is None or (got.shape == want.shape and _distance(got, want) < 0.05):
-                continue
-            if not _is_comparable(entry):
-                return None
-            if got.shape == want.shape:
-                distance = _distance(got, want)
-                if distance < 0.3 and _is_rough(entry.recording.trace):
-                    continue
-                if _is_sensitive(entry, inputs, place, distance / 10, random_state):
-                    continue
-            line = _line_of(entry.recording.trace, place)
-            return Fallback("its trace gives other values than its rehearsal", "Please report this", line)
-        return None
+        self.calls -= 1
+        entry.net = self if self.calls > 0 else None
 
 
 def _sample(tensor: Tensor) -> Tensor | None:
@@ -138,9 +119,9 @@ def _distance(got: Tensor, want: Tensor) -> float:
 
 
 def _is_sensitive(
-    entry: Entry, inputs: Sequence[Any], place: int, least: float, random_state: RandomState | None
+    entry: Entry, inputs: Sequence[Any], place: int, distance: float, random_state: RandomState | None
 ) -> bool:
-    """Whether the result moves that far when the inputs' last bits do: then rounding explains it."""
+    """Whether the result moves a tenth as far when the inputs' last bits do: then it is rounding."""
     after, generator = RandomState(entry.rewinds or ()), torch.Generator().manual_seed(0)
 
     def shaken(tensor: Any, ulps: int) -> Any:
@@ -160,7 +141,7 @@ def _is_sensitive(
 
     try:
         still = run(0)
-        return any(_distance(run(ulps), still) >= min(least, 0.1) for ulps in (1, 2, 4, 8))
+        return any(_distance(run(ulps), still) >= min(distance, 1) / 10 for ulps in (1, 2, 4, 8))
     except Exception:  # A guard or a check on data is that near to failing.
         return True
     finally:

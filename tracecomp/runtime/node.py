@@ -173,6 +173,11 @@ class Node:
             passing.discard(base(gradient))
         return give_own_memory(backward.history[-1], owners, ()).replace(boxed=True)
 
+    def backward_history(self) -> list[Trace]:
+        """Of the backward that ran last, or else of the usual one."""
+        self.lowered(backward := self.last_backward or self.backwards[self.usual_pattern])
+        return backward.history
+
     def lowered_forward(self) -> Callable[..., Any]:
         """The usual backward's kernels build at the same time."""
         with contextlib.suppress(Exception):  # `lowered` meets it again, if that backward is ever run.
@@ -188,10 +193,8 @@ class Node:
                 except Exception as error:
                     self.passes.give_up_backward(error)
                     unfused = [drop_gradient_marks(self._runnable(backward))]
-                    history[len(backward.history) :] = [
-                        self.passes.run(self.passes.pipeline.linking, unfused)
-                    ]
-                    backward.run = self.passes.callable(history[-1])
+                    linked = self.passes.run(self.passes.pipeline.linking, unfused)
+                    history[len(backward.history) :], backward.run = [linked], self.passes.callable(linked)
                 backward.history = history
             return backward.run
 

@@ -35,6 +35,15 @@ def does_work(bsym: BoundSymbol) -> bool:
     return sym is not DELETE and sym.statement is None and (not sym.aliases or sym.kind is Kind.STORE)
 
 
+def rerouted(trace: Trace, run: Callable[..., Any], is_chosen: Callable[[BoundSymbol], bool]) -> Trace:
+    """Each chosen step that does work becomes `run(bsym, *args, **kwargs)`."""
+    bsyms = [
+        b.replace(sym=Symbol(f"step{at}", functools.partial(run, b))) if does_work(b) and is_chosen(b) else b
+        for at, b in enumerate(trace.bound_symbols)
+    ]
+    return trace.replace(bound_symbols=bsyms)
+
+
 def observable(trace: Trace, observers: list[Observer]) -> Callable[..., Any]:
     """The function of `trace`. Its first line turns off to a copy that reports each step."""
     direction, default = "backward" if trace.function == "backward" else "forward", Observer()
@@ -44,13 +53,7 @@ def observable(trace: Trace, observers: list[Observer]) -> Callable[..., Any]:
 
     @functools.cache
     def reporting() -> Callable[..., Any]:
-        bsyms = [
-            bsym.replace(sym=Symbol(f"step{at}", functools.partial(report, bsym)))
-            if does_work(bsym) and not isinstance(bsym.sym, Subroutine)
-            else bsym
-            for at, bsym in enumerate(trace.bound_symbols)
-        ]
-        return trace.replace(bound_symbols=bsyms).python_callable()
+        return rerouted(trace, report, lambda bsym: not isinstance(bsym.sym, Subroutine)).python_callable()
 
     def detour(*args: Any) -> Any:
         if observers and not trace.boxed:

@@ -37,9 +37,8 @@ class Options:
             raise ValueError(f"memory_budget must be None or a number of bytes, not {budget!r}")
         if not isinstance(self.verify, int) or self.verify < 0:
             raise ValueError(f"verify must be a number of calls, not {self.verify!r}")
-        if not isinstance(self.transforms, (list, tuple)) or not all(
-            isinstance(t, Transform) for t in self.transforms
-        ):
+        is_list = isinstance(self.transforms, (list, tuple))
+        if not is_list or not all(isinstance(transform, Transform) for transform in self.transforms):
             raise TypeError(f"transforms must be a list of Transform instances, not {self.transforms!r}")
         if self.executors is not None:
             resolve_executors(self.executors, ())

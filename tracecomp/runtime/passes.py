@@ -14,7 +14,7 @@ from tracecomp.executors.foreign import blaming, is_foreign, is_users_mistake
 from tracecomp.ir import InvalidTrace, Trace, verify
 from tracecomp.ir.sizes import Sizes
 from tracecomp.runtime import progress, shortfalls
-from tracecomp.runtime.graphs import Graphed
+from tracecomp.runtime.graphs.replaying import Graphed
 from tracecomp.runtime.observe import observable
 from tracecomp.runtime.options import Options
 from tracecomp.transforms.base import Transform
@@ -48,9 +48,7 @@ class Passes:
     log: ClaimLog
     sizes: Sizes | None = None  # if any are symbolic
     has_inner_gradients: bool = False
-    seconds: collections.defaultdict[str, float] = field(
-        default_factory=lambda: collections.defaultdict(float)
-    )
+    seconds: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
 
     @property
     def transforms(self) -> Sequence[Transform]:

@@ -72,10 +72,11 @@ PIPELINE = Pipeline(
 )
 
 
-@dataclass
+@dataclass(eq=False)
 class Entry:
     """One compiled variant of a function."""
 
+    mode: CallMode
     prologue: Callable[..., Any]
     run: Callable[..., Any]
     epilogue: Callable[..., Any]
@@ -84,7 +85,6 @@ class Entry:
     history: list[Trace]  # up to the grad transform; the program's parts have the rest
     program: Program
     linked: Trace  # what `run` runs
-    communicates: bool
     # Takes the inputs. What it gives changes once the call has done something that forbids a restart.
     progress: Callable[[Any], Any] | None
     net: Any = None  # while its calls are compared with rehearsals
@@ -118,9 +118,8 @@ def compile_recording(recording: Recording, mode: CallMode, options: Options, lo
         reason = "it reads a tensor's value after saving others, which saved-tensor hooks would see twice"
         raise Untraceable(reason, "Read the value first", prologue=recording.prologue)
     linked = program.link(recomputed).replace(sizes=sizes)
-    run = mode.adapt(
-        keeping_callers_streams(program.callable(linked), linked), differentiable=bool(flow.reaches)
-    )
+    run = keeping_callers_streams(program.callable(linked), linked)
+    run = mode.adapt(run, differentiable=bool(flow.reaches))
     if sizes is not None:  # Every pass has added its guards by now.
         sizes.settle()
         recording.prologue = add_size_guards(recording.prologue, sizes)
@@ -133,9 +132,7 @@ def compile_recording(recording: Recording, mode: CallMode, options: Options, lo
     watched = [at for at, arg in enumerate(trace.args) if arg in program.memory.overwritten]
     watched = watched if recording.has_inner_gradients else []  # Other calls write last.
     progress = functools.partial(_progress, watched) if communicates or watched else None
-    return Entry(
-        prologue, run, epilogue, rewinds, recording, history, program, linked, communicates, progress
-    )
+    return Entry(mode, prologue, run, epilogue, rewinds, recording, history, program, linked, progress)
 
 
 def _progress(written: list[int], inputs: Any) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ import torch
 from tracecomp.ir import BoundSymbol, Effect, Proxy, Scope, Trace
 from tracecomp.ops import prims
 from tracecomp.runtime.bridge import Bridge
+from tracecomp.runtime.contexts import within
 from tracecomp.runtime.node import Memory, Node
 from tracecomp.runtime.observe import Subroutine
 from tracecomp.runtime.passes import Passes
@@ -33,12 +34,7 @@ class Program:
     """Plans at once, and builds kernels only in `link`."""
 
     def __init__(
-        self,
-        flow: Dataflow,
-        cuts: Collection[int],
-        unsaved: Collection[Proxy],
-        passes: Passes,
-        no_grad: bool = True,
+        self, flow: Dataflow, cuts: Collection[int], unsaved: Collection[Proxy], passes: Passes, no_grad: bool
     ) -> None:
         self.flow, self.passes = flow, passes
         self.needs_no_grad = not no_grad  # Some argument requires grad, and grad mode will be on.
@@ -56,6 +52,10 @@ class Program:
         return [part.node for part in self.parts if part.node is not None]
 
     @property
+    def saved(self) -> tuple[Proxy, ...]:
+        return tuple(dict.fromkeys(proxy for node in self.nodes for proxy in node.saved))
+
+    @property
     def guards_after_saving(self) -> bool:
         """Whether a guard can fail when a pack hook has already been called."""
         later = itertools.dropwhile(lambda part: not (part.node or part.segment.by_torch), self.parts)
@@ -68,19 +68,11 @@ class Program:
             return Part(segment, inputs, outputs, [])
         inputs.sort(key=lambda proxy: (proxy not in segment.wrt, self._places.get(proxy, len(self._places))))
         outputs.sort(key=lambda proxy: self._places.get(proxy, len(self._places)))
-        trace = self.flow.trace.replace(
-            args=inputs, bound_symbols=segment.bound_symbols, output=tuple(outputs)
-        )
+        trace = self.flow.trace.replace(args=inputs, bound_symbols=segment.bound_symbols, function="forward")
+        history = [trace.replace(output=tuple(outputs))]
         if segment.reaches:
-            node = Node(
-                trace.replace(function="forward"),
-                inputs[: len(segment.wrt)],
-                self.flow.reaches,
-                self.memory,
-                self.passes,
-            )
+            node = Node(history[0], inputs[: len(segment.wrt)], self.flow.reaches, self.memory, self.passes)
             return Part(segment, inputs, outputs, node.history, node)
-        history = [trace.replace(function="forward")]
         self.passes.run(self.passes.pipeline.each_plain_part, history, self)
         return Part(segment, inputs, outputs, history[1:])
 
@@ -97,10 +89,8 @@ class Program:
             part.scope = added or part.segment.scope
         runs = itertools.groupby(zip(self.parts, calls), lambda pair: pair[0].scope)
         groups = [(scope, [call for _, call in run]) for scope, run in runs]
-        bsyms = []
-        for (scope, group), (inputs, outputs) in zip(
-            groups, boundaries([g for _, g in groups], trace.outputs)
-        ):
+        bsyms, ends = [], boundaries([group for _, group in groups], trace.outputs)
+        for (scope, group), (inputs, outputs) in zip(groups, ends):
             if scope is None:
                 bsyms += group
                 continue
@@ -134,7 +124,7 @@ class Program:
             name, hidden = f"node{place}", [None] * (len(part.node.outputs) - len(part.outputs))
         else:
             fn, name, hidden = self.passes.lower(part.history), f"part{place}", []
-            fn = functools.partial(_without_grad, fn) if self.needs_no_grad else fn
+            fn = functools.partial(within, torch.no_grad, fn) if self.needs_no_grad else fn
         guarded = any(Effect.GUARDS in bsym.effects for bsym in part.segment.bound_symbols)
         effects = Effect.GUARDS if guarded else Effect.NONE
         sym = Subroutine(name, fn, effects=effects, exact_strides=True, callee=part.history[-1])
@@ -159,11 +149,6 @@ def _is_whole(call: BoundSymbol, trace: Trace) -> bool:
         return False
     pairs = ((call.args, trace.args), (call.output[: len(trace.output)], trace.output))
     return all(list(map(id, ours)) == list(map(id, theirs)) for ours, theirs in pairs)
-
-
-def _without_grad(fn: Callable[..., Any], *tensors: torch.Tensor) -> Any:
-    with torch.no_grad():
-        return fn(*tensors)
 
 
 def _compile_again(passes: Passes, trace: Trace, wrt: Sequence[Proxy]) -> Callable[..., Any]:

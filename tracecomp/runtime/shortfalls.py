@@ -1,16 +1,14 @@
 """How a user hears that a function gains less from `jit` than they expect."""
 
+import collections
 import inspect
-import re
-import reprlib
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tracecomp.ir import SourceLine
 
-RETRACES_TO_WARN = 8  # for one and the same cause
 _CALLING_PACKAGES = (__package__, "torch.nn.modules")
 
 
@@ -39,32 +37,30 @@ class Fallback(NamedTuple):
         return f"{self.reason}{f' ({self.source})' if self.source else ''}. {self.remedy}."
 
 
-class Retrace(NamedTuple):
-    """Why a call was recorded again."""
+class FallbackLog:
+    """Why one function's calls ran eagerly. Children share `heard`, so a parent's reason is no news."""
 
-    subject: str  # what failed its guard
-    text: str
-    values: Sequence[Any] = ()  # the old one and the new one, if they are known
+    def __init__(self, name: str, fn: Callable[..., Any], is_forbidden: bool, heard: set[Any]) -> None:
+        self._name, self._fn, self._is_forbidden, self.heard = name, fn, is_forbidden, heard
+        self.calls = collections.Counter[Fallback]()
 
-    def advice(self, fn: Callable[..., Any]) -> str:
-        text = with_parameter_names(self.text, fn)
-        change = ", as from {} to {}".format(*map(reprlib.repr, self.values)) if self.values else ""
-        if self.values and all(type(value) in (int, float, tuple) for value in self.values):
-            remedy = "See explain() for the line that needs its exact value"
-        else:
-            remedy = "Use it outside the jitted function, or in a part marked with tracecomp.disable"
-        return f"{text}{change}. {remedy}."
+    def placed(self, why: Fallback) -> Fallback:
+        """At the function's first line, if no other is known."""
+        code = getattr(inspect.unwrap(self._fn), "__code__", None)
+        source = why.source or (code and SourceLine(code.co_filename, code.co_firstlineno))
+        return Fallback(why.reason, why.remedy, source)
 
+    def add(self, why: Fallback) -> bool:
+        """Whether the user has yet to hear of it."""
+        if self._is_forbidden:
+            raise CompileError(f"{self._name} cannot be compiled: {self.placed(why)}")
+        self.calls[self.placed(why)] += 1
+        return self.is_news(why[:3])
 
-def with_parameter_names(text: str, fn: Callable[..., Any]) -> str:
-    """Writes `label` for `args[1]` and for `kwargs['label']`."""
-    try:
-        parameters = inspect.signature(fn).parameters.values()
-    except ValueError:  # It is written in C.
-        return text
-    names = {str(at): p.name for at, p in enumerate(parameters) if p.kind < p.VAR_POSITIONAL}
-    text = re.sub(r"\bargs\[(\d+)\]", lambda found: names.get(found[1], found[0]), text)
-    return re.sub(r"\bkwargs\['(\w+)'\]", r"\1", text)
+    def is_news(self, key: Any) -> bool:
+        is_new = key not in self.heard
+        self.heard.add(key)
+        return is_new
 
 
 def warn(message: str, category: type[Warning]) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
@@ -36,11 +37,7 @@ dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 function_modes_enabled: Callable[[], bool] = _C._is_torch_function_mode_enabled
 functorch_active: Callable[[], bool] = _C._are_functorch_transforms_active
 jit_tracing: Callable[[], Any] = _C._get_tracing_state
-
-
 is_wrapped: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
-
-
 functorch_suspended = pyfunctorch.temporarily_clear_interpreter_stack
 
 
@@ -171,6 +168,8 @@ def has_plain_memory(tensor: torch.Tensor) -> bool:
 
 
 is_zero_tensor: Callable[[torch.Tensor], bool] = _C.TensorBase._is_zerotensor  # It has no memory.
+is_view: Callable[[torch.Tensor], bool] = _C.TensorBase._is_view
+view_base: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
 
 
 def gradient_hooks(tensor: torch.Tensor) -> tuple[tuple[Any, ...], tuple[Any, ...], bool] | None:
@@ -194,10 +193,6 @@ def saves_tensors(node: Any) -> bool:
 def version_of(tensor: torch.Tensor) -> int:
     """How often it has been written to. An inference tensor keeps no count."""
     return 0 if tensor.is_inference() else tensor._version
-
-
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._is_view()
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
@@ -230,15 +225,11 @@ def operator_name(overload: Any) -> tuple[str, str, str]:
     return overload.namespace, overload._opname, overload._overloadname
 
 
-def _place(position: int, argument: Any) -> int | str:
-    return argument.name if argument.kwarg_only else position
-
-
 @functools.cache
 def written_arguments(overload: Any) -> tuple[int | str, ...]:
     """The positions or keywords of the arguments that the schema says are written to."""
     return tuple(
-        _place(position, argument)
+        argument.name if argument.kwarg_only else position
         for position, argument in enumerate(overload._schema.arguments)
         if argument.alias_info is not None and argument.alias_info.is_write
     )
@@ -292,14 +283,11 @@ def composite_kernel(overload: Any, on_cuda: bool) -> Callable[..., Any] | None:
     None if another kernel goes before it. Autograd has then already seen the operator whole, and would not
     see its parts, so no gradient would pass through them.
     """
-    name, has, device = (
-        overload.name(),
-        _C._dispatch_has_kernel_for_dispatch_key,
-        "CUDA" if on_cuda else "CPU",
-    )
-    if not (_C._dispatch_has_kernel(name) and has(name, "CompositeImplicitAutograd")):
+    name, device = overload.name(), "CUDA" if on_cuda else "CPU"
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
+    if not (_C._dispatch_has_kernel(name) and has("CompositeImplicitAutograd")):
         return None
-    if any(has(name, key) for key in (device, f"Autograd{device}", "CompositeExplicitAutograd")):
+    if any(has(key) for key in (device, f"Autograd{device}", "CompositeExplicitAutograd")):
         return None
     return functools.partial(overload._op_dk, _C.DispatchKey.CompositeImplicitAutograd)
 
@@ -317,7 +305,7 @@ def with_sizes_in_python(kind: type[Any], tensor: torch.Tensor) -> Any:
 
 def _key_set(*names: str) -> Any:
     keys = (_C.DispatchKeySet(getattr(_C.DispatchKey, name)) for name in names)
-    return functools.reduce(lambda left, right: left | right, keys)
+    return functools.reduce(operator.or_, keys)
 
 
 _AUTOCAST_KEYS = _key_set("AutocastCPU", "AutocastCUDA")
@@ -353,19 +341,10 @@ def has_autocast_rule(overload: Any, on_cuda: bool) -> bool:
 
 # Allocation
 
-
-def _public_empty_strided_cpu(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-
-
 # A plain C function that skips the dispatcher and does not import Dynamo. It takes tuples.
-empty_strided_cpu: Callable[[Any, Any, torch.dtype], torch.Tensor] = getattr(
-    _C._dynamo.guards, "_empty_strided_cpu", _public_empty_strided_cpu
-)
+empty_strided_cpu: Callable[[Any, Any, torch.dtype], torch.Tensor] = _C._dynamo.guards._empty_strided_cpu
 
-
-# These exist only in builds for CUDA. Allocation is on the current device.
-empty_strided_cuda: Any = getattr(_C._dynamo.guards, "_empty_strided_cuda", None)
+# These exist only in builds for CUDA.
 exchange_cuda_device: Any = getattr(_C, "_cuda_exchangeDevice", None)
 restore_cuda_device: Any = getattr(_C, "_cuda_maybeExchangeDevice", None)  # It makes no context there.
 
@@ -408,14 +387,6 @@ def fake_tensor_mode() -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     return FakeTensorMode(allow_fallback_kernels=False)
-
-
-def version(tensor: torch.Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
-
-
-def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor._base
 
 
 def use_count(storage: torch.UntypedStorage) -> int:

@@ -1,5 +1,1 @@
 """`jit(cuda_graphs=True)`: each compiled forward and backward is captured when it recurs, and replayed."""
-
-from tracecomp.runtime.graphs.replaying import Graphed
-
-__all__ = ["Graphed"]

@@ -18,7 +18,7 @@ from tracecomp import torch_internals
 from tracecomp.collector import collector_paused
 from tracecomp.ir import layout
 from tracecomp.ir.proxy import map_leaves, tensors_in
-from tracecomp.torch_internals import storage_id
+from tracecomp.torch_internals import storage_id, version_of
 
 _one_at_a_time = threading.Lock()
 
@@ -93,10 +93,10 @@ class Graph:
                 given[at] = _like(inputs[at])
             self._copies = [_memory(given[at]) for at in moving]
         self._overlapping = [n for n, at in enumerate(moving) if self._copies[n] is not given[at]]
-        versions = {at: torch_internals.version(given[at]) for at in roles.written}
+        versions = {at: version_of(given[at]) for at in roles.written}
         with _capturing(self.graph, pool, device):
             result = run(list(given))
-        self._bumped = [at for at, before in versions.items() if torch_internals.version(given[at]) != before]
+        self._bumped = [at for at, before in versions.items() if version_of(given[at]) != before]
         self.bytes = max(torch.cuda.memory_reserved(device) - reserved, 0)
         self._plan_results(result, given, roles)
 

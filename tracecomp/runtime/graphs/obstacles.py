@@ -1,15 +1,14 @@
 """What keeps a trace out of a CUDA graph. A replay repeats the kernels, and nothing that the host did."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from tracecomp.executors.foreign import is_foreign
-from tracecomp.ir import BoundSymbol, Effect, Symbol, Trace
+from tracecomp.ir import BoundSymbol, Effect, Trace
 from tracecomp.ops import attention, prims
-from tracecomp.runtime.observe import does_work
+from tracecomp.runtime.observe import does_work, rerouted
 
 _ONLY_LAUNCH = ("aten", "prims", "lang", "kernels", "boundary", "on_copies")  # modules of symbols
 # These keep a seed on the host, or on the device while captured. Without dropout, nothing reads it.
@@ -31,9 +30,8 @@ def _obstacle(bsym: BoundSymbol) -> str | None:
         return "reads a tensor's value on the host"
     if is_foreign(sym.executor) if sym.executor is not None else sym.module not in _ONLY_LAUNCH:
         return "may do more than launch kernels"
-    if any(
-        Effect.WRITES in s.effects and s.sym is not prims.copy_ and not s.sym.aliases for s in bsym.leaves()
-    ):
+    writers = (step.sym for step in bsym.leaves() if Effect.WRITES in step.effects)
+    if any(writer is not prims.copy_ and not writer.aliases for writer in writers):
         return "has an effect on the host"
     if any(isinstance(arg, torch.Generator) for arg in (*bsym.args, *bsym.kwargs.values())):
         return "draws from a generator other than the default one"
@@ -61,13 +59,8 @@ def refusing_syncs(trace: Trace) -> Callable[[list[torch.Tensor]], Any]:
         finally:
             torch.cuda.set_sync_debug_mode(before)
 
-    bsyms = [
-        bsym.replace(sym=Symbol(f"step{at}", functools.partial(run, bsym)))
-        if does_work(bsym) and bsym.sym.executor is None and Effect.RANDOM not in bsym.effects
-        else bsym
-        for at, bsym in enumerate(trace.bound_symbols)
-    ]
-    return trace.replace(bound_symbols=bsyms, boxed=True).python_callable()
+    guarded = rerouted(trace, run, lambda b: b.sym.executor is None and Effect.RANDOM not in b.effects)
+    return guarded.replace(boxed=True).python_callable()
 
 
 def _named(bsym: BoundSymbol) -> str:
