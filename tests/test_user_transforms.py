@@ -191,6 +191,15 @@ def test_offload_keeps_saved_tensors_in_files_until_backward(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_offload_keeps_the_sign_of_a_lazily_conjugated_tensor(tmp_path):
+    def f(z, weight):
+        return (z.mH @ weight).sum()
+
+    z, weight = torch.randn(2, 2, dtype=torch.complex64), leaf(2, 2, dtype=torch.complex64)
+    results = jit(f, transforms=[tracecomp.Offload(tmp_path, 0)])(z, weight), f(z, weight)
+    assert_close(*(torch.autograd.grad(result.real, weight) for result in results))
+
+
 def test_offload_with_buffers_that_change_and_a_weight_written_too_early(tmp_path):
     net, x = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 8)), leaf(16, 8)
     twin, compiled = copy.deepcopy(net), jit(net, transforms=[tracecomp.Offload(tmp_path, 0)])

@@ -17,7 +17,7 @@ def spill(tensor: Tensor, directory: str | os.PathLike[str] | None = None) -> Ca
     """The function returned gives a new tensor with the values and strides that `tensor` has now."""
     shape, strides, dtype, device = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
     length = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
-    flat = tensor.detach().as_strided((length,), (1,))
+    flat = tensor.detach().as_strided((length,), (1,)).resolve_conj().resolve_neg()
     if not tensor.is_cpu:
         host = torch.empty_like(flat, device="cpu", pin_memory=tensor.is_cuda).copy_(flat)
         return lambda: host.to(device, non_blocking=True).as_strided(shape, strides)
