@@ -105,6 +105,13 @@ def test_wrapping_forward_as_libraries_do(jit):
 
 
 @compiled
+def test_an_assigned_forward_survives_a_second_jit(jit):
+    fast = jit(nn.Linear(2, 2))
+    fast.forward = functools.partial(halved, fast.forward)
+    return jit(fast)(torch.ones(2))
+
+
+@compiled
 def test_containers_and_jitted_children(jit):
     stack = jit(nn.Sequential(jit(nn.Linear(2, 2)), nn.Tanh(), jit(Counter())))
     x = torch.ones(2)

@@ -162,7 +162,11 @@ def jit_module(module: nn.Module, options: Options) -> nn.Module:
         run = function = JittedFunction(forward, options, root=self)
         function.reduce = functools.partial(_reduce_forward, weakref.ref(jitted), self, options)
     object.__setattr__(jitted, "_tracecomp", _State(self, function, [run]))
-    return jitted
+    return assign_forward(jitted, assigned_forward(module))
+
+
+def assigned_forward(module: Any) -> list[Callable[..., Any]]:
+    return module._tracecomp.forwards[1:] if isinstance(module, JittedModule) else []
 
 
 def _reduce_forward(owner: Callable[[], Any], module: nn.Module, options: Options) -> Any:
