@@ -252,6 +252,56 @@ def test_a_modules_own_hooks_are_part_of_the_export(served):
     assert_close(served(jit(net), x)(x), net(x).detach())
 
 
+def test_a_modules_own_call_and_an_assigned_forward_are_part_of_the_export(served):
+    class Shifted(nn.Linear):
+        def __call__(self, x):
+            return super().__call__(x) + 1
+
+    wrapped, x = jit(nn.Linear(2, 2)), torch.ones(2)
+    inner = wrapped.forward
+    wrapped.forward = lambda x: inner(x) + 1
+    for net in (wrapped, Shifted(2, 2), jit(Shifted(2, 2))):
+        assert_close(served(net, x)(x), net(x).detach())
+
+
+def test_an_argument_that_is_returned_has_the_numbers_of_its_own_call(served):
+    fast, x = jit(lambda x, scales: (x * scales[0], scales)), torch.ones(2)
+    fast(x, [1.5]), fast(x, [3.5])
+    assert_close(served(fast, x, [2.5])(x, [0.5]), (x * 0.5, [0.5]))
+
+
+def test_a_dataclass_with_slots_is_returned(served):
+    result = dataclasses.make_dataclass("Result", ["value"], slots=True)
+    assert served(jit(lambda x: result(x + 1)), torch.ones(()))(torch.ones(())).value == 2
+
+
+def test_weights_that_share_written_memory_are_not_silently_parted():
+    counts = torch.zeros(4)
+    head = counts[:2]
+
+    def f(x, writes):
+        return counts.add_(x) * 2 if writes else head * x
+
+    with pytest.raises(tracecomp.ExportError, match="shares memory"):
+        tracecomp.export(jit(f), torch.ones(()), True).add(torch.ones(()), False)
+
+
+def test_a_store_is_refused_with_its_line():
+    class Caching(nn.Linear):
+        def forward(self, x):
+            y = x.sin()
+            self.last = self.half_of(y)
+            return y.cos()
+
+        def half_of(self, y):
+            return y / 2
+
+    net, line = Caching(2, 2), Caching.forward.__code__.co_firstlineno + 2
+    with pytest.raises(tracecomp.ExportError, match=rf"stores in self.last \(.*test_export.py:{line}\)"):
+        tracecomp.export(jit(net), torch.ones(2))
+    assert not hasattr(net, "last")
+
+
 def test_users_names_stay_text(served):
     hostile = "x']\nimport os; os._exit(3)  # '''\"\"\"\\"
     net = nn.ModuleDict({hostile.replace(".", ""): nn.Linear(2, 2)})
@@ -277,7 +327,7 @@ LOG = []
         (lambda x: SINE(x), r"mine.sine at .*test_export.py:\d+"),
         (lambda x: Doubled.apply(x), r"Doubled at .*test_export.py:\d+"),
         (lambda x: torch.from_numpy(x.numpy()), r"numpy.*test_export.py:\d+"),
-        (lambda x: LOG.append(x + 1), "stores in .*LOG"),
+        (lambda x: LOG.append(x + 1), r"stores in .*LOG \(.*test_export.py:\d+"),
         (lambda x: print(x), r"writes a message \(.*test_export.py:\d+"),
         (lambda x: x * random.random(), r"test_export.py:\d+, and it runs your Python"),
         (lambda x: nn.Identity(), "returns a Identity"),

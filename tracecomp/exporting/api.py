@@ -16,12 +16,13 @@ from tracecomp.exporting import loader, neighbours
 from tracecomp.exporting.calls import Call, Weights, blamed_on, inputs_of
 from tracecomp.exporting.copying import Copier, ExportError
 from tracecomp.exporting.folder import Contents, write_folder
+from tracecomp.exporting.stores import line_of_store
 from tracecomp.ir.printer import Printer, comment
 from tracecomp.ir.proxy import map_leaves
 from tracecomp.ops import prims
 from tracecomp.runtime.api import jit, jitted_function
 from tracecomp.runtime.function import JittedFunction
-from tracecomp.runtime.module import JittedModule
+from tracecomp.runtime.module import JittedModule, assigned_forward
 from tracecomp.tracer import Untraceable
 
 
@@ -31,8 +32,7 @@ class Exported:
     def __init__(self, fn: Any) -> None:
         is_jitted = isinstance(getattr(fn, "__func__", fn), (JittedFunction, JittedModule))
         self._function = jitted_function(fn if is_jitted else jit(fn))
-        has_hooks = isinstance(fn, nn.Module) and torch_internals.has_forward_hooks(fn)
-        if has_hooks or isinstance(fn, types.MethodType):  # The jitted function is only a part of this call.
+        if _does_more(fn):
             self._function = jit(functools.partial(fn), **vars(self._function.options))
         self._calls: list[Call] = []
 
@@ -60,9 +60,22 @@ class Exported:
         args, kwargs = map_leaves(Tensor, lambda tensor: tensor.detach().clone(), (args, kwargs))
         try:
             with torch.no_grad():
-                return Call(self._function.compile_for(args, kwargs), args, kwargs)
+                entry = self._function.compile_for(args, kwargs)
+                if effects := entry.recording.effects:  # A message has its line already.
+                    line = effects[0].startswith("stores") and line_of_store(self._function, args, kwargs)
+                    where = f" ({line})" if line else ""
+                    raise ExportError(f"it {effects[0]}{where}, which an exported call cannot repeat")
+                return Call(entry, args, kwargs)
         except Untraceable as failure:
             raise ExportError(f"{failure.reason}{f' ({failure.source})' if failure.source else ''}") from None
+
+
+def _does_more(fn: Any) -> bool:
+    """Whether a call of `fn` is more than one of its jitted function."""
+    if not isinstance(fn, nn.Module):
+        return isinstance(fn, types.MethodType)
+    has_own_call = type(fn).__call__ is not nn.Module.__call__
+    return has_own_call or torch_internals.has_forward_hooks(fn) or bool(assigned_forward(fn))
 
 
 def _gather(name: str, calls: list[Call]) -> Contents:
@@ -85,6 +98,7 @@ def _gather(name: str, calls: list[Call]) -> Contents:
                     if type(value) is not types.SimpleNamespace:
                         copier.expression(value, bsym.sym.name)
         texts.append(call.python(function, printer, weights))
+    weights.check_separate({id(t) for call in calls for p, t in call.weights.items() if p in call.written})
     names = {key: value for key, value in printer.namespace.items() if key not in reserved}
     table = "".join(f"    {key!r}: {copier.expression(value, key)},\n" for key, value in names.items())
     # Python reads an encoding from a comment in the first two lines.

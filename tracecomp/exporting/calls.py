@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,12 +14,13 @@ from tracecomp.executors.foreign import is_foreign
 from tracecomp.executors.torch_executor import through_torch
 from tracecomp.exporting import loader
 from tracecomp.exporting.copying import ExportError
-from tracecomp.ir import BoundSymbol, Effect, Proxy, Symbol, Trace
+from tracecomp.ir import BoundSymbol, Effect, Proxy, Symbol, Trace, layout
 from tracecomp.ir.printer import Printer
 from tracecomp.ir.proxy import map_leaves
 from tracecomp.ir.sizes import Sizes, is_symbolic
 from tracecomp.ops import prims
 from tracecomp.runtime.pipeline import Entry
+from tracecomp.tracer.recording.overlap import writes_overlap
 from tracecomp.transforms.cleanup import DELETE, free_after_last_use
 from tracecomp.transforms.ownership import Bases
 from tracecomp.transforms.quantize import quantized
@@ -64,6 +65,13 @@ class Weights:
             self._names[id(tensor)], self.tensors[name] = name, tensor
         return self._names[id(tensor)]
 
+    def check_separate(self, written: Container[int]) -> None:
+        """Each is stored by itself, so it would not see a write to another. `written` has their ids."""
+        tensors = list(self.tensors.values())
+        spans = [(layout.extent(t.shape, t.stride()) * t.itemsize, id(t) in written) for t in tensors]
+        if writes_overlap(tensors, spans):
+            raise ExportError("it writes to a tensor that shares memory with another that it uses")
+
 
 class Call:
     def __init__(self, entry: Entry, args: Any, kwargs: Any) -> None:
@@ -74,11 +82,9 @@ class Call:
             raise ExportError(f"its trace does not fit the very call that made it ({found})")
         if entry.program.nodes:
             raise ExportError("its results require grad, and an export is for inference")
-        if effects := entry.recording.effects:
-            raise ExportError(f"it {effects[0]}, which an exported call cannot repeat")
         tensors, self.objects = found
         self.values = list(tensors[-1]) if self.sizes else []
-        paths = {id(value): path for path, value in self.inputs.items() if isinstance(value, Tensor)}
+        paths = {id(value): path for path, value in self.inputs.items() if type(value) not in ATOMS}
         pairs = list(zip(entry.linked.args, tensors))
         self.arguments = {paths[id(tensor)]: proxy for proxy, tensor in pairs if id(tensor) in paths}
         self.weights = {proxy: tensor for proxy, tensor in pairs if id(tensor) not in paths}
@@ -209,8 +215,10 @@ class Call:
         """The epilogue builds it out of proxies and symbolic numbers. Also gives the guards that adds."""
 
         def text(value: Any) -> str:
+            if id(value) in self._paths:
+                return self._paths[id(value)]
             if isinstance(value, Tensor):
-                return self._paths.get(id(value)) or f"weights[{weights.name(value, 'result')!r}]"
+                return f"weights[{weights.name(value, 'result')!r}]"
             if type(value) in (Proxy, *ATOMS) or is_symbolic(value):
                 return printer.value(value)
             if isinstance(value, (tuple, list)):
@@ -220,13 +228,18 @@ class Call:
                 return f"[{items}]" if isinstance(value, list) else f"({items})"
             if not isinstance(value, Mapping) and not dataclasses.is_dataclass(value):
                 raise ExportError(f"it returns a {type(value).__name__}, which torch alone cannot build")
-            members = value if isinstance(value, Mapping) else vars(value)
+            members = value if isinstance(value, Mapping) else _fields(value)
             pairs = ", ".join(f"{text(key)}: {text(item)}" for key, item in members.items())
             return f"{{{pairs}}}" if type(value) is dict else f"Record({{{pairs}}})"
 
         objects = (*self.objects[:-1], self.sizes.symbols) if self.sizes else self.objects
         with (self.sizes or Sizes()).assuming() as guards:
             return text(self.entry.epilogue(self.trace.output, objects)), guards
+
+
+def _fields(instance: Any) -> dict[str, Any]:
+    names = getattr(instance, "__dict__", None) or [field.name for field in dataclasses.fields(instance)]
+    return {name: getattr(instance, name) for name in names}
 
 
 def _structure_checks(path: str, item: Any, varies: bool, value: Callable[[Any], str]) -> list[str]:
