@@ -30,10 +30,10 @@ class Bridge:
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         # Inputs that get no gradient travel in a tuple, so that the graph has no edge to them.
         count = len(self.node.wrt)
-        return _apply(self.for_one_call(), tensors[count:], *tensors[:count])
+        return _apply(self, tensors[count:], *tensors[:count])
 
-    def for_one_call(self) -> Any:
-        return self
+    def backward_of_this_call(self) -> Callable[..., Any]:
+        return self.run_backward
 
     def run_backward(self, values: list[Any], cotangents: list[Any]) -> Sequence[Tensor | None]:
         """Empties both lists, so that each tensor is freed at its last use."""
@@ -88,7 +88,7 @@ class Compiled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, bridge: Bridge, others: tuple[Tensor, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
         outputs, saved = bridge.forward(*tensors, *others)
-        ctx.bridge = bridge
+        ctx.run_backward = bridge.backward_of_this_call()
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
         if constant := bridge.node.constant_outputs:
@@ -102,8 +102,8 @@ class Compiled(torch.autograd.Function):
         ctx.maybe_clear_saved_tensors()  # Unless the graph is retained.
         if torch_internals.any_autocast_enabled():
             with torch_internals.autocast_disabled():
-                return None, None, *ctx.bridge.run_backward(saved, cotangents)
-        return None, None, *ctx.bridge.run_backward(saved, cotangents)
+                return None, None, *ctx.run_backward(saved, cotangents)
+        return None, None, *ctx.run_backward(saved, cotangents)
 
 
 _apply = torch_internals.bare_apply(Compiled)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,14 +20,6 @@ def run_scope(sizes: Sizes, scope: Scope, block: Callable[..., Any], *inputs: Te
     return scope.run(functools.partial(sizes.call_with, sizes.current.values, block), *inputs)
 
 
-class _Call(NamedTuple):
-    """Stands for the bridge in one call's autograd node, and keeps that call's sizes for its backward."""
-
-    node: Node
-    forward: Callable[..., Any]
-    run_backward: Callable[..., Any]
-
-
 class SymbolicBridge(Bridge):
     """A backward is compiled after the call's guards are closed, so each has guards of its own."""
 
@@ -39,9 +31,8 @@ class SymbolicBridge(Bridge):
         self._cotangent_layouts = sizes.function(repr(self._layouts))
         self._backwards: dict[Any, Specializations] = {}
 
-    def for_one_call(self) -> Any:
-        backward = functools.partial(self.sizes.call_with, self.sizes.current.values, self.run_backward)
-        return _Call(self.node, self.forward, backward)
+    def backward_of_this_call(self) -> Callable[..., Any]:
+        return functools.partial(self.sizes.call_with, self.sizes.current.values, self.run_backward)
 
     def run_backward(self, values: list[Any], cotangents: list[Any]) -> Sequence[Tensor | None]:
         now = self.sizes.current.values
