@@ -2,18 +2,36 @@
 
 /* ---- Between the bits in memory and the vector computed with ---- */
 
+#if defined(TC_AVX512) && LANES == 16 /* One permutation of 16-bit words both moves and shifts. */
+INLINE vf32 decode_bf16(vu16 bits) {
+  vf32 r;
+  __asm__("vpermw %g1, %2, %0%{%3%}%{z%}" : "=v"(r) : "v"(bits), "v"(iota_i32() << 16), "Yk"(0xaaaaaaaau));
+  return r;
+}
+INLINE vu16 upper_halves(vu32 x) {
+  vu16 r;
+  __asm__("vpermw %1, %2, %g0" : "=v"(r) : "v"(x), "v"(iota_i32() * 0x40004 + 0x30001));
+  return r;
+}
+#else
 INLINE vf32 decode_bf16(vu16 bits) { return (vf32)((vu32)i32_from_u16(bits) << 16); }
+INLINE vu16 upper_halves(vu32 x) { return (vu16)i16_from_i32((vi32)(x >> 16)); }
+#endif
 
 /* The upper half of each lane is the nearest bfloat16, ties to even. The lower half is not cleared. */
 INLINE vu32 nearest_plain_bf16(vf32 x) { /* A NaN must have a lower half of zero. */
-  vu32 bits = (vu32)x, rounded = bits + 0x7fff;
-#ifdef TC_AVX512
-  u16 odd;
-  __asm__("vptestmd %2, %1, %0" : "=Yk"(odd) : "v"(bits), "v"(splat_i32(0x10000)));
-  __asm__("vpaddd %2, %1, %0%{%3%}" : "+v"(rounded) : "v"(bits), "v"(splat_i32(0x8000)), "Yk"(odd));
-  return rounded;
+  vu32 bits = (vu32)x; /* Half a unit is added, but not to an even upper half with only a half below it. */
+#if defined(TC_AVX512)
+  u16 adds;
+  __asm__("vptestmd %2, %1, %0" : "=Yk"(adds) : "v"(bits), "v"(splat_i32(0x17fff)));
+  __asm__("vpaddd %1, %0, %0%{%2%}" : "+v"(bits) : "v"(splat_i32(0x8000)), "Yk"(adds));
+  return bits;
+#elif defined(TC_AVX)
+  vu32 half;
+  __asm__("vpsignd %2, %1, %0" : "=x"(half) : "x"(splat_i32(0x8000)), "x"(bits & 0x17fff));
+  return bits + half;
 #else
-  return rounded + ((bits >> 16) & 1);
+  return bits + 0x7fff + ((bits >> 16) & 1);
 #endif
 }
 INLINE vu32 nearest_bf16(vf32 x) {
@@ -27,7 +45,7 @@ INLINE vu32 nearest_bf16(vf32 x) {
 #endif
 }
 INLINE vf32 round_plain_bf16(vf32 x) { return (vf32)(nearest_plain_bf16(x) & 0xffff0000); }
-INLINE vu16 encode_bf16(vf32 x) { return (vu16)i16_from_i32((vi32)(nearest_bf16(x) >> 16)); }
+INLINE vu16 encode_bf16(vf32 x) { return upper_halves(nearest_bf16(x)); }
 INLINE vf32 round_bf16(vf32 x) { return (vf32)(nearest_bf16(x) & 0xffff0000); }
 
 #if defined(TC_AVX) && LANES >= 8
