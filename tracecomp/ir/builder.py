@@ -4,13 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar, Token
-from typing import Any
-
-from tracecomp.ir.origin import Origin, Scope, SourceLine
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 ACTIVE_BUILDER: ContextVar[Builder | None] = ContextVar("tracecomp_builder", default=None)
+
+
+class SourceLine(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """Marks bound symbols whose saved tensors are treated together, such as a checkpointed block."""
+
+    name: str
+    run: Callable[..., Any]  # run(block, *inputs) returns block(*inputs)
 
 
 class Builder:
@@ -21,7 +36,7 @@ class Builder:
         self.bound_symbols: list[Any] = []  # Their class stands on this module.
         self.source: SourceLine | None = None
         self.scope: Scope | None = None
-        self.module_path = ""
+        self.module_path = ""  # of the innermost `nn.Module` that is running
         self._tokens: list[Token[Builder | None]] = []
 
     def __enter__(self) -> Builder:
@@ -31,7 +46,7 @@ class Builder:
     def __exit__(self, *_: object) -> None:
         ACTIVE_BUILDER.reset(self._tokens.pop())
 
-    def follow(self, origin: Origin) -> None:
+    def follow(self, origin: Any) -> None:
         """What is emitted from now on stands for the bound symbol `origin`, and comes from where that did."""
         self.source, self.scope, self.module_path = origin.source, origin.scope, origin.module_path
 
@@ -53,10 +68,14 @@ def current_builder() -> Builder:
 
 
 @contextlib.contextmanager
-def no_builder() -> Iterator[None]:
-    """Inside, symbols run on tensors again."""
-    token = ACTIVE_BUILDER.set(None)
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        ACTIVE_BUILDER.reset(token)
+        variable.reset(token)
+
+
+def no_builder() -> contextlib.AbstractContextManager[None]:
+    """Inside, symbols run on tensors again."""
+    return setting(ACTIVE_BUILDER, None)

@@ -1,7 +1,5 @@
 """Prints bound symbols as Python, and keeps the namespace in which that text runs."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import keyword
@@ -9,19 +7,20 @@ import linecache
 import math
 import re
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePath
-from types import SimpleNamespace
+from types import NoneType, SimpleNamespace
 from typing import Any
 
 import torch
 
-from tracecomp.ir.origin import SourceLine
+from tracecomp.ir.builder import SourceLine
 from tracecomp.ir.proxy import Proxy
 from tracecomp.ir.sizes import FUNCTIONS, Sizes, is_symbolic
 from tracecomp.ir.symbol import BoundSymbol, Effect, Symbol
 
 _AFTER_GUARD = "# a guard has passed"
+_RESERVED = re.compile(r"[tcsf]\d+|args|sizes|size_values|with_sizes|_|__debug__")
 
 
 def identifier(text: str) -> str:
@@ -29,16 +28,11 @@ def identifier(text: str) -> str:
     name = re.sub(r"\W", "_", text, flags=re.ASCII) or "_"
     if name[0].isdigit():
         return f"_{name}"
-    return (
-        f"{name}_"
-        if keyword.iskeyword(name)
-        or re.fullmatch(r"[tcsf]\d+|args|sizes|size_values|with_sizes|_|__debug__", name)
-        else name
-    )
+    return f"{name}_" if keyword.iskeyword(name) or _RESERVED.fullmatch(name) else name
 
 
 def comment(text: str) -> str:
-    return "# " + "".join(char if char.isprintable() else " " for char in text)
+    return "# " + (text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text))
 
 
 def as_written(path: str) -> str:
@@ -59,6 +53,16 @@ def define(name: str, text: str, namespace: dict[str, Any]) -> Callable[..., Any
     linecache.cache[filename] = (len(text), None, text.splitlines(True), filename)
     weakref.finalize(function, linecache.cache.pop, filename, None)
     return function
+
+
+def _items(spell: Callable[[Any], str], items: Sequence[Any]) -> str:
+    return ", ".join(map(spell, items)) + "," * (len(items) == 1)
+
+
+def _target(output: Any) -> str:
+    if isinstance(output, (tuple, list)):
+        return f"({_items(_target, output)})"
+    return output.name if isinstance(output, Proxy) else "_"
 
 
 class Printer:
@@ -92,18 +96,18 @@ class Printer:
         kind = type(value)
         if kind is Proxy:
             return value.name
+        if kind in (int, bool, str, NoneType) or (kind is float and math.isfinite(value)):
+            return repr(value)
         if is_symbolic(value):
             self.sizes = value.sizes
             return value.text
-        if kind in (int, bool, str, type(None)) or (kind is float and math.isfinite(value)):
-            return repr(value)
         if kind is float:
             sign = "-" if math.copysign(1, value) < 0 else ""
             return sign + (self.bind("inf", math.inf) if math.isinf(value) else self.bind("nan", math.nan))
         if kind is list:
             return f"[{', '.join(map(self.value, value))}]"
         if kind in (tuple, torch.Size):
-            return f"({', '.join(map(self.value, value))}{',' if len(value) == 1 else ''})"
+            return f"({_items(self.value, value)})"
         if kind is dict:
             return "{" + ", ".join(f"{self.value(k)}: {self.value(v)}" for k, v in value.items()) + "}"
         if kind is slice:
@@ -115,11 +119,6 @@ class Printer:
         if kind is torch.device:
             return repr(str(value))
         return self.constant(value)
-
-    def target(self, output: Any) -> str:
-        if isinstance(output, (tuple, list)):
-            return f"({', '.join(map(self.target, output))}{',' if len(output) == 1 else ''})"
-        return output.name if isinstance(output, Proxy) else "_"
 
     def statement(self, bsym: BoundSymbol) -> str:
         sym = bsym.sym
@@ -134,21 +133,19 @@ class Printer:
         call = f"{self._paths[sym]}({', '.join(arguments)})"
         if not bsym.outputs:
             return call
-        target = self.target(bsym.output)
-        target = target[1:-1] if target.startswith("(") else target
-        return f"{target} = {call}  # {', '.join(proxy.type_text() for proxy in bsym.outputs)}"
+        target = _target(bsym.output).removeprefix("(").removesuffix(")")
+        return f"{target} = {call}  # {', '.join(map(Proxy.type_text, bsym.outputs))}"
 
     def lines(self, bsyms: Sequence[BoundSymbol], depth: int = 0) -> list[str]:
         """One statement a line, under the user's lines, with `depth` levels of subsymbols as comments."""
         lines, source = [], None
         for bsym in bsyms:
-            if bsym.source not in (None, source):
+            if bsym.source and bsym.source != source:
                 source = bsym.source
-                assert source is not None
                 lines.append(comment(source_text(source)))
             lines.append(self.statement(bsym))
-            lines += [f"#{line}" for line in self._subsymbol_lines(bsym, depth)]
-            lines += [_AFTER_GUARD] if Effect.GUARDS in bsym.effects else []
+            lines += self._subsymbol_lines(bsym, depth, "#    ") if depth else ()
+            lines += [_AFTER_GUARD] if Effect.GUARDS in bsym.effects else ()
         return self._with_sizes(lines)
 
     def _with_sizes(self, lines: list[str]) -> list[str]:
@@ -164,11 +161,10 @@ class Printer:
         runs = [[*run] for is_mark, run in itertools.groupby(lines, _AFTER_GUARD.__eq__) if not is_mark]
         return [line for run in runs for line in (sizes.unpacking("sizes.values", "\n".join(run)), *run)]
 
-    def _subsymbol_lines(self, bsym: BoundSymbol, depth: int) -> list[str]:
-        lines = []
+    def _subsymbol_lines(self, bsym: BoundSymbol, depth: int, margin: str) -> Iterator[str]:
         for step in bsym.subsymbols if depth else ():
-            lines += [self.statement(step), *self._subsymbol_lines(step, depth - 1)]
-        return [f"    {line}" for line in lines]
+            yield margin + self.statement(step)
+            yield from self._subsymbol_lines(step, depth - 1, margin + "    ")
 
 
 BoundSymbol.as_python = lambda bsym: Printer().statement(bsym)

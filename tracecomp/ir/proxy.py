@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,12 +13,18 @@ from tracecomp.ir.builder import current_builder
 from tracecomp.ir.layout import Shape, Size, contiguous_strides, dense_strides
 from tracecomp.ir.sizes import hint
 
-__all__ = ["OPERATORS", "Proxy", "Shape", "Size", "map_proxies", "proxies_in", "substitute"]
-
 # Filled by tracecomp.ops, which knows what `a + b` or a torch function appends to a trace.
 OPERATORS: dict[str, Callable[..., Any]] = {}
 
-_DTYPE_PREFIXES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
+_NESTED = (tuple, list, dict)
+
+
+@functools.cache
+def _element_text(dtype: torch.dtype, device: torch.device) -> str:
+    name = str(dtype).removeprefix("torch.")
+    for long, short in {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}.items():
+        name = name.replace(long, short)
+    return name if device.type == "cpu" else f"{device} {name}"
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Proxy]:
@@ -64,6 +71,10 @@ class Proxy:
             strides = dense_strides(shape, self.strides) if strides is None else strides
         return Proxy(shape, dtype or self.dtype, self.device, strides)
 
+    def twin(self, *_: object) -> Proxy:
+        """A new proxy with these very strides. It serves as a shape rule, whatever other arguments follow."""
+        return Proxy(self.shape, self.dtype, self.device, self.strides)
+
     @property
     def ndim(self) -> int:
         return len(self.shape)
@@ -77,11 +88,7 @@ class Proxy:
         return math.prod(self.shape)
 
     def type_text(self) -> str:
-        dtype = str(self.dtype).removeprefix("torch.")
-        for long, short in _DTYPE_PREFIXES.items():
-            dtype = dtype.replace(long, short)
-        device = "" if self.device.type == "cpu" else f"{self.device} "
-        return f"{device}{dtype}{list(self.shape)}"
+        return f"{_element_text(self.dtype, self.device)}{list(self.shape)}"
 
     def __repr__(self) -> str:
         return f"{self.name}: {self.type_text()}"
@@ -129,7 +136,7 @@ def proxies_in(tree: Any) -> list[Proxy]:
     for item in tree:
         if type(item) is Proxy:
             found.append(item)
-        elif isinstance(item, (tuple, list, dict)):
+        elif type(item) is not int and isinstance(item, _NESTED):
             found += proxies_in(item)
     return found
 
@@ -146,10 +153,14 @@ def map_leaves(kind: type | tuple[type, ...], fn: Callable[[Any], Any], tree: An
     return tree
 
 
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-    map_leaves(torch.Tensor, found.append, tree)
+def leaves_in(kind: type | tuple[type, ...], tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(kind, found.append, tree)
     return found
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return leaves_in(torch.Tensor, tree)
 
 
 def map_proxies(fn: Callable[[Proxy], Any], tree: Any) -> Any:

@@ -11,8 +11,7 @@ import contextlib
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,8 +26,7 @@ from tracecomp.ir.variables import VariableTable
 LEAST_SIZE = 2  # Sizes 0 and 1 mean other things to broadcasting and strides, so they stay static.
 
 
-@dataclass
-class Atom:
+class Atom(NamedTuple):
     """A variable, or an expression that is no polynomial, such as a division that leaves a remainder."""
 
     text: str
@@ -84,9 +82,7 @@ class Sizes(VariableTable):
         return text or "0"
 
     def variables_of(self, polynomial: Polynomial) -> frozenset[int]:
-        return frozenset[int]().union(
-            *[self._atoms[number].variables for number in poly.atoms_in(polynomial)]
-        )
+        return frozenset(at for number in poly.atoms_in(polynomial) for at in self._atoms[number].variables)
 
     def lower_bound(self, polynomial: Polynomial) -> int | None:
         if polynomial not in self._bounds:
@@ -180,19 +176,19 @@ class Symbolic:
         return self
 
     def __neg__(self) -> Any:
-        return _arithmetic("*", self, -1)
+        return _apply("*", self, -1)
 
     def __abs__(self) -> Any:
-        return self if _compare(">=", self, 0) else -self
+        return self if _apply(">=", self, 0) else -self
 
     def __round__(self, digits: int | None = None) -> Any:
         return computed("round", round, self, *(() if digits is None else (digits,)))
 
     def __divmod__(self, other: Any) -> Any:
-        return _arithmetic("//", self, other), _arithmetic("%", self, other)
+        return _apply("//", self, other), _apply("%", self, other)
 
     def __rdivmod__(self, other: Any) -> Any:
-        return _arithmetic("//", other, self), _arithmetic("%", other, self)
+        return _apply("//", other, self), _apply("%", other, self)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         return getattr(ufunc, method)(*map(pin, inputs), **options)
@@ -255,7 +251,7 @@ class SymbolicFloat(Symbolic, torch.SymFloat):
         return self.hint
 
     def is_integer(self) -> bool:
-        return _arithmetic("%", self, 1) == 0
+        return _apply("%", self, 1) == 0
 
 
 def is_symbolic(value: Any) -> bool:
@@ -364,14 +360,8 @@ def _operand_text(value: Any) -> str:
     return text if text.replace(".", "").isalnum() else f"({text})"
 
 
-def _operands(left: Any, right: Any) -> tuple[Sizes, Any, Any] | None:
-    """A number from an earlier compilation, which some cache has kept, counts as its value then."""
-    if not all(is_symbolic(x) or type(x) in (int, float, bool) for x in (left, right)):
-        return None
-    found = [x.sizes for x in (left, right) if is_symbolic(x)]
-    sizes = next((each for each in found if each.recording), found[0])
-    left, right = (x.hint if is_symbolic(x) and x.sizes is not sizes else x for x in (left, right))
-    return sizes, left, right
+def _spelled(sign: str, left: Any, right: Any) -> str:
+    return f"{_operand_text(left)} {sign} {_operand_text(right)}"
 
 
 def _variables(*values: Any) -> frozenset[int]:
@@ -380,6 +370,17 @@ def _variables(*values: Any) -> frozenset[int]:
 
 def _polynomial(value: Any) -> Polynomial:
     return value.polynomial if type(value) is SymbolicInt else poly.constant(int(value))
+
+
+def _apply(sign: str, left: Any, right: Any) -> Any:
+    """`left sign right`, where one of them is symbolic."""
+    if not all(is_symbolic(x) or type(x) in (int, float, bool) for x in (left, right)):
+        return _with_other_type(sign, left, right)
+    found = [x.sizes for x in (left, right) if is_symbolic(x)]
+    sizes = next((each for each in found if each.recording), found[0])
+    # A number from an earlier compilation, which some cache has kept, counts as its value then.
+    left, right = (x.hint if is_symbolic(x) and x.sizes is not sizes else x for x in (left, right))
+    return (_compare if sign in _OPPOSITES else _arithmetic)(sizes, sign, left, right)
 
 
 def _with_other_type(sign: str, left: Any, right: Any) -> Any:
@@ -391,11 +392,7 @@ def _with_other_type(sign: str, left: Any, right: Any) -> Any:
     return _OPERATORS[sign](pin(left), pin(right)) if hasattr(other, "__add__") else NotImplemented
 
 
-def _arithmetic(sign: str, left: Any, right: Any) -> Any:
-    operands = _operands(left, right)
-    if operands is None:
-        return _with_other_type(sign, left, right)
-    sizes, left, right = operands
+def _arithmetic(sizes: Sizes, sign: str, left: Any, right: Any) -> Any:
     gives_a_float = sign == "/" or (sign == "**" and isinstance(left, int) and right < 0)
     if isinstance(left, int) and isinstance(right, int) and not gives_a_float:
         return _integer_arithmetic(sizes, sign, left, right)
@@ -408,8 +405,8 @@ def _arithmetic(sign: str, left: Any, right: Any) -> Any:
         is_real = False
     if not (variables and is_real) or (sign == "**" and not (isinstance(right, int) or left >= 0)):
         return _OPERATORS[sign](pin(left), pin(right))
-    text = f"{_operand_text(left)} {sign} {_operand_text(right)}"
-    return SymbolicFloat(sizes, sizes.shared(text, variables, can_fail=sign == "**"), variables)
+    text = sizes.shared(_spelled(sign, left, right), variables, can_fail=sign == "**")
+    return SymbolicFloat(sizes, text, variables)
 
 
 def _integer_arithmetic(sizes: Sizes, sign: str, left: Any, right: Any) -> Any:
@@ -432,22 +429,16 @@ def _integer_arithmetic(sizes: Sizes, sign: str, left: Any, right: Any) -> Any:
         return sizes.integer(quotient) + whole if sign == "//" else part
     positive = least_divisor is not None and least_divisor > 0
     minimum = 0 if positive and (sign == "%" or (least is not None and least >= 0)) else None
-    atom = sizes.opaque(
-        f"({_operand_text(rest)} {sign} {_operand_text(right)})", _variables(rest, right), minimum
-    )
+    atom = sizes.opaque(f"({_spelled(sign, rest, right)})", _variables(rest, right), minimum)
     return sizes.integer(quotient) + atom if sign == "//" else atom
 
 
-def _compare(sign: str, left: Any, right: Any) -> Any:
-    operands = _operands(left, right)
-    if operands is None:
-        return _with_other_type(sign, left, right)
-    sizes, left, right = operands
+def _compare(sizes: Sizes, sign: str, left: Any, right: Any) -> Any:
     outcome, variables = _OPERATORS[sign](hint(left), hint(right)), _variables(left, right)
     if not variables or (left is right and isinstance(left, int)):  # A float may be NaN.
         return outcome
     if not (isinstance(left, int) and isinstance(right, int)):
-        condition = f"{_operand_text(left)} {sign} {_operand_text(right)}"
+        condition = _spelled(sign, left, right)
         sizes.assume(condition if outcome else f"not ({condition})", variables)
         return outcome
     holds = sign if outcome else _OPPOSITES[sign]
@@ -459,9 +450,8 @@ def _compare(sign: str, left: Any, right: Any) -> Any:
     proven = not difference if holds == "==" else least is not None and least >= (holds not in (">=", "<="))
     if not proven:
         pins = holds == "==" and not (_variables(left) and _variables(right))
-        sizes.assume(
-            f"{sizes.text_of(_polynomial(left))} {holds} {sizes.text_of(_polynomial(right))}", variables, pins
-        )
+        sides = (sizes.text_of(_polynomial(side)) for side in (left, right))
+        sizes.assume(f" {holds} ".join(sides), variables, pins)
         if holds == "==":
             sizes.solve(difference)
     return outcome
@@ -476,20 +466,17 @@ _OPERATORS = {
 }
 
 
-def _method(apply: Callable[[str, Any, Any], Any], sign: str, reflected: bool = False) -> Callable[..., Any]:
-    if reflected:
-        return lambda self, other: apply(sign, other, self)
-    return lambda self, other: apply(sign, self, other)
+def _method(sign: str, reflected: bool = False) -> Callable[..., Any]:
+    return lambda self, other: _apply(sign, other, self) if reflected else _apply(sign, self, other)
 
 
 def _applying(fn: Any) -> Callable[..., Any]:
     return lambda self: computed(f"math.{fn.__name__}", fn, self)
 
 
+for _name, _sign in (_ARITHMETIC | _BITWISE | _COMPARISONS).items():
+    setattr(Symbolic, f"__{_name}__", _method(_sign))
 for _name, _sign in (_ARITHMETIC | _BITWISE).items():
-    setattr(Symbolic, f"__{_name}__", _method(_arithmetic, _sign))
-    setattr(Symbolic, f"__r{_name}__", _method(_arithmetic, _sign, reflected=True))
-for _name, _sign in _COMPARISONS.items():
-    setattr(Symbolic, f"__{_name}__", _method(_compare, _sign))
+    setattr(Symbolic, f"__r{_name}__", _method(_sign, reflected=True))
 for _name, _fn in {"abs": math.fabs, "floor": math.floor, "ceil": math.ceil, "trunc": math.trunc}.items():
     setattr(SymbolicFloat, f"__{_name}__", _applying(_fn))

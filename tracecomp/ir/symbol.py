@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
 
-from tracecomp.ir.builder import ACTIVE_BUILDER, current_builder
-from tracecomp.ir.origin import Scope, SourceLine
+from tracecomp.ir.builder import ACTIVE_BUILDER, Scope, SourceLine, current_builder
 from tracecomp.ir.proxy import Proxy, proxies_in, substitute, tensors_in
 
 
@@ -68,6 +68,11 @@ class Symbol:
     statement: Callable[[BoundSymbol], str] | None = None  # prints it, if not as a call
     callee: Any = None  # the Trace that `fn` runs, if it runs one
 
+    @staticmethod
+    def running(meta: Any = None, module: str = "", **traits: Any) -> Callable[[Callable[..., Any]], Symbol]:
+        """Decorates a function of tensors, which becomes the `fn` of a symbol with its name."""
+        return lambda fn: Symbol(fn.__name__, fn, meta, module, **traits)
+
     @property
     def has_gradient_rule(self) -> bool:
         return self.vjp is not None or self.backward is not None
@@ -100,59 +105,47 @@ class Symbol:
         """Appends a use of this symbol whose output is already known, and returns that output."""
         builder = current_builder()
         origin = builder.source, builder.scope, None, builder.module_path
-        bsym = BoundSymbol(self, args, kwargs, output, subsymbols, effects, *origin)
-        builder.bound_symbols.append(bsym)
+        builder.bound_symbols.append(BoundSymbol(self, args, kwargs, output, subsymbols, effects, *origin))
         return output
 
 
-_FIELDS = (
-    *("sym", "args", "kwargs", "output", "subsymbols", "effects"),
-    *("source", "scope", "all_output", "module_path"),
-)
-
-
+@dataclass(eq=False, repr=False, slots=True)
 class BoundSymbol:
     """`output = sym(*args, **kwargs)`. `subsymbols` do the same work in smaller steps.
 
     `output` may nest, and may hold literals. `inputs` and `outputs` list the proxies alone.
     """
 
-    __slots__ = (
-        *("args", "effects", "inputs", "kwargs", "output"),
-        *("all_output", "module_path", "outputs", "scope", "source", "subsymbols", "sym"),
-    )
+    sym: Symbol
+    args: Any  # given as any sequence, and kept as a tuple
+    kwargs: dict[str, Any]
+    output: Any
+    subsymbols: Sequence[BoundSymbol] = ()
+    effects: Effect = Effect.NONE
+    source: SourceLine | None = None
+    scope: Scope | None = None
+    all_output: Any = None  # `output` as it was, if DCE has put None in it
+    module_path: str = ""
+    inputs: list[Proxy] = field(init=False)
+    outputs: list[Proxy] = field(init=False)
+
     as_python: ClassVar[Callable[[BoundSymbol], str]]  # set by the printer
 
-    def __init__(
-        self,
-        sym: Symbol,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        output: Any,
-        subsymbols: Sequence[BoundSymbol] = (),
-        effects: Effect = Effect.NONE,
-        source: SourceLine | None = None,
-        scope: Scope | None = None,
-        all_output: Any = None,
-        module_path: str = "",
-    ) -> None:
-        self.sym, self.args, self.kwargs, self.output = sym, tuple(args), kwargs, output
-        self.all_output = all_output  # `output` as it was, if DCE has put None in it
-        self.subsymbols, self.source, self.scope = tuple(subsymbols), source, scope
-        self.module_path = module_path
-        self.inputs = proxies_in((args, kwargs)) if kwargs else proxies_in(args)
-        self.outputs = proxies_in(output)
-        for more in (sym.effects, *[step.effects for step in subsymbols]):
-            if more is not Effect.NONE:
-                effects |= more
-        self.effects: Effect = effects
+    def __post_init__(self) -> None:
+        self.args, self.subsymbols = tuple(self.args), tuple(self.subsymbols)
+        self.inputs = proxies_in((self.args, self.kwargs) if self.kwargs else self.args)
+        self.outputs = proxies_in(self.output)
+        for more in (self.sym.effects, *map(_effects_of, self.subsymbols)):
+            if more is not self.effects:  # An operation on flags is slow.
+                self.effects |= more
 
     def replace(self, **changes: Any) -> BoundSymbol:
-        return BoundSymbol(*[changes[name] if name in changes else getattr(self, name) for name in _FIELDS])
+        values: Any = map(changes.get, self.__match_args__, _fields_of(self))
+        return BoundSymbol(*values)
 
     def substitute(self, replacements: Mapping[Proxy, Proxy]) -> BoundSymbol:
         """The same operation, reading other proxies."""
-        if not any(proxy in replacements for proxy in self.inputs):
+        if replacements.keys().isdisjoint(self.inputs):
             return self
         return self.replace(
             args=substitute(self.args, replacements),
@@ -181,3 +174,6 @@ class BoundSymbol:
 
     def __repr__(self) -> str:
         return self.as_python()
+
+
+_effects_of, _fields_of = attrgetter("effects"), attrgetter(*BoundSymbol.__match_args__)

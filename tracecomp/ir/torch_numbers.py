@@ -23,27 +23,6 @@ _ARGUMENT_PARSERS = ("python_arg_parser.h", "pybind_utils.cpp")
 class _Node:
     pytype: type
 
-    def is_int(self) -> bool:
-        return self.pytype is int
-
-    def is_float(self) -> bool:
-        return self.pytype is float
-
-    def is_bool(self) -> bool:
-        return self.pytype is bool
-
-    def is_nested_int(self) -> bool:
-        return False
-
-    def is_constant(self) -> bool:
-        return False
-
-    def has_hint(self) -> bool:
-        return True
-
-    def clone(self) -> _Node:
-        return self
-
     def wrap_int(self, value: Any) -> NumberNode:
         return NumberNode(value)
 
@@ -133,6 +112,16 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{"sym_min": min, "sym_max": max, "ceil": math.ceil, "floor": math.floor, "trunc": math.trunc},
     "sym_float": lambda value: value * 1.0,
 }
+_QUESTIONS: dict[str, Callable[[_Node], Any]] = {
+    "is_int": lambda node: node.pytype is int,
+    "is_float": lambda node: node.pytype is float,
+    "is_bool": lambda node: node.pytype is bool,
+    **dict.fromkeys(("is_nested_int", "is_constant"), lambda node: False),
+    "has_hint": lambda node: True,
+    "clone": lambda node: node,
+}
+for _name, _answer in _QUESTIONS.items():
+    setattr(_Node, _name, _answer)
 for _name, _apply in _ARITHMETIC.items():
     setattr(NumberNode, _name, _arithmetic(_apply))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):

@@ -95,18 +95,19 @@ class Trace:
         """
 
         def offer(bsyms: Sequence[BoundSymbol]) -> bool:
-            changed = False
+            changed, emitted = False, builder.bound_symbols
             for bsym in bsyms:
                 builder.follow(bsym)
-                with builder.nested() as emitted:
-                    output = replace(bsym)
-                    if replaced := output is not None:
-                        rebind(bsym, output)
-                    elif nested and bsym.sym.executor is None:
-                        emitted.clear()
-                        replaced = offer(bsym.subsymbols)
-                builder.bound_symbols += emitted if replaced else [bsym]
-                changed |= replaced
+                start = len(emitted)
+                if (output := replace(bsym)) is not None:
+                    rebind(bsym, output)
+                    changed = True
+                    continue
+                del emitted[start:]
+                if nested and bsym.sym.executor is None and offer(bsym.subsymbols):
+                    changed = True
+                else:
+                    emitted[start:] = [bsym]
             return changed
 
         with self.builder() as builder:

@@ -1,7 +1,5 @@
 """Checks that a trace is well formed."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from tracecomp.ir.builder import Builder
