@@ -93,6 +93,7 @@ for fn in (torch.xlogy, torch.special.xlog1py):
         lambda a, b, fn=fn: (fn(a, positive(b)), fn(2, positive(b)), fn(a, 2)),
         *(MATRIX, (3,)),
     )
+case("prelu", F.prelu, MATRIX, (3,))
 case("power of a number", lambda a: 2**a, MATRIX)
 case("scalar overloads", lambda a: aten.div.Scalar(aten.mul.Scalar(a, 2), 3), MATRIX)
 case("addcmul", functools.partial(torch.addcmul, value=0.3), MATRIX, (3,), (2, 1))

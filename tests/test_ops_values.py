@@ -68,6 +68,27 @@ def test_powers_of_special_values(exponent):
     assert_matches(lambda x: x**exponent, torch.tensor(SPECIAL))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_changing_exponent_that_becomes_a_root(dtype):
+    x, fn = torch.tensor([-math.inf, 4.0, 0.0], dtype=dtype), jit(operator.pow)
+    for exponent in (1.25, 1.75, 2.25, 2.75, 0.5, -0.5, 0.0):
+        torch.testing.assert_close(fn(x, exponent), x**exponent, equal_nan=True)
+
+
+def test_an_infinite_input_leaves_the_gradient_of_prelus_weight_finite():
+    assert_matches(F.prelu, torch.tensor([math.inf, 0.0, 1.0, -2.0]), torch.tensor([0.25]))
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: torch.heaviside(x, x), lambda x: torch.remainder(5.0, x), lambda x: x // 2]
+)
+def test_a_backward_that_torch_lacks_raises(fn):
+    x = torch.tensor([1.5, -2.0], requires_grad=True)
+    for result in (fn(x), jit(fn)(x)):
+        with pytest.raises(RuntimeError, match="not implemented"):
+            result.sum().backward()
+
+
 def special_pairs():
     return torch.tensor(list(itertools.product(SPECIAL, repeat=2))).t().contiguous()
 

@@ -1,29 +1,7 @@
 """Operators: primitives, and torch's operators as composites of them or as opaque library calls."""
 
-from tracecomp.ops import (  # noqa: F401  (importing a family registers it)
-    activations,
-    attention,
-    calls,
-    comparisons,
-    convolution,
-    factories,
-    foreach,
-    indexing,
-    lang,
-    linalg,
-    losses,
-    normalization,
-    optimizers,
-    pointwise,
-    pooling,
-    prim_gradients,
-    prims,
-    random,
-    rearranging,
-    recurrent,
-    reductions,
-    sorting,
-    views,
-)
+import importlib
+import pkgutil
 
-__all__ = ["calls", "lang", "prim_gradients", "prims"]
+for _family in pkgutil.iter_modules(__path__):  # Importing a family registers it.
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -15,9 +15,10 @@ from tracecomp.ops.pointwise import elementwise, slope
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
-def _backward(backward: Any, *forwards: Any, of_output: bool = False) -> Callable[[Rule], Rule]:
-    """One formula serves as the gradient rule of `forwards` and as the composite of `backward`."""
-    return lambda formula: elementwise(backward, arity=2)(slope(*forwards, of_output=of_output)(formula))
+def _backward(name: str) -> Callable[[Rule], Rule]:
+    """One formula serves as the gradient rule of an operator and as the composite of its backward."""
+    forward, backward = getattr(aten, name).default, getattr(aten, f"{name}_backward").default
+    return lambda formula: elementwise(backward, arity=2)(slope(forward)(formula))
 
 
 elementwise(aten.tanh_backward.default, arity=2)(lambda g, out: g * (1 - out * out))
@@ -44,7 +45,7 @@ def _gelu(a: Proxy, *, approximate: str = "none") -> Proxy:
     return 0.5 * a * (1 + prims.erf(a * math.sqrt(0.5)))
 
 
-@_backward(aten.gelu_backward.default, aten.gelu.default)
+@_backward("gelu")
 def _gelu_slope(g: Proxy, a: Proxy, *, approximate: str = "none") -> Proxy:
     square = a * a
     if approximate == "tanh":
@@ -58,7 +59,7 @@ def _gelu_slope(g: Proxy, a: Proxy, *, approximate: str = "none") -> Proxy:
 elementwise(aten.silu.default)(lambda a: a * prims.sigmoid(a))
 
 
-@_backward(aten.silu_backward.default, aten.silu.default)
+@_backward("silu")
 def _silu_slope(g: Proxy, a: Proxy) -> Proxy:
     gate = prims.sigmoid(a)
     return g * gate * (1 + a * (1 - gate))
@@ -67,7 +68,7 @@ def _silu_slope(g: Proxy, a: Proxy) -> Proxy:
 elementwise(aten.mish.default)(lambda a: a * prims.tanh(prims.log1p(prims.exp(a))))
 
 
-@_backward(aten.mish_backward.default, aten.mish.default)
+@_backward("mish")
 def _mish_slope(g: Proxy, a: Proxy) -> Proxy:
     gate = prims.tanh(prims.log1p(prims.exp(a)))
     return g * (gate + a * prims.sigmoid(a) * (1 - gate * gate))
@@ -80,7 +81,7 @@ def _softplus(a: Proxy, beta: Number = 1, threshold: Number = 20) -> Proxy:
     return where(steep > threshold, a, smooth if beta == 1 else smooth / beta)
 
 
-@_backward(aten.softplus_backward.default, aten.softplus.default)
+@_backward("softplus")
 def _softplus_slope(g: Proxy, a: Proxy, beta: Number = 1, threshold: Number = 20) -> Proxy:
     steep = scaled(a, beta)
     return where(steep > threshold, g, g * prims.sigmoid(steep))
@@ -109,15 +110,16 @@ def _elu_backward(
 elementwise(aten.celu.default)(lambda a, alpha=1.0: _elu(a, alpha, 1, 1 / alpha))
 slope(aten.celu.default)(lambda g, a, alpha=1.0: _elu_slope(g, a, alpha, 1, 1 / alpha))
 
+# Functions of a few pieces, each followed by its slope
+
 elementwise(aten.leaky_relu.default)(lambda a, leak=0.01: where(a > 0, a, a * leak))
+_backward("leaky_relu")(lambda g, a, leak=0.01, is_result=False: where(a > 0, g, g * leak))
 
+elementwise(aten.hardsigmoid.default)(lambda a: lang.clamp(a + 3, 0, 6) / 6)
+_backward("hardsigmoid")(lambda g, a: where(abs(a) < 3, g * (1 / 6), 0))
 
-@_backward(aten.leaky_relu_backward.default, aten.leaky_relu.default)
-def _leaky_relu_slope(g: Proxy, a: Proxy, leak: Number = 0.01, is_result: bool = False) -> Proxy:
-    return where(a > 0, g, g * leak)
-
-
-elementwise(aten._prelu_kernel.default, arity=2)(lambda a, weight: where(a > 0, a, a * weight))
+elementwise(aten.hardswish.default)(lambda a: a * lang.clamp(a + 3, 0, 6) / 6)
+_backward("hardswish")(lambda g, a: where(a <= -3, 0, where(a < 3, g * (a * (1 / 3) + 0.5), g)))
 
 
 @elementwise(aten.hardtanh.default)
@@ -125,9 +127,23 @@ def _hardtanh(a: Proxy, low: Number = -1, high: Number = 1) -> Proxy:
     return lang.clamp(a, as_number(low, a.dtype), as_number(high, a.dtype))
 
 
-@_backward(aten.hardtanh_backward.default, aten.hardtanh.default)
-def _hardtanh_slope(g: Proxy, a: Proxy, low: Number = -1, high: Number = 1) -> Proxy:
-    return where((a <= low) | (a >= high), 0, g)
+_backward("hardtanh")(lambda g, a, low=-1, high=1: where((a <= low) | (a >= high), 0, g))
+elementwise(aten.hardshrink.default, arity=2)(lambda a, width=0.5: where(abs(a) <= width, 0, a))
+slope(aten.softshrink.default)(lambda g, a, width=0.5: where(abs(a) <= width, 0, g))
+
+
+@elementwise(aten.softshrink.default, arity=2)
+def _softshrink(a: Proxy, width: Number = 0.5) -> Proxy:
+    return where(a > width, a - width, where(a < -width, a + width, a * 0))
+
+
+elementwise(aten._prelu_kernel.default, arity=2)(lambda a, weight: where(a > 0, a, a * weight))
+
+
+@gradient(aten._prelu_kernel.default)
+def _prelu_gradient(g: Proxy, out: Proxy, a: Proxy, weight: Proxy) -> Any:
+    """Selects after it multiplies, or an infinite `a` would make the weight's gradient NaN."""
+    return tuple(map(lang.gradient_for, (a, weight), (where(a > 0, g, g * weight), where(a > 0, 0, g * a))))
 
 
 def _masking_gradient(backward: Any, gg: Proxy, out: Proxy, g: Proxy, a: Proxy, *options: Any) -> Any:
@@ -137,28 +153,6 @@ def _masking_gradient(backward: Any, gg: Proxy, out: Proxy, g: Proxy, a: Proxy, 
 
 for _masking in (aten.threshold_backward, aten.hardtanh_backward, aten.leaky_relu_backward):
     gradient(_masking.default)(functools.partial(_masking_gradient, _masking.default))
-
-elementwise(aten.hardsigmoid.default)(lambda a: lang.clamp(a + 3, 0, 6) / 6)
-elementwise(aten.hardswish.default)(lambda a: a * lang.clamp(a + 3, 0, 6) / 6)
-
-
-@_backward(aten.hardsigmoid_backward.default, aten.hardsigmoid.default)
-def _hardsigmoid_slope(g: Proxy, a: Proxy) -> Proxy:
-    return where(abs(a) < 3, g * (1 / 6), 0)
-
-
-@_backward(aten.hardswish_backward.default, aten.hardswish.default)
-def _hardswish_slope(g: Proxy, a: Proxy) -> Proxy:
-    return where(a <= -3, 0, where(a < 3, g * (a * (1 / 3) + 0.5), g))
-
-
-elementwise(aten.hardshrink.default, arity=2)(lambda a, width=0.5: where(abs(a) <= width, 0, a))
-slope(aten.softshrink.default)(lambda g, a, width=0.5: where(abs(a) <= width, 0, g))
-
-
-@elementwise(aten.softshrink.default, arity=2)
-def _softshrink(a: Proxy, width: Number = 0.5) -> Proxy:
-    return where(a > width, a - width, where(a < -width, a + width, a * 0))
 
 
 def log_sigmoid(a: Proxy) -> Proxy:

@@ -27,7 +27,6 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 # The proxies whose gradient is wanted, while the grad transform runs rules.
 ACTIVE: ContextVar[set[Proxy]] = ContextVar("tracecomp_active")
 
-
 # Every symbol that was given a composite, a shape rule or a gradient rule, in order of definition.
 REGISTRY: dict[Symbol, None] = {}
 
@@ -48,6 +47,7 @@ class HostNumbers(enum.Enum):
 class AtenSymbol(Symbol):
     overload: Any = None
     host_numbers: HostNumbers = HostNumbers.PROMOTED
+    has_derivative: bool = True  # If torch's backward raises, only torch may run it where there can be one.
     draws: Callable[[Sequence[Any]], bool] | None = None  # whether these arguments make it random
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -85,17 +85,15 @@ class AtenSymbol(Symbol):
         operands = proxies_in((args, kwargs))
         if self.decomposition is None or not _primitives_can_hold(operands, (*args, *kwargs.values())):
             return NotImplemented
-        if self.host_numbers is not HostNumbers.AS_GIVEN and any(
-            p.device != operands[0].device for p in operands
-        ):
+        is_mixed = any(p.device != operands[0].device for p in operands)
+        if is_mixed and self.host_numbers is not HostNumbers.AS_GIVEN:
             return self._decompose_with_host_numbers(args, kwargs, observed)
-        has_own_gradient = self.has_gradient_rule or self.aliases
-        if (
-            observed is not None
-            and not has_own_gradient
-            and any(p.requires_grad and not p.numel() for p in operands)
+        # A decomposition may leave an empty operand out, and so its gradient.
+        takes_empty = observed is None or self.has_gradient_rule or self.aliases
+        if any(
+            p.requires_grad and not (self.has_derivative and (takes_empty or p.numel())) for p in operands
         ):
-            return NotImplemented  # A decomposition may leave an empty operand out, and so its gradient.
+            return NotImplemented
         with current_builder().nested() as subsymbols:
             output = self.decomposition(*args, **kwargs)
             if output is NotImplemented:
@@ -143,11 +141,8 @@ class AtenSymbol(Symbol):
             return tuple(self._match(*pair) for pair in zip(output, observed, strict=True))
         if observed is None:
             return None
-        if (hints(output.shape), output.dtype, output.device) != (
-            observed.shape,
-            observed.dtype,
-            observed.device,
-        ):
+        declared = hints(output.shape), output.dtype, output.device
+        if declared != (observed.shape, observed.dtype, observed.device):
             raise ShapeRuleMismatch(f"{self} gave {observed.dtype}{list(observed.shape)}, not {output!r}")
         if layout.same_layout(observed.shape, hints(output.strides), observed.stride()):
             return output
@@ -159,16 +154,12 @@ class AtenSymbol(Symbol):
 
 
 def _primitives_can_hold(operands: Sequence[Proxy], arguments: Sequence[Any]) -> bool:
-    if any(proxy.dtype not in STORED for proxy in operands):
-        return False
-    return not any(
-        isinstance(value, complex) or (isinstance(value, torch.dtype) and value not in STORED)
-        for value in arguments
-    )
+    dtypes = [*(proxy.dtype for proxy in operands), *(x for x in arguments if isinstance(x, torch.dtype))]
+    return STORED.issuperset(dtypes) and not any(isinstance(value, complex) for value in arguments)
 
 
-def meta_tensor(proxy: Proxy) -> torch.Tensor:
-    shape, strides = ([pin(size) for size in sizes] for sizes in (proxy.shape, proxy.strides))
+def _meta_tensor(proxy: Proxy) -> torch.Tensor:
+    shape, strides = map_symbolic(pin, (proxy.shape, proxy.strides))
     return torch.empty_strided(shape, strides, dtype=proxy.dtype, device="meta")
 
 
@@ -177,8 +168,8 @@ def _meta_from_torch(overload: Any, *args: Any, **kwargs: Any) -> Any:
     operands = proxies_in((args, kwargs))
     device = kwargs.get("device") or (operands[0].device if operands else torch.device("cpu"))
     kwargs = {**kwargs, "device": torch.device("meta")} if "device" in kwargs else kwargs
-    args, kwargs = map_symbolic(pin, (args, kwargs))
-    result = overload(*map_proxies(meta_tensor, args), **map_proxies(meta_tensor, kwargs))
+    args, kwargs = map_proxies(_meta_tensor, map_symbolic(pin, (args, kwargs)))
+    result = overload(*args, **kwargs)
     return map_leaves(torch.Tensor, lambda t: Proxy(t.shape, t.dtype, device, t.stride()), result)
 
 
@@ -195,41 +186,35 @@ def symbol_for(overload: Any) -> AtenSymbol:
     )
 
 
+def register(*targets: Any, **fields: Any) -> None:
+    """Sets fields of symbols, or of the symbols of operator overloads."""
+    for target in targets:
+        sym = target if isinstance(target, Symbol) else symbol_for(target)
+        vars(sym).update(fields)
+        REGISTRY[sym] = None
+
+
 def composite(*overloads: Any) -> Callable[[Rule], Rule]:
     """Registers a decomposition, which returns NotImplemented for arguments that it does not handle.
 
     It gets the arguments as torch's dispatcher passes them, already validated, and need not match strides.
     """
 
-    def register(decomposition: Rule) -> Rule:
-        for overload in overloads:
-            symbol_for(overload).decomposition = decomposition
-            REGISTRY[symbol_for(overload)] = None
+    def decorate(decomposition: Rule) -> Rule:
+        register(*overloads, decomposition=decomposition)
         return decomposition
 
-    return register
-
-
-def takes_host_numbers(way: HostNumbers, *overloads: Any) -> None:
-    for overload in overloads:
-        symbol_for(overload).host_numbers = way
+    return decorate
 
 
 def library(overload: Any, fn: Any = None, exact_strides: bool = False) -> Callable[[Rule], AtenSymbol]:
     """Gives an opaque operator a shape rule, and declares that it cannot raise on data."""
 
-    def register(meta: Rule) -> AtenSymbol:
-        sym = symbol_for(overload)
-        sym.meta, sym.fn, sym.exact_strides = meta, fn or overload, exact_strides
-        REGISTRY[sym] = None
-        return sym
+    def decorate(meta: Rule) -> AtenSymbol:
+        register(overload, meta=meta, fn=fn or overload, exact_strides=exact_strides)
+        return symbol_for(overload)
 
-    return register
-
-
-def kernel(fn: Callable[..., Any]) -> Callable[[Rule], Symbol]:
-    """Makes a symbol of a shape rule, for a library call whose data a composite has already checked."""
-    return lambda meta: Symbol(meta.__name__, fn, meta, module="kernels")
+    return decorate
 
 
 def gradient(*targets: Any, auxiliary_outputs: int = 0) -> Callable[[Rule], Rule]:
@@ -241,14 +226,11 @@ def gradient(*targets: Any, auxiliary_outputs: int = 0) -> Callable[[Rule], Rule
     The rule of a composite serves only where its decomposition applied.
     """
 
-    def register(vjp: Rule) -> Rule:
-        for target in targets:
-            sym = target if isinstance(target, Symbol) else symbol_for(target)
-            sym.vjp, sym.auxiliary_outputs = vjp, auxiliary_outputs
-            REGISTRY[sym] = None
+    def decorate(vjp: Rule) -> Rule:
+        register(*targets, vjp=vjp, auxiliary_outputs=auxiliary_outputs)
         return vjp
 
-    return register
+    return decorate
 
 
 def completed(given: Sequence[Any], *defaults: Any) -> tuple[Any, ...]:

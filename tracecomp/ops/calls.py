@@ -121,9 +121,8 @@ def _operator(name: str) -> Callable[..., Proxy]:
 
 def _bind(old: Proxy, new: Proxy) -> None:
     """Makes `old` a name for the value of `new`."""
-    if layout.overlaps_itself(old.shape, old.strides) or layout.same_layout(
-        old.shape, old.strides, new.strides
-    ):
+    has_its_layout = layout.same_layout(old.shape, old.strides, new.strides)
+    if has_its_layout or layout.overlaps_itself(old.shape, old.strides):
         prims.alias.emit((lang.with_strides(new, old.strides),), {}, old)
     else:
         prims.copy.emit((new, old.strides), {}, old)

@@ -1,7 +1,6 @@
 """Symbols for a `backward()` or an `autograd.grad` inside a jitted function."""
 
 import functools
-import itertools
 from collections.abc import Collection, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -16,9 +15,15 @@ from tracecomp.ops import prims
 
 # Whether the backward that the grad transform is writing will itself be differentiated.
 CREATES_GRAPH: ContextVar[bool] = ContextVar("tracecomp_creates_graph", default=False)
+_taped_symbol = functools.partial(Symbol, module="taped", auxiliary_outputs=1)  # That output holds the tape.
 
 
-def _run_grad(outputs: Any, inputs: Any, cotangents: Any, hooked: Any, create_graph: bool, run: int) -> Any:
+@Symbol.running(lambda _outputs, inputs, *_: tuple(p.like() for p in inputs), "autograd")
+def grad(outputs: Any, inputs: Any, cotangents: Any, hooked: Any, create_graph: bool, run: int) -> Any:
+    """Where hooks run, one backward is several such steps with the same `run`.
+
+    `hooked` pairs values with the gradients that hooks have given them.
+    """
     handles = [value.register_hook(lambda _, given=given: given) for value, given in hooked]
     found = torch.autograd.grad(outputs, inputs, cotangents, True, create_graph, materialize_grads=True)
     for handle in handles:
@@ -26,24 +31,14 @@ def _run_grad(outputs: Any, inputs: Any, cotangents: Any, hooked: Any, create_gr
     return found
 
 
-# gradients = grad(outputs, inputs, cotangents, hooked, create_graph, run). Where hooks run, one backward is
-# several such steps with the same `run`; `hooked` pairs values with the gradients that hooks have given them.
-grad = Symbol("grad", _run_grad, lambda _outputs, inputs, *_: tuple(p.like() for p in inputs), "autograd")
+def _alias(name: str, fn: Any, **traits: Any) -> Symbol:
+    return Symbol(name, fn, Proxy.twin, "autograd", aliases=True, exact_strides=True, **traits)
+
 
 # edge(value, side, run) marks where an expanded backward takes a "cotangent", or gives a "gradient".
-edge = Symbol(
-    "edge",
-    lambda value, *_: value,
-    lambda value, *_: value.like(strides=value.strides),
-    "autograd",
-    Kind.VIEW,
-    aliases=True,
-    exact_strides=True,
-    vjp=lambda cotangent, *_: cotangent,
-)
-
+edge = _alias("edge", lambda value, *_: value, kind=Kind.VIEW, vjp=lambda cotangent, *_: cotangent)
 # A value that a backward computes others from again. No kernel takes this step, so none of those moves ahead.
-kept = Symbol("kept", prims.alias.fn, edge.meta, "autograd", aliases=True, exact_strides=True)
+kept = _alias("kept", prims.alias.fn)
 
 
 class _DeadEnd(torch.autograd.Function):
@@ -67,7 +62,7 @@ def with_new_history(tensor: Tensor) -> Tensor:
 
 
 # A result whose graph an inner backward has freed. It still requires grad.
-used_up = Symbol("used_up", with_new_history, edge.meta, "autograd", aliases=True, exact_strides=True)
+used_up = _alias("used_up", with_new_history)
 
 
 class _Tape(NamedTuple):
@@ -108,8 +103,7 @@ def taped(bsym: BoundSymbol, requiring_grad: Collection[Proxy]) -> BoundSymbol:
         found = iter(_pull(sym, output[1], primals, _at_proxies(bsym.output, cotangent)))
         return map_proxies(lambda _: next(found), args)
 
-    traits: dict[str, Any] = {"effects": sym.effects, "aliases": sym.aliases, "vjp": vjp}
-    variant = Symbol(sym.name, run, module="taped", auxiliary_outputs=1, **traits)
+    variant = _taped_symbol(sym.name, run, vjp=vjp, effects=sym.effects, aliases=sym.aliases)
     args, output = (*bsym.args, *bsym.kwargs.values()), (bsym.output, _new_carrier())
     return bsym.replace(sym=variant, args=args, kwargs={}, output=output, subsymbols=())
 
@@ -117,7 +111,7 @@ def taped(bsym: BoundSymbol, requiring_grad: Collection[Proxy]) -> BoundSymbol:
 def _at_proxies(structure: Any, tree: Any) -> list[Any]:
     """The items of `tree` that stand where `structure` has proxies."""
     if isinstance(structure, (tuple, list)):
-        return list(itertools.chain.from_iterable(map(_at_proxies, structure, tree)))
+        return [item for part in map(_at_proxies, structure, tree) for item in part]
     return [tree] if isinstance(structure, Proxy) else []
 
 
@@ -155,11 +149,8 @@ def _pull(sym: Symbol, carrier: Proxy, primals: list[Any], cotangents: list[Any]
         found = _pull(sym, output[1], primals + cotangents, list(cotangent))
         return None, found[: len(primals)], found[len(primals) :]
 
-    effects = Effect.RAISES | (sym.effects & Effect.RANDOM)
-    backward = Symbol(
-        f"{sym.name}_backward", functools.partial(_run_pull, []), None, "taped", effects=effects
-    )
-    backward.exact_strides, backward.vjp, backward.auxiliary_outputs = True, vjp, 1
+    run, effects = functools.partial(_run_pull, []), Effect.RAISES | (sym.effects & Effect.RANDOM)
+    backward = _taped_symbol(f"{sym.name}_backward", run, vjp=vjp, effects=effects, exact_strides=True)
     operands = carrier, primals if create_graph else [], cotangents, layouts, create_graph
     backward.emit(operands, {}, (proxies_in(results), _new_carrier()))
     return results

@@ -1,6 +1,5 @@
 """Operators that make, fill, copy or convert tensors."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 
 from tracecomp.ir import Proxy, Size, layout
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import HostNumbers, aten, composite, gradient, takes_host_numbers
+from tracecomp.ops.aten import HostNumbers, aten, composite, gradient, register
 from tracecomp.ops.dtypes import STORED, Number, Operand, result_type
 
 _CPU = torch.device("cpu")
@@ -25,33 +24,23 @@ def _placement(options: dict[str, Any], dtype: torch.dtype, device: torch.device
     return (dtype, device) if plain and known and dtype in STORED else None
 
 
-def _filled(shape: Sequence[Size], value: Number, placement: Any) -> Proxy:
-    if placement is None:
+def _full(shape: Sequence[Size], value: Number, like: Proxy | None = None, **options: Any) -> Proxy:
+    defaults = (result_type(value), _CPU) if like is None else (like.dtype, like.device)
+    if (placement := _placement(options, *defaults)) is None:
         return NotImplemented
     return prims.full(tuple(shape), lang.stored(value, placement[0]), *placement)
 
 
-@composite(aten.full.default)
-def _full(shape: Sequence[Size], value: Number, **options: Any) -> Proxy:
-    return _filled(shape, value, _placement(options, result_type(value)))
+def _register_fills(value: float, plain: Any, new: Any, like: Any) -> None:
+    composite(plain)(lambda shape, value=value, **options: _full(shape, value, **options))
+    composite(new.default)(lambda a, shape, value=value, **options: _full(shape, value, a, **options))
+    composite(like.default)(lambda a, value=value, **options: _full(a.shape, value, a, **options))
 
 
-@composite(aten.new_full.default)
-def _new_full(a: Proxy, shape: Sequence[Size], value: Number, **options: Any) -> Proxy:
-    return _filled(shape, value, _placement(options, a.dtype, a.device))
-
-
-@composite(aten.full_like.default)
-def _full_like(a: Proxy, value: Number, **options: Any) -> Proxy:
-    return _new_full(a, a.shape, value, **options)
-
-
-composite(aten.zeros.default, aten.empty.memory_format)(functools.partial(_full, value=0.0))
-composite(aten.ones.default)(functools.partial(_full, value=1.0))
-composite(aten.new_zeros.default, aten.new_empty.default)(functools.partial(_new_full, value=0))
-composite(aten.new_ones.default)(functools.partial(_new_full, value=1))
-composite(aten.zeros_like.default, aten.empty_like.default)(functools.partial(_full_like, value=0))
-composite(aten.ones_like.default)(functools.partial(_full_like, value=1))
+_register_fills(math.nan, aten.full.default, aten.new_full, aten.full_like)  # These are given their value.
+_register_fills(0.0, aten.zeros.default, aten.new_zeros, aten.zeros_like)
+_register_fills(0.0, aten.empty.memory_format, aten.new_empty, aten.empty_like)
+_register_fills(1.0, aten.ones.default, aten.new_ones, aten.ones_like)
 
 
 @composite(aten.empty_strided.default)
@@ -59,14 +48,12 @@ def _empty_strided(shape: Sequence[Size], strides: Sequence[Size], **options: An
     return NotImplemented if layout.overlaps_itself(shape, strides) else _full(shape, 0.0, **options)
 
 
-@composite(aten.new_empty_strided.default)
-def _new_empty_strided(a: Proxy, shape: Sequence[Size], strides: Sequence[Size], **options: Any) -> Proxy:
-    return NotImplemented if layout.overlaps_itself(shape, strides) else _new_full(a, shape, 0, **options)
-
-
 @composite(aten.scalar_tensor.default)
-def _scalar_tensor(value: Number, **options: Any) -> Proxy:
-    return _filled((), value, _placement(options, torch.get_default_dtype()))
+def _scalar_tensor(value: Number, *, dtype: torch.dtype | None = None, **options: Any) -> Proxy:
+    return _full((), value, dtype=dtype or torch.get_default_dtype(), **options)
+
+
+composite(aten.new_empty_strided.default)(lambda a, *rest, **more: _empty_strided(*rest, like=a, **more))
 
 
 @composite(aten.arange.start, aten.arange.start_step)
@@ -86,9 +73,7 @@ def _arange(start: Number, end: Number, step: Number = 1, **options: Any) -> Pro
     return lang.convert(values + start if start else values, dtype)
 
 
-@composite(aten.arange.default)
-def _arange_from_zero(end: Number, **options: Any) -> Proxy:
-    return _arange(0, end, **options)
+composite(aten.arange.default)(lambda end, **options: _arange(0, end, **options))
 
 
 @composite(aten.eye.default, aten.eye.m)
@@ -101,22 +86,19 @@ def _eye(rows: Size, columns: Size | None = None, **options: Any) -> Proxy:
     return lang.convert(row == prims.iota(rows if columns is None else columns, device), dtype)
 
 
-@composite(aten.fill.Scalar, aten.fill_.Scalar, aten.fill.Tensor, aten.fill_.Tensor, aten.zero_.default)
-def _fill(a: Proxy, value: Operand = 0) -> Proxy:
-    return _copy(a, value) if isinstance(value, Proxy) else lang.full_like(a, value)
-
-
 def _can_move(a: Proxy, device: torch.device, non_blocking: bool) -> bool:
     """The other copies are left to torch, whose autograd gives each side's backward its own stream."""
     routes = [("cpu", "cuda")] if a.requires_grad else [("cpu", "cuda"), ("cuda", "cpu")]
     return a.device == device or (not non_blocking and (a.device.type, device.type) in routes)
 
 
-takes_host_numbers(HostNumbers.AS_GIVEN, aten.copy.default, aten.copy_.default)
+_FILLS = (aten.fill.Scalar, aten.fill_.Scalar, aten.fill.Tensor, aten.fill_.Tensor, aten.zero_.default)
+_COPIES = (aten.copy.default, aten.copy_.default)
+register(*_COPIES, host_numbers=HostNumbers.AS_GIVEN)
 
 
-@composite(aten.copy.default, aten.copy_.default)
-def _copy(a: Proxy, source: Operand, non_blocking: bool = False) -> Proxy:
+@composite(*_FILLS, *_COPIES)
+def _copy(a: Proxy, source: Operand = 0, non_blocking: bool = False) -> Proxy:
     if not isinstance(source, Proxy):
         return lang.full_like(a, source)
     if not _can_move(source, a.device, non_blocking):
@@ -125,8 +107,7 @@ def _copy(a: Proxy, source: Operand, non_blocking: bool = False) -> Proxy:
     return lang.expand(lang.convert(source, a.dtype), a.shape)
 
 
-@gradient(aten.fill.Scalar, aten.fill_.Scalar, aten.fill.Tensor, aten.fill_.Tensor, aten.zero_.default)
-@gradient(aten.copy.default, aten.copy_.default, aten.bernoulli_.float)
+@gradient(*_FILLS, *_COPIES, aten.bernoulli_.float)
 def _overwrite_gradient(g: Proxy, out: Proxy, a: Proxy, *source: Any, **_: Any) -> tuple[Proxy, ...]:
     """What was overwritten gets zeros, as in eager mode, and not None."""
     if not source or not isinstance(source[0], Proxy):

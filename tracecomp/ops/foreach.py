@@ -2,26 +2,22 @@
 
 from typing import Any
 
-from tracecomp.ops.aten import HostNumbers, aten, composite, symbol_for, takes_host_numbers
+from tracecomp.ops.aten import HostNumbers, aten, register, symbol_for
 
 
 def _register(name: str, variants: str, plain: Any, keyword: str = "", place: int = 0) -> None:
     """`plain` takes the argument at `place` under the name `keyword`."""
-    packet = getattr(aten, f"_foreach_{name}")
-    overloads = [getattr(packet, variant) for variant in variants.split()]
 
-    @composite(*overloads)
     def decomposition(*args: Any, **kwargs: Any) -> Any:
         count = next(len(arg) for arg in args if isinstance(arg, (list, tuple)))
         results = []
         for row in zip(*[arg if isinstance(arg, (list, tuple)) else [arg] * count for arg in args]):
-            if keyword and len(row) > place:
-                results.append(symbol_for(plain).decompose(row[:place], {keyword: row[place]}))
-            else:
-                results.append(symbol_for(plain).decompose(row, kwargs))
+            given = (row[:place], {keyword: row[place]}) if keyword and len(row) > place else (row, kwargs)
+            results.append(symbol_for(plain).decompose(*given))
         return NotImplemented if any(result is NotImplemented for result in results) else tuple(results)
 
-    takes_host_numbers(HostNumbers.AS_GIVEN, *overloads)
+    overloads = [getattr(getattr(aten, f"_foreach_{name}"), variant) for variant in variants.split()]
+    register(*overloads, decomposition=decomposition, host_numbers=HostNumbers.AS_GIVEN)
 
 
 for _name in (

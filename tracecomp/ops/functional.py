@@ -10,16 +10,11 @@ from tracecomp import torch_internals
 from tracecomp.ir import Effect, Proxy, Symbol, current_builder, layout, map_proxies, proxies_in
 from tracecomp.ir.proxy import map_leaves
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import AtenSymbol, aten, symbol_for
+from tracecomp.ops.aten import aten, symbol_for
 
 Place = int | str  # of an argument: its position or its keyword
-# Where each takes its step counts.
-_FUSED_OPTIMIZERS = {
-    aten._fused_adam_: 5,
-    aten._fused_adamw_: 5,
-    aten._fused_sgd_: None,
-    aten._fused_adagrad_: 3,
-}
+# Where each fused optimizer takes them.
+_STEP_COUNTS = {aten._fused_adam_: 5, aten._fused_adamw_: 5, aten._fused_sgd_: None, aten._fused_adagrad_: 3}
 
 
 def argument_at(args: Sequence[Any], kwargs: dict[str, Any], place: Place) -> Any:
@@ -30,9 +25,9 @@ def argument_at(args: Sequence[Any], kwargs: dict[str, Any], place: Place) -> An
 
 def really_written(op: Any, places: tuple[Place, ...], kwargs: dict[str, Any]) -> tuple[Place, ...]:
     """A fused optimizer declares more writes than it makes."""
-    if op.overloadpacket not in _FUSED_OPTIMIZERS:
+    if op.overloadpacket not in _STEP_COUNTS:
         return places
-    gradients, steps = 1 if kwargs.get("grad_scale") is None else None, _FUSED_OPTIMIZERS[op.overloadpacket]
+    gradients, steps = 1 if kwargs.get("grad_scale") is None else None, _STEP_COUNTS[op.overloadpacket]
     return tuple(place for place in places if place not in (gradients, steps))
 
 
@@ -43,13 +38,10 @@ def decompose_write(
     places = torch_internals.written_arguments(op)
     targets = [(place, proxy) for place in places for proxy in proxies_in([argument_at(args, kwargs, place)])]
     # A composite registered for the in-place overload itself returns the new value and writes nothing.
-    sym: AtenSymbol | None = symbol_for(op)
-    if sym is not None and sym.decomposition is None:
-        twin = torch_internals.out_of_place_overload(op)
-        sym = twin and symbol_for(twin)
-    if sym is None:
+    overload = op if symbol_for(op).decomposition else torch_internals.out_of_place_overload(op)
+    if overload is None:
         return None
-    builder = current_builder()
+    sym, builder = symbol_for(overload), current_builder()
     with builder.nested() as emitted:
         values = proxies_in(sym.decompose(args, {k: v for k, v in kwargs.items() if k not in places}))
         if [(x.shape, x.device) for x in values] != [(x.shape, x.device) for _, x in targets]:
@@ -72,9 +64,7 @@ def on_copies(op: Any, places: tuple[Place, ...]) -> Symbol:
         return tensor.clone() if dense else prims.run_copy(tensor, tensor.stride())
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        copies = {
-            place: map_leaves(torch.Tensor, private, argument_at(args, kwargs, place)) for place in places
-        }
+        copies = {at: map_leaves(torch.Tensor, private, argument_at(args, kwargs, at)) for at in places}
         args = tuple(copies.get(place, arg) for place, arg in enumerate(args))
         result = op(*args, **{key: copies.get(key, arg) for key, arg in kwargs.items()})
         return result, tuple(copies.values())
@@ -88,5 +78,5 @@ def call_out_of_place(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> P
     """The new value of the first argument of the in-place operator `op`."""
     if values := decompose_write(op, args, kwargs):
         return values[0]
-    output = (None, map_proxies(lambda proxy: proxy.like(strides=proxy.strides), (args[0],)))
+    output = (None, map_proxies(Proxy.twin, (args[0],)))
     return on_copies(op, (0,)).emit(args, kwargs, output)[1][0]

@@ -4,6 +4,7 @@ Reads are primitives. Writes go to torch's kernels. A composite checks the posit
 the kernels nor the gradient rules have an effect of their own.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracecomp.ir import Proxy, Shape, Size
+from tracecomp.ir import Proxy, Shape, Size, Symbol
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import HostNumbers, aten, composite, gradient, kernel, library, takes_host_numbers
+from tracecomp.ops.aten import HostNumbers, aten, composite, gradient, library, register
 from tracecomp.ops.dtypes import Number, Operand, as_number
 from tracecomp.ops.lang import where
 from tracecomp.ops.prim_gradients import scatter_add
@@ -32,21 +33,15 @@ def _checked(index: Proxy, size: Size, error: type[Exception] = IndexError, wrap
 # Whole slices along one dimension
 
 
-def _run_index_add(a: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+@Symbol.running(lambda a, *_: a.like(a.shape), "kernels")
+def index_add(a: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     if a.device.type == "cpu":
         return a.index_add(dim, index, source)
     # On a GPU this form sorts the indices, so its sums do not vary from run to run.
     return aten.index_put.default(a, [*[None] * dim, index], source, True)
 
 
-@kernel(_run_index_add)
-def index_add(a: Proxy, dim: int, index: Proxy, source: Proxy) -> Proxy:
-    return a.like(a.shape)
-
-
-@kernel(torch.index_copy)
-def index_copy(a: Proxy, dim: int, index: Proxy, source: Proxy) -> Proxy:
-    return a.like(a.shape)
+index_copy = Symbol("index_copy", torch.index_copy, index_add.meta, "kernels")
 
 
 @gradient(lang.take)
@@ -55,16 +50,6 @@ def _take_gradient(g: Proxy, out: Proxy, a: Proxy, dim: int, index: Proxy) -> Pr
         return lang.full_like(a, 0)
     index = lang.clamp(lang.convert(lang.reshape(index, (-1,)), torch.int64), 0, a.shape[dim] - 1)
     return index_add(lang.full_like(a, 0), dim, index, lang.reshape(g, lang.resized(a.shape, dim, -1)))
-
-
-@gradient(index_add)
-def _index_add_gradient(g: Proxy, out: Proxy, a: Proxy, dim: int, index: Proxy, source: Proxy) -> Any:
-    return g, None, None, lang.take(g, dim, index)
-
-
-@gradient(index_copy)
-def _index_copy_gradient(g: Proxy, out: Proxy, a: Proxy, dim: int, index: Proxy, source: Proxy) -> Any:
-    return index_copy(g, dim, index, lang.full_like(source, 0)), None, None, lang.take(g, dim, index)
 
 
 def _vector(index: Proxy) -> Proxy:
@@ -78,18 +63,20 @@ def _index_select(a: Proxy, dim: int, index: Proxy) -> Proxy:
     return lang.take(a, dim % a.ndim, _checked(_vector(index), a.shape[dim]))
 
 
-@composite(aten.index_add.default)
-def _index_add(a: Proxy, dim: int, index: Proxy, source: Proxy, *, alpha: Number = 1) -> Proxy:
+def _write_slices(write: Symbol, a: Proxy, dim: int, index: Proxy, source: Proxy, alpha: Number = 1) -> Proxy:
     if not a.ndim or not a.numel() or source.ndim != a.ndim or (alpha != 1 and not a.dtype.is_floating_point):
         return NotImplemented
-    return index_add(a, dim % a.ndim, _checked(_vector(index), a.shape[dim]), lang.scaled(source, alpha))
+    return write(a, dim % a.ndim, _checked(_vector(index), a.shape[dim]), lang.scaled(source, alpha))
 
 
-@composite(aten.index_copy.default)
-def _index_copy(a: Proxy, dim: int, index: Proxy, source: Proxy) -> Proxy:
-    if not a.ndim or not a.numel() or source.ndim != a.ndim:
-        return NotImplemented
-    return index_copy(a, dim % a.ndim, _checked(_vector(index), a.shape[dim]), source)
+def _slices_vjp(write: Symbol, g: Proxy, out: Proxy, a: Proxy, dim: int, index: Proxy, source: Proxy) -> Any:
+    kept = write(g, dim, index, lang.full_like(source, 0)) if write is index_copy else g
+    return kept, None, None, lang.take(g, dim, index)
+
+
+for _write, _overload in ((index_add, aten.index_add.default), (index_copy, aten.index_copy.default)):
+    composite(_overload)(functools.partial(_write_slices, _write))
+    gradient(_write)(functools.partial(_slices_vjp, _write))
 
 
 @composite(aten.take.default)
@@ -99,7 +86,7 @@ def _take(a: Proxy, index: Proxy) -> Proxy:
 
 # Subscripts. Those of a CUDA tensor may be on the host, as in `x[torch.arange(n), labels]`.
 
-takes_host_numbers(HostNumbers.AS_GIVEN, aten.index.Tensor, aten.index_put.default)
+register(aten.index.Tensor, aten.index_put.default, host_numbers=HostNumbers.AS_GIVEN)
 
 
 def _subscripts(a: Proxy, indices: Sequence[Proxy | None]) -> tuple[list[int], int, Proxy] | None:
@@ -107,16 +94,12 @@ def _subscripts(a: Proxy, indices: Sequence[Proxy | None]) -> tuple[list[int], i
     checked positions in those dimensions merged. None for masks, whose result has a size that data decide.
     """
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
-    if not given or not a.numel() or any(index.dtype not in _INDEX_TYPES for index in given.values()):
-        return None
-    if any(not index.numel() for index in given.values()):
+    if not (given and a.numel() and all(i.dtype in _INDEX_TYPES and i.numel() for i in given.values())):
         return None
     dims = list(given)
     others = [dim for dim in range(a.ndim) if dim not in given]
     start = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
-    first, *rest = (
-        _checked(lang.moved(index, a.device), a.shape[dim], wraps=True) for dim, index in given.items()
-    )
+    first, *rest = (_checked(lang.moved(given[dim], a.device), a.shape[dim], wraps=True) for dim in dims)
     for dim, index in zip(dims[1:], rest):
         first = first * a.shape[dim] + index
     return [*others[:start], *dims, *others[start:]], start, first
@@ -140,9 +123,8 @@ def _index_put(a: Proxy, indices: Sequence[Proxy | None], values: Proxy, accumul
     given, values = [index for index in indices if index is not None], lang.moved(values, a.device)
     if len(given) == 1 and given[0].dtype is torch.bool and values.numel() == 1 and a.dtype is values.dtype:
         before = next(dim for dim, index in enumerate(indices) if index is not None)
-        mask = lang.reshape(
-            lang.moved(given[0], a.device), given[0].shape + (1,) * (a.ndim - before - given[0].ndim)
-        )
+        mask = lang.moved(given[0], a.device)
+        mask = lang.reshape(mask, mask.shape + (1,) * (a.ndim - before - mask.ndim))
         value = lang.reshape(values, ())
         return where(mask, a + value if accumulate else value, a)
     if a.dtype is not values.dtype or (found := _subscripts(a, indices)) is None:
@@ -178,39 +160,29 @@ def _gather(a: Proxy, dim: int, index: Proxy, *, sparse_grad: bool = False) -> P
     return prims.gather(_cropped(a, index.shape, dim), dim, _checked(index, a.shape[dim], RuntimeError))
 
 
-@kernel(torch.scatter)
-def scatter(a: Proxy, dim: int, index: Proxy, source: Operand) -> Proxy:
-    return a.like()
+scatter = Symbol("scatter", torch.scatter, scatter_add.meta, "kernels")
 
 
-def _gathered(g: Proxy, dim: int, index: Proxy, source: Operand) -> Proxy | None:
-    return prims.gather(_cropped(g, index.shape, dim), dim, index) if isinstance(source, Proxy) else None
-
-
-gradient(scatter_add)(lambda g, out, a, dim, index, source: (g, None, None, _gathered(g, dim, index, source)))
-
-
-@gradient(scatter)
-def _scatter_gradient(g: Proxy, out: Proxy, a: Proxy, dim: int, index: Proxy, source: Operand) -> Any:
-    return scatter(g, dim, index, 0), None, None, _gathered(g, dim, index, source)
-
-
-@composite(aten.scatter_add.default)
-def _scatter_add(a: Proxy, dim: int, index: Proxy, source: Proxy) -> Proxy:
-    if not _are_regular(a, index) or source.shape != index.shape:
-        return NotImplemented
-    return scatter_add(a, dim % a.ndim, _checked(index, a.shape[dim], RuntimeError), source)
-
-
-@composite(aten.scatter.src, aten.scatter.value)
-def _scatter(a: Proxy, dim: int, index: Proxy, source: Operand) -> Proxy:
+def _write_elements(write: Symbol, a: Proxy, dim: int, index: Proxy, source: Operand) -> Proxy:
     if not _are_regular(a, index) or (isinstance(source, Proxy) and source.shape != index.shape):
         return NotImplemented
     dim, index = dim % a.ndim, _checked(index, a.shape[dim], RuntimeError)
     source = source if isinstance(source, Proxy) else as_number(source, a.dtype)
-    if index.shape == lang.resized(a.shape, dim, 1):  # One element in each row, as in a one-hot code.
+    if write is scatter and index.shape == lang.resized(a.shape, dim, 1):  # One a row, as in a one-hot code.
         return where(lang.positions(a, dim) == index, source, a)
-    return scatter(a, dim, index, source)
+    return write(a, dim, index, source)
+
+
+def _elements_vjp(write: Symbol, g: Proxy, out: Proxy, a: Proxy, dim: int, index: Proxy, source: Any) -> Any:
+    kept = write(g, dim, index, 0) if write is scatter else g
+    taken = prims.gather(_cropped(g, index.shape, dim), dim, index) if isinstance(source, Proxy) else None
+    return kept, None, None, taken
+
+
+composite(aten.scatter.src, aten.scatter.value)(functools.partial(_write_elements, scatter))
+composite(aten.scatter_add.default)(functools.partial(_write_elements, scatter_add))
+for _write in (scatter, scatter_add):
+    gradient(_write)(functools.partial(_elements_vjp, _write))
 
 
 # Embedding

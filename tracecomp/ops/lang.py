@@ -189,7 +189,7 @@ def where(mask: Proxy, a: Operand, b: Operand) -> Proxy:
     return prims.where(expand(mask, shape), *_conform((a, b), dtype, shape))
 
 
-def clamp(a: Proxy, low: Operand | None, high: Operand | None) -> Proxy:
+def clamp(a: Proxy, low: Operand | None = None, high: Operand | None = None) -> Proxy:
     a = a if low is None else maximum(a, low)
     return a if high is None else minimum(a, high)
 
@@ -262,10 +262,8 @@ def _take(a: Proxy, dim: int, index: Proxy) -> Proxy:
     return reshape(prims.gather(source, dim + len(sizes) - 1, index), shape)
 
 
-def _run_take(a: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
+@Symbol.running(module="lang", decomposition=_take)
+def take(a: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
+    """`a` with the dimensions of `index` in place of `dim`. Indices are clamped, not checked."""
     taken = a.index_select(dim, index.flatten().long().clamp(0, a.shape[dim] - 1))
     return taken.reshape(resized(a.shape, dim, *index.shape))
-
-
-# `a` with the dimensions of `index` in place of `dim`. Indices are clamped, not checked.
-take = Symbol("take", _run_take, module="lang", decomposition=_take)

@@ -1,5 +1,6 @@
 """Softmax, and layer, group and batch normalization."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,19 +16,19 @@ from tracecomp.ops.reductions import count, reduced_dims
 # Softmax
 
 
-def _below_peak(a: Proxy, dims: Sequence[int]) -> Proxy:
-    a = widen(a)
-    return a - lang.reduce(prims.amax, a, dims) if a.numel() else a
-
-
-@composite(aten._softmax.default)
-def _softmax(a: Proxy, dim: int, half_to_float: bool) -> Proxy:
+def _softmax(in_logs: bool, a: Proxy, dim: int, half_to_float: bool) -> Proxy:
     if not a.dtype.is_floating_point:
         return NotImplemented  # Torch takes integers if there are none.
-    dims = reduced_dims(a, dim)
-    weights = prims.exp(_below_peak(a, dims))
-    result = weights * prims.reciprocal(lang.sum(weights, dims))
+    dims, wide = reduced_dims(a, dim), widen(a)
+    shifted = wide - lang.reduce(prims.amax, wide, dims) if a.numel() else wide
+    weights = prims.exp(shifted)
+    total = lang.sum(weights, dims)
+    result = shifted - prims.log(total) if in_logs else weights * prims.reciprocal(total)
     return result if half_to_float else lang.convert(result, a.dtype)
+
+
+composite(aten._softmax.default)(functools.partial(_softmax, False))
+composite(aten._log_softmax.default)(functools.partial(_softmax, True))
 
 
 @composite(aten._safe_softmax.default)
@@ -43,16 +44,6 @@ def _safe_softmax(a: Proxy, dim: int, dtype: torch.dtype | None = None) -> Proxy
     return lang.convert(weights * lang.where(masked, 0, prims.reciprocal(lang.sum(weights, dims))), dtype)
 
 
-@composite(aten._log_softmax.default)
-def _log_softmax(a: Proxy, dim: int, half_to_float: bool) -> Proxy:
-    if not a.dtype.is_floating_point:
-        return NotImplemented
-    dims = reduced_dims(a, dim)
-    shifted = _below_peak(a, dims)
-    result = shifted - prims.log(lang.sum(prims.exp(shifted), dims))
-    return result if half_to_float else lang.convert(result, a.dtype)
-
-
 @composite(aten._softmax_backward_data.default)
 def _softmax_backward(g: Proxy, out: Proxy, dim: int, dtype: torch.dtype) -> Proxy:
     g, out = widen(g), widen(out)
@@ -65,14 +56,9 @@ def _log_softmax_backward(g: Proxy, out: Proxy, dim: int, dtype: torch.dtype) ->
     return lang.convert(g - prims.exp(widen(out)) * lang.sum(g, reduced_dims(g, dim)), dtype)
 
 
-@gradient(aten._softmax.default, aten._safe_softmax.default)
-def _softmax_gradient(g: Proxy, out: Proxy, a: Proxy, dim: int, *_: Any) -> Proxy:
-    return _softmax_backward(g, out, dim, a.dtype)
-
-
-@gradient(aten._log_softmax.default)
-def _log_softmax_gradient(g: Proxy, out: Proxy, a: Proxy, dim: int, half_to_float: bool) -> Proxy:
-    return _log_softmax_backward(g, out, dim, a.dtype)
+_SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
+gradient(*_SOFTMAXES)(lambda g, out, a, dim, *_: _softmax_backward(g, out, dim, a.dtype))
+gradient(aten._log_softmax.default)(lambda g, out, a, dim, _: _log_softmax_backward(g, out, dim, a.dtype))
 
 
 # What the three norms share. Parameters and statistics come shaped to broadcast against the operand.
@@ -82,19 +68,20 @@ def _shaped(tensor: Proxy | None, shape: Shape) -> Any:
     return None if tensor is None else lang.reshape(widen(tensor), shape)
 
 
-def _moments(a: Proxy, dims: Sequence[int]) -> tuple[Proxy, Proxy, Proxy]:
-    """`a` less its mean, the mean, and the biased variance."""
-    mean = lang.mean(a, dims)
-    centered = a - mean
-    return centered, mean, lang.mean(centered * centered, dims)
-
-
-def _affine(centered: Proxy, rstd: Proxy, weight: Proxy | None, bias: Proxy | None) -> Proxy:
+def _normalize(
+    a: Proxy, weight: Any, bias: Any, eps: float, shape: Shape, dims: Sequence[int], *known: Proxy
+) -> tuple[Proxy, Proxy, Proxy, Proxy]:
+    """The result, mean, inverse deviation and biased variance. Mean and variance may be `known`."""
+    wide = widen(a)
+    mean = _shaped(known[0], shape) if known else lang.mean(wide, dims)
+    centered = wide - mean
+    variance = _shaped(known[1], shape) if known else lang.mean(centered * centered, dims)
+    rstd, weight, bias = prims.rsqrt(variance + eps), _shaped(weight, shape), _shaped(bias, shape)
     if weight is not None and lang.broadcast_shapes(weight.shape, rstd.shape) == centered.shape:
         result = centered * rstd * weight
     else:
         result = centered * scaled(rstd, weight)
-    return result if bias is None else result + bias
+    return lang.convert(result if bias is None else result + bias, a.dtype), mean, rstd, variance
 
 
 def _norm_gradients(
@@ -137,11 +124,8 @@ def _layer_dims(a: Proxy, normalized: Sequence[Size]) -> tuple[Shape, range]:
 def _layer_norm(a: Proxy, normalized: Sequence[Size], weight: Any, bias: Any, eps: float) -> Any:
     if not a.numel():
         return NotImplemented
-    shape, dims = _layer_dims(a, normalized)
-    centered, mean, variance = _moments(widen(a), dims)
-    rstd, dtype = prims.rsqrt(variance + eps), _statistics_type(a, weight, bias)
-    result = _affine(centered, rstd, _shaped(weight, shape), _shaped(bias, shape))
-    return lang.convert(result, a.dtype), lang.convert(mean, dtype), lang.convert(rstd, dtype)
+    result, mean, rstd, _ = _normalize(a, weight, bias, eps, *_layer_dims(a, normalized))
+    return result, *(lang.convert(x, _statistics_type(a, weight, bias)) for x in (mean, rstd))
 
 
 @gradient(aten.native_layer_norm.default, auxiliary_outputs=2)
@@ -170,12 +154,10 @@ def _group_norm(
     if not a.numel() or a.shape[:2] != (batch, channels):
         return NotImplemented
     grouped, shape, dims = _grouped(a, groups)
-    centered, mean, variance = _moments(widen(grouped), dims)
-    rstd = prims.rsqrt(variance + eps)
-    result = _affine(centered, rstd, _shaped(weight, shape), _shaped(bias, shape))
+    result, mean, rstd, _ = _normalize(grouped, weight, bias, eps, shape, dims)
     dtype = _statistics_type(a, weight, bias) if a.device.type == "cpu" else a.dtype
     statistics = [lang.reshape(lang.convert(x, dtype), (batch, groups)) for x in (mean, rstd)]
-    return lang.reshape(lang.convert(result, a.dtype), a.shape), *statistics
+    return lang.reshape(result, a.shape), *statistics
 
 
 @gradient(aten.native_group_norm.default, auxiliary_outputs=2)
@@ -203,14 +185,8 @@ def _batch_norm_functional(
     if not a.numel():
         return NotImplemented
     shape, dims = _channel_dims(a)
-    dtype = _statistics_type(a, weight, bias, means)
-    if training:
-        centered, mean, variance = _moments(widen(a), dims)
-    else:
-        mean, variance = _shaped(means, shape), _shaped(variances, shape)
-        centered = widen(a) - mean
-    rstd = prims.rsqrt(variance + eps)
-    result = lang.convert(_affine(centered, rstd, _shaped(weight, shape), _shaped(bias, shape)), a.dtype)
+    dtype, known = _statistics_type(a, weight, bias, means), () if training else (means, variances)
+    result, mean, rstd, variance = _normalize(a, weight, bias, eps, shape, dims, *known)
     if training or a.device.type != "cpu":
         saved = [lang.reshape(lang.convert(x, dtype), shape[1:2]) for x in (mean, rstd)]
     else:
@@ -237,12 +213,10 @@ def _batch_norm(
     return outs if outs is NotImplemented else outs[:3]
 
 
-def _run_cudnn_scratch(a: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, eps: float) -> torch.Tensor:
+@Symbol.running(module="kernels")
+def cudnn_scratch(a: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, eps: float) -> torch.Tensor:
+    """What cuDNN's forward leaves for its backward. Ours does not read it, so it is nearly always dropped."""
     return aten.cudnn_batch_norm(a, weight, bias, None, None, True, 0.0, eps)[3]
-
-
-# What cuDNN's forward leaves for its own backward. Ours does not read it, so this is nearly always dropped.
-cudnn_scratch = Symbol("cudnn_scratch", _run_cudnn_scratch, module="kernels")
 
 
 def decompose_batch_norm(args: Sequence[Any], results: Sequence[torch.Tensor], running: Sequence[Any]) -> Any:
@@ -275,9 +249,8 @@ def _batch_norm_gradient(
     training, _, eps = options
     shape, dims = _channel_dims(a)
     if training:
-        return _norm_gradients(
-            g, a, _shaped(outs[1], shape), _shaped(outs[2], shape), weight, bias, shape, dims
-        )
+        mean, rstd = (_shaped(x, shape) for x in outs[1:3])
+        return _norm_gradients(g, a, mean, rstd, weight, bias, shape, dims)
     g, rstd = widen(g), prims.rsqrt(_shaped(variances, shape) + eps)
     weighted = lang.sum(g * (widen(a) - _shaped(means, shape)), dims) * rstd
     for_a = lang.convert(g * scaled(rstd, _shaped(weight, shape)), a.dtype)

@@ -46,9 +46,7 @@ def _fused_step(*overloads: Any, kinds: int) -> Callable[[Rule], Rule]:
                 return NotImplemented  # Before torch 2.14 that kernel does not follow the formula.
             x, g, *state = (lang.convert(value, dtype) for value in old)
             g = g if scale is None else g / _single(scale, dtype)
-            precise = (
-                torch.float64 if x.device.type == "cpu" else dtype
-            )  # in which torch works out a step size
+            precise = torch.float64 if x.device.type == "cpu" else dtype  # for a step size, as in torch
             options = SimpleNamespace(**keywords | {"lr": _single(keywords["lr"], precise)})
             step = _single(steps[place], precise) if steps else None
             x, *state = update(options, step, x, -g if options.maximize else g, *state)
@@ -94,10 +92,8 @@ def _adamw(options: Any, step: Proxy, x: Proxy, *rest: Proxy) -> Tensors:
 def _sgd(options: Any, _step: None, x: Proxy, g: Proxy, *velocity: Proxy) -> Tensors:
     g, momentum = _decayed(g, x, options.weight_decay), options.momentum
     if velocity:
-        velocity = (
-            g if options.is_first_step else velocity[0] * momentum + lang.scaled(g, 1 - options.dampening),
-        )
-        g = g + velocity[0] * momentum if options.nesterov else velocity[0]
+        new = g if options.is_first_step else velocity[0] * momentum + lang.scaled(g, 1 - options.dampening)
+        g, velocity = g + new * momentum if options.nesterov else new, (new,)
     return x - g * _single(options.lr, x.dtype), *velocity
 
 
@@ -124,8 +120,7 @@ def _update_scale(
     scale: Proxy, streak: Proxy, found_inf: Proxy, growth: float, backoff: float, interval: int
 ) -> tuple[Proxy, Proxy]:
     failed, is_due = _single(found_inf, torch.float32) != 0, lang.reshape(streak, ()) + 1 == interval
-    grown, shrunk = (
-        lang.convert(lang.convert(scale, torch.float64) * x, scale.dtype) for x in (growth, backoff)
-    )
+    precise = lang.convert(scale, torch.float64)
+    grown, shrunk = (lang.convert(precise * factor, scale.dtype) for factor in (growth, backoff))
     scale = where(failed, shrunk, where(is_due & (abs(grown) < math.inf), grown, scale))
     return scale, where(failed | is_due, 0, streak + 1)

@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons and elementary functions."""
+"""Arithmetic and elementary functions."""
 
 import functools
 import math
@@ -9,8 +9,8 @@ import torch
 
 from tracecomp.ir import Proxy, Symbol
 from tracecomp.ir.sizes import is_symbolic
-from tracecomp.ops import lang, prims, selection
-from tracecomp.ops.aten import HostNumbers, Rule, aten, composite, gradient, needs_grad, takes_host_numbers
+from tracecomp.ops import lang, prims
+from tracecomp.ops.aten import HostNumbers, Rule, aten, composite, gradient, needs_grad, register
 from tracecomp.ops.dtypes import HALVES, Number, Operand, as_number, float_type, result_type
 from tracecomp.ops.lang import gradient_for, scaled, where
 
@@ -34,7 +34,7 @@ def promoted(*operands: Any, to_float: bool = False) -> tuple[torch.dtype, list[
 def elementwise(*overloads: Any, arity: int = 1, to_float: bool = False) -> Callable[[Rule], Rule]:
     """Registers a composite whose first `arity` arguments come promoted, and which rounds once."""
 
-    def register(formula: Rule) -> Rule:
+    def decorate(formula: Rule) -> Rule:
         def decomposition(*args: Any, **kwargs: Any) -> Any:
             if not any(isinstance(arg, Proxy) for arg in args[:arity]):
                 return NotImplemented
@@ -47,7 +47,7 @@ def elementwise(*overloads: Any, arity: int = 1, to_float: bool = False) -> Call
         composite(*overloads)(decomposition)
         return formula
 
-    return register
+    return decorate
 
 
 def slope(*overloads: Any, of_output: bool = False) -> Callable[[Rule], Rule]:
@@ -56,7 +56,7 @@ def slope(*overloads: Any, of_output: bool = False) -> Callable[[Rule], Rule]:
     With `of_output` the formula gets the function's result in place of `a`.
     """
 
-    def register(formula: Rule) -> Rule:
+    def decorate(formula: Rule) -> Rule:
         def vjp(g: Proxy, out: Proxy, a: Proxy, *args: Any, **kwargs: Any) -> Proxy:
             value = lang.widen(out if of_output else a)
             return lang.convert(formula(lang.widen(g), value, *args, **kwargs), a.dtype)
@@ -64,7 +64,7 @@ def slope(*overloads: Any, of_output: bool = False) -> Callable[[Rule], Rule]:
         gradient(*overloads)(vjp)
         return formula
 
-    return register
+    return decorate
 
 
 def both(name: str) -> tuple[Any, Any]:
@@ -133,21 +133,15 @@ def _logit_slope(g: Proxy, a: Proxy, eps: float | None = None) -> Proxy:
     return where((a < low) | (a > 1 - low), outside, g / abs(a * (1 - a)))
 
 
-def _float_test(overload: Any, test: Callable[[Proxy], Proxy]) -> None:
-    @elementwise(overload)
-    def decomposition(a: Proxy) -> Proxy:
-        return test(a) if a.dtype.is_floating_point else lang.full_like(a, False, dtype=torch.bool)
+def _float_test(test: Callable[[Proxy], Proxy]) -> Callable[[Proxy], Proxy]:
+    return lambda a: test(a) if a.dtype.is_floating_point else lang.full_like(a, False, dtype=torch.bool)
 
 
-_float_test(aten.isnan.default, lambda a: a != a)
-_float_test(aten.isinf.default, lambda a: abs(a) == math.inf)
-_float_test(aten.isposinf.default, lambda a: a == math.inf)
-_float_test(aten.isneginf.default, lambda a: a == -math.inf)
-
-
-@elementwise(aten.signbit.default)
-def _signbit(a: Proxy) -> Proxy:
-    return prims.signbit(a) if a.dtype.is_floating_point else a < 0
+elementwise(aten.isnan.default)(_float_test(lambda a: a != a))
+elementwise(aten.isinf.default)(_float_test(lambda a: abs(a) == math.inf))
+elementwise(aten.isposinf.default)(_float_test(lambda a: a == math.inf))
+elementwise(aten.isneginf.default)(_float_test(lambda a: a == -math.inf))
+elementwise(aten.signbit.default)(lambda a: prims.signbit(a) if a.dtype.is_floating_point else a < 0)
 
 
 @composite(aten.nan_to_num.default)
@@ -173,10 +167,8 @@ def _with_exact_scalar(a: Operand, b: Operand, to_float: bool = False) -> tuple[
     if dtype not in HALVES or (isinstance(b, Proxy) and (b.numel() != 1 or not _is_cpu(b))):
         return promoted(a, b, to_float=to_float)
     first = lang.widen(lang.convert(a, dtype)) if isinstance(a, Proxy) else lang.stored(a, dtype)
-    return dtype, [
-        first,
-        lang.convert(b, torch.float32) if isinstance(b, Proxy) else as_number(b, torch.float64),
-    ]
+    second = lang.convert(b, torch.float32) if isinstance(b, Proxy) else as_number(b, torch.float64)
+    return dtype, [first, second]
 
 
 def _linear(combine: Callable[..., Proxy], a: Operand, b: Operand, alpha: Number = 1) -> Proxy:
@@ -185,9 +177,8 @@ def _linear(combine: Callable[..., Proxy], a: Operand, b: Operand, alpha: Number
     dtype, (first, second) = promoted(a, b) if _is_cpu(a, b) else _with_exact_scalar(a, b)
     alpha = lang.stored(alpha, dtype) if _is_cpu(a, b) else as_number(alpha, dtype)
     second = scaled(second, alpha)
-    return lang.convert(
-        combine(first, second if isinstance(second, Proxy) else as_number(second, dtype)), dtype
-    )
+    second = second if isinstance(second, Proxy) else as_number(second, dtype)
+    return lang.convert(combine(first, second), dtype)
 
 
 composite(*both("add"))(functools.partial(_linear, lang.add))
@@ -203,7 +194,7 @@ def _mul(a: Operand, b: Operand) -> Proxy:
     return lang.convert(lang.mul(*operands), dtype)
 
 
-takes_host_numbers(HostNumbers.EXACT, *[both(name)[0] for name in ("add", "sub", "rsub", "mul", "div")])
+register(*[both(name)[0] for name in ("add", "sub", "rsub", "mul", "div")], host_numbers=HostNumbers.EXACT)
 
 
 def _as_primitive(prim: Symbol, g: Proxy, out: Proxy, a: Operand, b: Operand) -> Any:
@@ -228,7 +219,7 @@ for _prim, _overloads in {
 
 def _require_divisor(a: Operand, b: Operand) -> None:
     """On the CPU an integer division by zero raises, unless there is nothing to divide."""
-    nonempty = b.numel() and (not isinstance(a, Proxy) or a.numel()) if isinstance(b, Proxy) else False
+    nonempty = all(operand.numel() for operand in (a, b) if isinstance(operand, Proxy))
     if nonempty and isinstance(b, Proxy) and not b.dtype.is_floating_point and _is_cpu(b):
         prims.require(b != 0, RuntimeError, "ZeroDivisionError")
 
@@ -276,11 +267,9 @@ def _div_gradient(g: Proxy, out: Proxy, a: Any, b: Any, *, rounding_mode: str | 
     return _as_primitive(prims.div, g, out, a, b)
 
 
-@composite(aten.floor_divide.default, aten.floor_divide.Scalar)
-def _floor_division(a: Operand, b: Operand) -> Any:
-    if any(isinstance(x, Proxy) and x.requires_grad for x in (a, b)):
-        return NotImplemented  # Unlike that of `div`, its backward raises, which torch has to do.
-    return _div(a, b, rounding_mode="floor")
+_FLOOR_DIVISIONS = (aten.floor_divide.default, aten.floor_divide.Scalar)
+composite(*_FLOOR_DIVISIONS)(functools.partial(_div, rounding_mode="floor"))
+register(*_FLOOR_DIVISIONS, aten.remainder.Scalar_Tensor, aten.heaviside.default, has_derivative=False)
 
 
 @elementwise(*both("fmod"), arity=2)
@@ -317,6 +306,8 @@ _SMALL_POWERS: dict[float, Callable[[Proxy], Proxy]] = {
 def power(a: Proxy, exponent: Number) -> Proxy:
     if exponent == 0:
         return lang.full_like(a, 1)
+    if exponent in (0.5, -0.5):  # A root differs from `pow` at -inf, so a symbolic exponent needs this guard.
+        exponent = float(exponent)
     if exponent in _SMALL_POWERS:
         return lang.convert(_SMALL_POWERS[exponent](lang.widen(a)), a.dtype)
     return lang.pow(a, exponent)
@@ -329,7 +320,9 @@ def _pow_of_number(a: Proxy, exponent: Number) -> Proxy:
     dtype, (a, held) = promoted(a, exponent)
     if dtype is torch.bool:
         return NotImplemented
-    return lang.convert(power(a, exponent if exponent in _SMALL_POWERS else held), dtype)
+    if exponent in (0, 0.5, -0.5) or exponent in _SMALL_POWERS:
+        return lang.convert(power(a, exponent), dtype)
+    return lang.convert(lang.pow(a, held) if isinstance(held, Proxy) else power(a, held), dtype)
 
 
 @composite(aten.rsqrt.default)
@@ -364,32 +357,10 @@ def _exponent_gradient(g: Proxy, out: Proxy, base: Number, exponent: Proxy) -> A
     return None, lang.widen(g) * (where(exponent >= 0, 0, slopes) if base == 0 else slopes)
 
 
-elementwise(aten.maximum.default, arity=2)(lang.maximum)
-elementwise(aten.minimum.default, arity=2)(lang.minimum)
 elementwise(aten.atan2.default, arity=2, to_float=True)(lang.atan2)
 elementwise(aten.hypot.default, arity=2)(lang.hypot)
 elementwise(*both("copysign"), arity=2, to_float=True)(lang.copysign)
 elementwise(aten.heaviside.default, arity=2)(lambda a, b: where(a == 0, b, lang.convert(a > 0, a.dtype)))
-
-
-@elementwise(aten.fmax.default, arity=2)
-def _fmax(a: Proxy, b: Proxy) -> Proxy:
-    return a | b if a.dtype is torch.bool else where((a >= b) | (b != b), a, b)
-
-
-@elementwise(aten.fmin.default, arity=2)
-def _fmin(a: Proxy, b: Proxy) -> Proxy:
-    return a & b if a.dtype is torch.bool else where((a <= b) | (b != b), a, b)
-
-
-@gradient(aten.fmax.default)
-def _fmax_gradient(g: Proxy, out: Proxy, a: Proxy, b: Proxy) -> Any:
-    return tuple(map(gradient_for, (a, b), selection.fmax_shares(g, *promoted(a, b)[1])))
-
-
-@gradient(aten.fmin.default)
-def _fmin_gradient(g: Proxy, out: Proxy, a: Proxy, b: Proxy) -> Any:
-    return tuple(map(gradient_for, (a, b), selection.fmax_shares(g, *[-x for x in promoted(a, b)[1]])))
 
 
 def _log_of_sum(overload: Any, exp: Callable[[Proxy], Proxy], log_of_e: float) -> None:
@@ -459,36 +430,3 @@ def _lerp(start: Proxy, end: Proxy, weight: Any) -> Proxy:
         near = abs(weight) < 0.5
         return where(near, start, end) + where(near, weight, weight - 1) * gap
     return start + weight * gap if abs(weight) < 0.5 else end + (weight - 1) * gap
-
-
-# Selection
-
-elementwise(aten.clamp.default, aten.clamp.Tensor, arity=3)(
-    lambda a, low=None, high=None: lang.clamp(a, low, high)
-)
-elementwise(aten.clamp_min.default, aten.clamp_min.Tensor, arity=2)(lang.maximum)
-elementwise(aten.clamp_max.default, aten.clamp_max.Tensor, arity=2)(lang.minimum)
-
-
-@gradient(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor)
-def _clamp_gradient(g: Proxy, out: Proxy, a: Proxy, *bounds: Any) -> Any:
-    operands = (a, *bounds, None, None)[:3]
-    shares = selection.clamp_shares(g, *promoted(*operands)[1])
-    pairs = zip((a, *bounds), shares)
-    return tuple(gradient_for(operand, share()) if needs_grad(operand) else None for operand, share in pairs)
-
-
-@gradient(aten.clamp_max.default, aten.clamp_max.Tensor)
-def _clamp_max_gradient(g: Proxy, out: Proxy, a: Proxy, high: Any) -> Any:
-    return _clamp_gradient(g, out, a, None, high)[::2]
-
-
-@composite(aten.where.self)
-def _where(mask: Proxy, a: Operand, b: Operand) -> Proxy:
-    return where(lang.truth(mask), a, b)
-
-
-@composite(*both("masked_fill"))
-def _masked_fill(a: Proxy, mask: Proxy, value: Operand) -> Proxy:
-    value = lang.convert(value, a.dtype) if isinstance(value, Proxy) else as_number(value, a.dtype)
-    return where(mask, value, a)

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from tracecomp.ir import Proxy, Size
+from tracecomp.ir import Proxy, Size, Symbol
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import gradient, kernel, needs_grad
+from tracecomp.ops.aten import gradient, needs_grad
 from tracecomp.ops.dtypes import Operand
 from tracecomp.ops.lang import as_tensor, sign, where
 
@@ -85,9 +85,7 @@ def _maximum(g: Proxy, out: Proxy, a: Any, b: Any) -> tuple[Proxy, Proxy]:
     return where(a < b, 0, shared), where(a > b, 0, shared)
 
 
-@gradient(prims.minimum)
-def _minimum(g: Proxy, out: Proxy, a: Any, b: Any) -> tuple[Proxy, Proxy]:
-    return _maximum(g, out, b, a)
+gradient(prims.minimum)(lambda g, out, a, b: _maximum(g, out, b, a))
 
 
 @gradient(prims.amax, prims.amin)
@@ -121,13 +119,12 @@ def _narrow(g: Proxy, out: Proxy, a: Proxy, dim: int, start: Size, length: Size,
     return lang.pad(g, dim, start, a.shape[dim] - start - g.shape[dim])
 
 
-@kernel(torch.scatter_add)
-def scatter_add(a: Proxy, dim: int, index: Proxy, source: Proxy) -> Proxy:
-    return a.like()
+scatter_add = Symbol("scatter_add", torch.scatter_add, lambda a, *_: a.like(), "kernels")
 
 
 @gradient(prims.gather)
 def _gather(g: Proxy, out: Proxy, a: Proxy, dim: int, index: Proxy) -> Proxy:
+    index = lang.clamp(index, 0, a.shape[dim] - 1)
     if index.shape[dim] == 1:
-        return where(lang.positions(a, dim) == lang.clamp(index, 0, a.shape[dim] - 1), g, 0)
-    return scatter_add(lang.full_like(a, 0), dim, lang.clamp(index, 0, a.shape[dim] - 1), g)
+        return where(lang.positions(a, dim) == index, g, 0)
+    return scatter_add(lang.full_like(a, 0), dim, index, g)

@@ -7,6 +7,7 @@ Gradient rules are attached in `prim_gradients`.
 """
 
 import builtins
+import functools
 import math
 import operator
 from collections.abc import Callable, Collection, Sequence
@@ -21,33 +22,25 @@ from tracecomp.ir.sizes import is_symbolic
 from tracecomp.ops.dtypes import COMPUTED, FLOATS, INTEGERS, Number, Operand
 
 PRIMITIVES: dict[str, Symbol] = {}
+_Dtypes = Collection[torch.dtype]
 
 
-# A symbolic number as a 0-dim tensor, which is the form in which it reaches a kernel.
-number = Symbol(
-    "number",
-    lambda value, dtype, device: torch.full((), value, dtype=dtype, device=device),
-    lambda value, dtype, device: Proxy((), dtype, device),
-    module="prims",
-    exact_strides=True,
-)
+@Symbol.running(lambda value, dtype, device: Proxy((), dtype, device), "prims", exact_strides=True)
+def number(value: Number, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A symbolic number as a 0-dim tensor, which is the form in which it reaches a kernel."""
+    return torch.full((), value, dtype=dtype, device=device)
 
 
-# The value of a 0-dim CPU tensor, on another device. It travels as a kernel's argument, so nothing waits.
-from_host = Symbol(
-    "from_host",
-    lambda a, device: torch.full((), a.item(), dtype=a.dtype, device=device),
-    lambda a, device: Proxy((), a.dtype, device),
-    module="prims",
-    exact_strides=True,
-)
-# A copy between the host and a GPU, which the host waits for.
-transfer = Symbol(
-    "transfer",
-    lambda a, device: a.to(device),
-    lambda a, device: Proxy(a.shape, a.dtype, device, layout.dense_strides(a.shape, a.strides)),
-    module="prims",
-)
+@Symbol.running(lambda a, device: Proxy((), a.dtype, device), "prims", exact_strides=True)
+def from_host(a: Tensor, device: torch.device) -> Tensor:
+    """The value of a 0-dim CPU tensor, on another device. It is a kernel's argument, so nothing waits."""
+    return torch.full((), a.item(), dtype=a.dtype, device=device)
+
+
+@Symbol.running(lambda a, to: Proxy(a.shape, a.dtype, to, layout.dense_strides(a.shape, a.strides)), "prims")
+def transfer(a: Tensor, device: torch.device) -> Tensor:
+    """A copy between the host and a GPU, which the host waits for."""
+    return a.to(device)
 
 
 def _spread(value: Number, shape: Shape, dtype: torch.dtype, device: torch.device) -> Proxy:
@@ -61,9 +54,8 @@ class _Primitive(Symbol):
             return copy(_spread(args[1], args[0], *args[2:]), layout.contiguous_strides(args[0]))
         if self.kind is Kind.POINTWISE and any(map(is_symbolic, args)):
             like = next(arg for arg in reversed(args) if isinstance(arg, Proxy))
-            args = tuple(
-                _spread(x, like.shape, like.dtype, like.device) if is_symbolic(x) else x for x in args
-            )
+            spread = functools.partial(_spread, shape=like.shape, dtype=like.dtype, device=like.device)
+            args = tuple(spread(arg) if is_symbolic(arg) else arg for arg in args)
         return super().__call__(*args, **kwargs)
 
 
@@ -127,22 +119,17 @@ def narrow(a: Proxy, dim: int, start: Size, length: Size, step: int) -> Proxy:
     return a.like(shape, strides=strides)
 
 
-@_view(lambda a: a)
-def alias(a: Proxy) -> Proxy:
-    """Another name for `a`."""
-    return a.like(strides=a.strides)
-
-
-@_view(Tensor.detach)
-def stop_gradient(a: Proxy) -> Proxy:
-    return a.like(strides=a.strides)
+alias, stop_gradient = (
+    _define(name, Kind.VIEW, fn, Proxy.twin, aliases=True, exact_strides=True)
+    for name, fn in (("alias", lambda a: a), ("stop_gradient", Tensor.detach))
+)
 
 
 @_view(lambda value, history: value)
 def with_history(value: Proxy, history: Proxy) -> Proxy:
     """`value`, whose gradient goes to `history`. Only the grad transform reads `history`."""
     _expect(value.type_text() == history.type_text(), "with_history needs one type", value, history)
-    return value.like(strides=value.strides)
+    return value.twin()
 
 
 # Factories
@@ -183,19 +170,19 @@ def _with_tensor_operands(fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _pointwise(
-    name: str,
-    dtypes: Collection[torch.dtype],
-    fn: Callable[..., Tensor] | None = None,
-    result: torch.dtype | None = None,
+    name: str, dtypes: _Dtypes, fn: Callable[..., Tensor] | None = None, result: torch.dtype | None = None
 ) -> Symbol:
     def meta(*operands: Operand) -> Proxy:
         found = {operand.dtype for operand in operands if isinstance(operand, Proxy)}
-        _expect(
-            len(found) == 1 and found.pop() in dtypes, f"{name} needs one dtype that it supports", operands
-        )
+        valid = len(found) == 1 and found.pop() in dtypes
+        _expect(valid, f"{name} needs one dtype that it supports", operands)
         return _pointwise_result(operands, result)
 
     return _define(name, Kind.POINTWISE, _with_tensor_operands(fn or getattr(torch, name)), meta)
+
+
+def _each(dtypes: _Dtypes, names: str) -> list[Symbol]:
+    return [_pointwise(name, dtypes) for name in names.split()]
 
 
 def _zero_where_divisor_is_zero(fn: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -216,28 +203,21 @@ def _run_div(a: Tensor, b: Tensor) -> Tensor:
 
 _NUMBERS, _BITS = (*FLOATS, *INTEGERS), (*INTEGERS, torch.bool)
 
-neg, abs = (_pointwise(name, _NUMBERS) for name in ("neg", "abs"))
-sqrt, rsqrt, reciprocal = (_pointwise(name, FLOATS) for name in ("sqrt", "rsqrt", "reciprocal"))
-floor, ceil, trunc, round = (_pointwise(name, FLOATS) for name in ("floor", "ceil", "trunc", "round"))
-exp, exp2, expm1 = (_pointwise(name, FLOATS) for name in ("exp", "exp2", "expm1"))
-log, log2, log10, log1p = (_pointwise(name, FLOATS) for name in ("log", "log2", "log10", "log1p"))
-sin, cos, tan = (_pointwise(name, FLOATS) for name in ("sin", "cos", "tan"))
-asin, acos, atan = (_pointwise(name, FLOATS) for name in ("asin", "acos", "atan"))
-sinh, cosh, tanh = (_pointwise(name, FLOATS) for name in ("sinh", "cosh", "tanh"))
-asinh, acosh, atanh = (_pointwise(name, FLOATS) for name in ("asinh", "acosh", "atanh"))
-sigmoid, erf, erfc = (_pointwise(name, FLOATS) for name in ("sigmoid", "erf", "erfc"))
+neg, abs, add, sub, mul, pow = _each(_NUMBERS, "neg abs add sub mul pow")
+maximum, minimum = _each(_NUMBERS, "maximum minimum")  # NaN wins
+sqrt, rsqrt, reciprocal, sigmoid, erf, erfc = _each(FLOATS, "sqrt rsqrt reciprocal sigmoid erf erfc")
+floor, ceil, trunc, round, copysign = _each(FLOATS, "floor ceil trunc round copysign")
+exp, exp2, expm1, log, log2, log10, log1p = _each(FLOATS, "exp exp2 expm1 log log2 log10 log1p")
+sin, cos, tan, asin, acos, atan, atan2, hypot = _each(FLOATS, "sin cos tan asin acos atan atan2 hypot")
+sinh, cosh, tanh, asinh, acosh, atanh = _each(FLOATS, "sinh cosh tanh asinh acosh atanh")
 signbit = _pointwise("signbit", FLOATS, result=torch.bool)
 
-add, sub, mul = (_pointwise(name, _NUMBERS) for name in ("add", "sub", "mul"))
 # On integers `div` and `fmod` truncate as in C, and a zero divisor gives 0.
 div = _pointwise("div", _NUMBERS, _zero_where_divisor_is_zero(_run_div))
 fmod = _pointwise("fmod", _NUMBERS, _zero_where_divisor_is_zero(torch.fmod))
-pow = _pointwise("pow", _NUMBERS)
-maximum, minimum = (_pointwise(name, _NUMBERS) for name in ("maximum", "minimum"))  # NaN wins
-atan2, copysign, hypot = (_pointwise(name, FLOATS) for name in ("atan2", "copysign", "hypot"))
 
-bitwise_not, bitwise_and = (_pointwise(name, _BITS) for name in ("bitwise_not", "bitwise_and"))
-bitwise_or, bitwise_xor = (_pointwise(name, _BITS) for name in ("bitwise_or", "bitwise_xor"))
+bitwise_not, bitwise_and = _each(_BITS, "bitwise_not bitwise_and")
+bitwise_or, bitwise_xor = _each(_BITS, "bitwise_or bitwise_xor")
 shift_left = _pointwise("shift_left", INTEGERS, operator.lshift)
 shift_right = _pointwise("shift_right", INTEGERS, operator.rshift)
 
@@ -297,7 +277,7 @@ def copy(a: Proxy, strides: Shape) -> Proxy:
 # Reductions keep the reduced dimensions, with size 1. `dims` is sorted and not empty.
 
 
-def _reduction(name: str, dtypes: Collection[torch.dtype], fn: Callable[..., Tensor]) -> Symbol:
+def _reduction(name: str, dtypes: _Dtypes, fn: Callable[..., Tensor]) -> Symbol:
     def meta(a: Proxy, dims: tuple[int, ...]) -> Proxy:
         valid = bool(dims) and list(dims) == sorted(set(dims) & set(range(a.ndim))) and a.dtype in dtypes
         _expect(valid, f"{name} needs sorted dimensions and a dtype that it supports", a, dims)
@@ -325,12 +305,8 @@ amin = _reduction("amin", COMPUTED, lambda a, dims: a.amin(dims, keepdim=True))
 def cat(tensors: Sequence[Proxy], dim: int) -> Proxy:
     first = tensors[0]
     kinds = [(t.shape[:dim], t.shape[dim + 1 :], t.dtype, t.device) for t in tensors]
-    _expect(
-        0 <= dim < first.ndim and kinds.count(kinds[0]) == len(kinds),
-        "cat needs tensors that differ only in dim",
-        tensors,
-        dim,
-    )
+    valid = 0 <= dim < first.ndim and kinds.count(kinds[0]) == len(kinds)
+    _expect(valid, "cat needs tensors that differ only in dim", tensors, dim)
     shape = list(first.shape)
     shape[dim] = builtins.sum(tensor.shape[dim] for tensor in tensors)
     return first.like(shape, strides=layout.dense_strides(shape, *[tensor.strides for tensor in tensors]))
@@ -382,4 +358,4 @@ def copy_(destination: Proxy, value: Proxy) -> Proxy:
     Whatever stands earlier in the trace sees the old values, also through views and also `value` itself.
     """
     _expect(destination.type_text() == value.type_text(), "copy_ needs one type", destination, value)
-    return destination.like(strides=destination.strides)
+    return destination.twin()

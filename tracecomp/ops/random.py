@@ -9,23 +9,20 @@ from tracecomp.ops import lang
 from tracecomp.ops.aten import aten, composite, gradient, library
 
 
-def _draw_mask(shape: Shape, strides: Shape, probability: float, device: Any) -> torch.Tensor:
-    return torch.empty_strided(shape, strides, dtype=torch.bool, device=device).bernoulli_(probability)
-
-
 def _mask_shape(shape: Shape, strides: Shape, probability: float, device: torch.device) -> Proxy:
     return Proxy(shape, torch.bool, device, strides)
 
 
-bernoulli_mask = Symbol("bernoulli_mask", _draw_mask, _mask_shape, effects=Effect.RANDOM, exact_strides=True)
+@Symbol.running(_mask_shape, effects=Effect.RANDOM, exact_strides=True)
+def bernoulli_mask(shape: Shape, strides: Shape, probability: float, device: Any) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=torch.bool, device=device).bernoulli_(probability)
 
 
 @composite(aten.bernoulli_.float)
 def _bernoulli(a: Proxy, probability: float = 0.5, *, generator: Any = None) -> Proxy:
     """The draws do not depend on the dtype, but for float64 on CUDA. So the mask can be kept in one byte."""
-    if generator is not None or not (
-        a.device.type == "cpu" or (a.device.type == "cuda" and a.dtype is not torch.float64)
-    ):
+    is_known = a.device.type == "cpu" or (a.device.type == "cuda" and a.dtype is not torch.float64)
+    if generator is not None or not is_known:
         return NotImplemented
     return lang.convert(bernoulli_mask(a.shape, a.strides, probability, a.device), a.dtype)
 
@@ -44,8 +41,10 @@ def dropout(a: Proxy, probability: float, train: bool | None) -> tuple[Proxy, Pr
     return a.like(), a.like(dtype=torch.bool)
 
 
+def dropped(a: Proxy, mask: Proxy, probability: float) -> Proxy:
+    return _dropout_backward(a, mask, 0.0 if probability == 1 else 1 / (1 - probability))
+
+
 @gradient(dropout, auxiliary_outputs=1)
 def _dropout_gradient(g: Proxy, outs: Any, a: Proxy, probability: float, train: bool | None) -> Proxy:
-    if not train:  # For None the forward scales, and torch's formula does not.
-        return _dropout_backward(g, outs[1], 1.0)
-    return _dropout_backward(g, outs[1], 0.0 if probability == 1 else 1 / (1 - probability))
+    return dropped(g, outs[1], probability if train else 0)  # For None, only torch's forward scales.

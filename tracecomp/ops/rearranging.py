@@ -1,7 +1,8 @@
 """Operators that join, rearrange or overwrite parts of tensors, at positions known in advance."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from tracecomp.ops import lang, prims
 from tracecomp.ops.aten import aten, composite, gradient, symbol_for
 from tracecomp.ops.factories import clone
 from tracecomp.ops.lang import where
-from tracecomp.ops.views import diagonal_length, select, slice_range
+from tracecomp.ops.views import diagonal_length, slice_range
 
 # Joining
 
@@ -62,22 +63,27 @@ def _slice_scatter(
     return where(lang.along(written, dim, a.ndim), lang.take(source, dim, lang.quotient(offset, step)), a)
 
 
-@gradient(aten.slice_scatter.default)
-def _slice_scatter_gradient(g: Proxy, out: Proxy, a: Proxy, source: Proxy, *place: Any) -> Any:
-    covered = symbol_for(aten.slice.Tensor)(g, *place)
-    return _slice_scatter(g, lang.full_like(covered, 0), *place), lang.convert(covered, source.dtype)
-
-
 @composite(aten.select_scatter.default)
 def _select_scatter(a: Proxy, source: Proxy, dim: int, index: Size) -> Proxy:
     index %= a.shape[dim]
     return _slice_scatter(a, lang.unsqueeze(source, dim), dim, index, index + 1)
 
 
-@gradient(aten.select_scatter.default)
-def _select_scatter_gradient(g: Proxy, out: Proxy, a: Proxy, source: Proxy, dim: int, index: Size) -> Any:
-    covered = select(g, dim, index)
-    return _select_scatter(g, lang.full_like(covered, 0), dim, index), lang.convert(covered, source.dtype)
+def _derive(name: str, view: Any, scatter: Callable[..., Proxy]) -> None:
+    """The backward of a view is a scatter into zeros, and the backward of that scatter takes the view."""
+
+    @composite(getattr(aten, f"{name}_backward").default)
+    def backward(g: Proxy, shape: Sequence[Size], *place: Any) -> Proxy:
+        return scatter(lang.full_like(g, 0, shape), g, *place)
+
+    @gradient(getattr(aten, f"{name}_scatter").default)
+    def vjp(g: Proxy, out: Proxy, a: Proxy, source: Proxy, *place: Any) -> Any:
+        covered = symbol_for(view)(g, *place)
+        return scatter(g, lang.full_like(covered, 0), *place), lang.convert(covered, source.dtype)
+
+
+_derive("slice", aten.slice.Tensor, _slice_scatter)
+_derive("select", aten.select.int, _select_scatter)
 
 
 @composite(aten.diagonal_scatter.default)
@@ -91,16 +97,6 @@ def diagonal_scatter(a: Proxy, source: Proxy, offset: int = 0, first: int = 0, s
     order = [*(dim for dim in range(a.ndim) if dim not in (first, second)), first, second]
     spread = lang.permute(lang.unsqueeze(rows, -1), map(order.index, range(a.ndim)))
     return where(lang.positions(a, second) - lang.positions(a, first) == offset, spread, a)
-
-
-@composite(aten.slice_backward.default)
-def _slice_backward(g: Proxy, shape: Sequence[Size], *place: Any) -> Proxy:
-    return _slice_scatter(lang.full_like(g, 0, shape), g, *place)
-
-
-@composite(aten.select_backward.default)
-def _select_backward(g: Proxy, shape: Sequence[Size], dim: int, index: Size) -> Proxy:
-    return _select_scatter(lang.full_like(g, 0, shape), g, dim, index)
 
 
 @composite(aten.diag_embed.default)
@@ -184,11 +180,9 @@ def _channel_shuffle(a: Proxy, groups: int) -> Proxy:
     return lang.reshape(lang.transpose(grouped, 1, 2), a.shape)
 
 
-def _register_copy(copying: Any, view: Any) -> None:
-    @composite(copying)
-    def decomposition(*args: Any, **kwargs: Any) -> Any:
-        views = symbol_for(view).decompose(args, kwargs)
-        return map_proxies(functools.partial(clone, memory_format=torch.contiguous_format), views)
+def _copy_of(view: Any, *args: Any, **kwargs: Any) -> Any:
+    views = symbol_for(view).decompose(args, kwargs)
+    return map_proxies(functools.partial(clone, memory_format=torch.contiguous_format), views)
 
 
 for _view in (
@@ -196,8 +190,8 @@ for _view in (
     *("split.Tensor", "split_with_sizes.default", "squeeze.default", "squeeze.dim", "squeeze.dims"),
     *("t.default", "transpose.int", "unbind.int", "unfold.default", "unsqueeze.default", "view.default"),
 ):
-    _name, _variant = _view.split(".")
-    _register_copy(getattr(getattr(aten, f"{_name}_copy"), _variant), getattr(getattr(aten, _name), _variant))
+    _copying, _viewing = attrgetter(_view.replace(".", "_copy."), _view)(aten)
+    composite(_copying)(functools.partial(_copy_of, _viewing))
 
 
 # Padding
@@ -209,7 +203,7 @@ def _paddings(a: Proxy, amounts: Sequence[Size]) -> list[tuple[int, Size, Size]]
 
 
 @composite(aten.constant_pad_nd.default)
-def constant_pad(a: Proxy, amounts: Sequence[Size], value: Any = 0) -> Proxy:
+def _constant_pad(a: Proxy, amounts: Sequence[Size], value: Any = 0) -> Proxy:
     for dim, before, after in _paddings(a, amounts):
         kept = lang.narrow(a, dim, max(-before, 0), a.shape[dim] + min(before, 0) + min(after, 0))
         a = lang.pad(kept, dim, max(before, 0), max(after, 0), value)

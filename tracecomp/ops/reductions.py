@@ -1,8 +1,8 @@
 """Sums, extremes, moments and norms."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,24 +41,19 @@ def _accumulate(
     prim: Symbol, a: Proxy, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Proxy:
     dtype, dims = dtype or (a.dtype if a.dtype.is_floating_point else torch.int64), reduced_dims(a, dims)
-    wide = lang.convert(
-        lang.convert(a, dtype), computed_in(dtype) if dtype.is_floating_point else torch.int64
-    )
+    a = lang.convert(a, dtype)
+    wide = lang.widen(a) if dtype.is_floating_point else lang.convert(a, torch.int64)
     return _finish(lang.reduce(prim, wide, dims), dims, keepdim, dtype)
 
 
-_sum = composite(aten.sum.default, aten.sum.dim_IntList)(functools.partial(_accumulate, prims.sum))
-composite(aten.prod.default, aten.prod.dim_int)(functools.partial(_accumulate, prims.prod))
+_sum = composite(aten.sum.default, aten.sum.dim_IntList)(partial(_accumulate, prims.sum))
+composite(aten.prod.default, aten.prod.dim_int)(partial(_accumulate, prims.prod))
+composite(aten.count_nonzero.default, aten.count_nonzero.dim_IntList)(lambda a, *by: _sum(lang.truth(a), *by))
 
 
 @composite(aten.nansum.default)
 def _nansum(a: Proxy, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Proxy:
     return _sum(where(a != a, 0, a) if a.dtype.is_floating_point else a, dims, keepdim, dtype=dtype)
-
-
-@composite(aten.count_nonzero.default, aten.count_nonzero.dim_IntList)
-def _count_nonzero(a: Proxy, dims: Dims = None) -> Proxy:
-    return _sum(lang.truth(a), dims)
 
 
 @composite(aten.mean.default, aten.mean.dim)
@@ -78,10 +73,6 @@ def _trace(a: Proxy) -> Proxy:
 def _extreme(prim: Symbol, a: Proxy, dims: Dims = None, keepdim: bool = False) -> Proxy:
     dims = reduced_dims(a, dims)
     return _finish(lang.reduce(prim, a, dims), dims, keepdim, a.dtype)
-
-
-composite(aten.amax.default, aten.max.default)(functools.partial(_extreme, prims.amax))
-composite(aten.amin.default, aten.min.default)(functools.partial(_extreme, prims.amin))
 
 
 @composite(aten.aminmax.default)
@@ -116,12 +107,6 @@ def _index_of_extreme(prim: Symbol, a: Proxy, dim: int | None = None, keepdim: b
     return lang.reshape(index, (1,) * a.ndim) if keepdim else index
 
 
-composite(aten.max.dim)(functools.partial(_extreme_with_index, prims.amax))
-composite(aten.min.dim)(functools.partial(_extreme_with_index, prims.amin))
-composite(aten.argmax.default)(functools.partial(_index_of_extreme, prims.amax))
-composite(aten.argmin.default)(functools.partial(_index_of_extreme, prims.amin))
-
-
 @gradient(aten.max.dim, aten.min.dim, auxiliary_outputs=1)
 def _indexed_extreme_gradient(g: Proxy, outs: Any, a: Proxy, dim: int, keepdim: bool = False) -> Proxy:
     if not a.ndim:
@@ -140,8 +125,11 @@ def _quantifier(prim: Symbol, a: Proxy, dims: Dims = None, keepdim: bool = False
     return _finish(lang.full_like(a, prim is prims.amin, shape, dtype), dims, keepdim, dtype)
 
 
-composite(aten.any.default, aten.any.dim, aten.any.dims)(functools.partial(_quantifier, prims.amax))
-composite(aten.all.default, aten.all.dim, aten.all.dims)(functools.partial(_quantifier, prims.amin))
+for _prim, _name, _logic in ((prims.amax, "max", aten.any), (prims.amin, "min", aten.all)):
+    composite(getattr(aten, f"a{_name}").default, getattr(aten, _name).default)(partial(_extreme, _prim))
+    composite(getattr(aten, _name).dim)(partial(_extreme_with_index, _prim))
+    composite(getattr(aten, f"arg{_name}").default)(partial(_index_of_extreme, _prim))
+    composite(_logic.default, _logic.dim, _logic.dims)(partial(_quantifier, _prim))
 
 
 @composite(aten.logsumexp.default)
@@ -198,12 +186,10 @@ def _spread_gradient(
     return lang.expand(lang.convert(lang.total(terms), a.dtype), a.shape)
 
 
-for _packet, _root, _with_mean in (
-    *((aten.var, False, False), (aten.var_mean, False, True)),
-    *((aten.std, True, False), (aten.std_mean, True, True)),
-):
-    composite(_packet.correction)(functools.partial(_spread, _root, _with_mean))
-    gradient(_packet.correction)(functools.partial(_spread_gradient, _root, _with_mean))
+for _name in ("var", "var_mean", "std", "std_mean"):
+    _overload, _traits = getattr(aten, _name).correction, ("std" in _name, "mean" in _name)
+    composite(_overload)(partial(_spread, *_traits))
+    gradient(_overload)(partial(_spread_gradient, *_traits))
 
 
 # Norms
@@ -219,7 +205,7 @@ _SPECIAL_NORMS: dict[float, Callable[[Proxy, Sequence[int]], Proxy]] = {
 
 
 @composite(*_NORMS)
-def vector_norm(
+def _vector_norm(
     a: Proxy, order: Any = 2, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Proxy:
     if not a.numel():
@@ -246,9 +232,7 @@ def _vector_norm_gradient(
     x = lang.convert(a, g.dtype)
     if order == 1:
         result = lang.sign(x) * g
-    elif (
-        order == 2 and g.dtype in HALVES
-    ):  # Rounds as eager does, since `normalize` subtracts this from its like.
+    elif order == 2 and g.dtype in HALVES:  # Rounds as eager does: `normalize` subtracts this from its like.
         result = g * where(norm == 0, 0, x / norm)
     elif order == 2:
         result = x * where(norm == 0, 0, g / norm)

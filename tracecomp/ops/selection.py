@@ -1,4 +1,4 @@
-"""Who gets the gradient where `clamp` meets a bound, or `fmax` a tie. Torch 2.14 changed that."""
+"""Operators that pick one of their operands at each position."""
 
 import functools
 from collections.abc import Callable
@@ -8,28 +8,68 @@ import torch
 
 from tracecomp.ir import Proxy
 from tracecomp.ops import lang
-from tracecomp.ops.lang import where
+from tracecomp.ops.aten import aten, composite, gradient, needs_grad
+from tracecomp.ops.dtypes import Operand, as_number
+from tracecomp.ops.lang import gradient_for, where
+from tracecomp.ops.pointwise import both, elementwise, promoted
 
+# Torch 2.14 changed who gets the gradient where `clamp` meets a bound, or `fmax` a tie.
 TIES_ARE_SHARED = torch.__version__ >= (2, 14)  # type: ignore[operator]
 
 Share = Callable[[], Proxy]  # deferred, since a bound may be absent or need no gradient
+_Binary = Callable[[Proxy, Proxy], Proxy]
+
+composite(aten.where.self)(lambda mask, a, b: where(lang.truth(mask), a, b))
+elementwise(aten.maximum.default, aten.clamp_min.default, aten.clamp_min.Tensor, arity=2)(lang.maximum)
+elementwise(aten.minimum.default, aten.clamp_max.default, aten.clamp_max.Tensor, arity=2)(lang.minimum)
+elementwise(aten.clamp.default, aten.clamp.Tensor, arity=3)(lang.clamp)
+
+
+@composite(*both("masked_fill"))
+def _masked_fill(a: Proxy, mask: Proxy, value: Operand) -> Proxy:
+    value = lang.convert(value, a.dtype) if isinstance(value, Proxy) else as_number(value, a.dtype)
+    return where(mask, value, a)
 
 
 def _share(g: Proxy, tied: Proxy, lost: Proxy) -> Proxy:
     return where(lost, 0, where(tied, g / 2, g))
 
 
-def fmax_shares(g: Proxy, a: Proxy, b: Proxy) -> tuple[Proxy, Proxy]:
-    if TIES_ARE_SHARED:
-        return _share(g, a == b, a < b), _share(g, a == b, b < a)
-    first = (a >= b) | (b != b)
-    return where(first, g, 0), where(first, 0, g)
+def _ignoring_nan(overload: Any, wins: _Binary, loses: _Binary, on_bool: _Binary) -> None:
+    @elementwise(overload, arity=2)
+    def decomposition(a: Proxy, b: Proxy) -> Proxy:
+        return on_bool(a, b) if a.dtype is torch.bool else where(wins(a, b) | (b != b), a, b)
+
+    @gradient(overload)
+    def vjp(g: Proxy, out: Proxy, *operands: Proxy) -> Any:
+        a, b = promoted(*operands)[1]
+        if TIES_ARE_SHARED:
+            shares = _share(g, a == b, loses(a, b)), _share(g, a == b, loses(b, a))
+        else:
+            first = wins(a, b) | (b != b)
+            shares = where(first, g, 0), where(first, 0, g)
+        return tuple(map(gradient_for, operands, shares))
 
 
-def clamp_shares(g: Proxy, x: Proxy, low: Any, high: Any) -> tuple[Share, Share, Share]:
+_ignoring_nan(aten.fmax.default, lang.ge, lang.lt, lang.maximum)
+_ignoring_nan(aten.fmin.default, lang.le, lang.gt, lang.minimum)
+
+
+@gradient(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor)
+def _clamp_gradient(g: Proxy, out: Proxy, *operands: Any) -> Any:
+    x, low, high = promoted(*(*operands, None, None)[:3])[1]
+    is_shared = TIES_ARE_SHARED and (isinstance(low, Proxy) or isinstance(high, Proxy))
+    pairs = zip(operands, (_shared if is_shared else _unshared)(g, x, low, high))
+    return tuple(gradient_for(operand, share()) if needs_grad(operand) else None for operand, share in pairs)
+
+
+@gradient(aten.clamp_max.default, aten.clamp_max.Tensor)
+def _clamp_max_gradient(g: Proxy, out: Proxy, a: Proxy, high: Any) -> Any:
+    return _clamp_gradient(g, out, a, None, high)[::2]
+
+
+def _unshared(g: Proxy, x: Proxy, low: Any, high: Any) -> tuple[Share, Share, Share]:
     """The gradients of `x`, `low` and `high`, before they are summed to their shapes."""
-    if TIES_ARE_SHARED and (isinstance(low, Proxy) or isinstance(high, Proxy)):
-        return _shared(g, x, low, high)
     tests = (lang.gt, lang.lt) if TIES_ARE_SHARED else (lang.ge, lang.le)
     inside = [test(x, bound) for test, bound in zip(tests, (low, high)) if bound is not None]
     return (

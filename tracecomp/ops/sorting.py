@@ -41,6 +41,4 @@ def _sort_gradient(g: Proxy, outs: Any, a: Proxy, dim: int = -1, *_: bool, **opt
     return scatter(lang.full_like(a, 0), dim % a.ndim, outs[1], g) if a.ndim else lang.reshape(g, ())
 
 
-@gradient(topk, auxiliary_outputs=1)
-def _topk_gradient(g: Proxy, outs: Any, a: Proxy, count: Size, dim: int = -1, *_: bool) -> Proxy:
-    return _sort_gradient(g, outs, a, dim)
+gradient(topk, auxiliary_outputs=1)(lambda g, outs, a, count, *rest: _sort_gradient(g, outs, a, *rest))

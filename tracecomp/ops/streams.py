@@ -1,16 +1,11 @@
 """Steps that order work on CUDA streams. Each keeps its place, so no work moves past one."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch.cuda import Event, Stream
 
 from tracecomp.ir import Effect, Symbol
 
-
-def _step(fn: Callable[..., Any]) -> Symbol:
-    return Symbol(fn.__name__, fn, module="streams", effects=Effect.WRITES | Effect.COMMUNICATES)
+_step = Symbol.running(module="streams", effects=Effect.WRITES | Effect.COMMUNICATES)
 
 
 @_step

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from tracecomp.ir import BoundSymbol, InvalidTrace, Proxy, Symbol, proxies_in
-from tracecomp.ir.proxy import map_leaves
+from tracecomp.ir.proxy import leaves_in, map_leaves
 from tracecomp.ops import lang, prims
 from tracecomp.ops.calls import AUTOCAST, Autocast
 
@@ -120,9 +120,7 @@ class WholeCall(Symbol):
 
 def as_outputs(bsym: BoundSymbol, result: Any) -> tuple[Any, ...]:
     """What a replacement has returned, in the form of the call's own output."""
-    new: list[Any] = []
-    map_leaves((Proxy, torch.Tensor), new.append, result)
-    old = proxies_in(bsym.all_output or bsym.output)
+    new, old = leaves_in((Proxy, torch.Tensor), result), proxies_in(bsym.all_output or bsym.output)
     if len(new) != len(old):
         raise InvalidTrace(f"{bsym.sym.name} returns {len(old)} tensors, but its replacement {result!r:.80}")
     assert isinstance(bsym.sym, WholeCall)
