@@ -1,9 +1,8 @@
 """The on-disk kernel cache: a private folder of checksummed files that many processes can share."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -22,7 +21,6 @@ _ENTRY_NAME = re.compile(r"[0-9a-f]{40}\.\w+(?P<partial>\.\w+\.partial)?")
 
 _private_folders: dict[int, Path] = {}  # by process id: a forked child must not rely on its parent's
 _written_since_eviction: dict[Path, int] = {}
-_reported: set[str] = set()
 
 
 def key(*parts: str) -> str:
@@ -179,10 +177,9 @@ def _report(root: Path, error: OSError) -> None:
     )
 
 
+@functools.cache
 def _warn_once(message: str) -> None:
-    if message not in _reported:
-        _reported.add(message)
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 @atexit.register

@@ -14,10 +14,11 @@ from tracecomp.executors.base import Executor
 from tracecomp.executors.foreign import blaming
 from tracecomp.ir import Effect, InvalidTrace, Proxy, Symbol, current_builder, map_proxies, proxies_in
 from tracecomp.ir.builder import ACTIVE_BUILDER
-from tracecomp.ir.proxy import map_leaves, tensors_in
+from tracecomp.ir.proxy import leaves_in, map_leaves, tensors_in
 from tracecomp.ops.calls import AUTOCAST, Autocast, call
 from tracecomp.ops.dtypes import is_differentiable
 from tracecomp.ops.whole_calls import autocast_now, under
+from tracecomp.transforms.grad import paired
 
 
 class Operator(Symbol):
@@ -87,17 +88,13 @@ class Operator(Symbol):
 
 
 def _with_tensors(tree: Any, tensors: Any) -> Any:
-    """Fills the places of tensors, and those that `_hollow` has left."""
+    """Fills the places of tensors, and the slots that they have left."""
     remaining = iter(tensors)
     return map_leaves((Tensor, _Slot), lambda _: next(remaining), tree)
 
 
 class _Slot:
     pass
-
-
-def _hollow(tree: Any) -> Any:
-    return map_leaves(Tensor, lambda _: _Slot(), tree)
 
 
 class _EagerCall:
@@ -120,7 +117,8 @@ class _EagerCall:
             residuals = values, {}
         elif result is None:
             result = op.kernel(*args, **kwargs)
-        self.given, self.result, self.residuals = _hollow((self.given, result, residuals))
+        held = self.given, result, residuals
+        self.given, self.result, self.residuals = map_leaves(Tensor, lambda _: _Slot(), held)
         return tensors_in(result), tensors_in(residuals)
 
     def backward(self, saved: Any, cotangents: Any) -> list[Tensor | None]:
@@ -135,32 +133,22 @@ class _EagerCall:
             args, kwargs = _with_tensors(self.residuals, leaves)
             outputs = tensors_in(op.reference(*args, **kwargs))
         pairs = [pair for pair in zip(outputs, cotangents) if pair[0].requires_grad and pair[1] is not None]
-        wrt = [leaf for leaf in leaves if leaf.requires_grad]
-        found = iter(
-            torch.autograd.grad([y for y, _ in pairs], wrt, [g for _, g in pairs], allow_unused=True)
-        )
+        ends, wrt = [y for y, _ in pairs], [leaf for leaf in leaves if leaf.requires_grad]
+        found = iter(torch.autograd.grad(ends, wrt, [g for _, g in pairs], allow_unused=True))
         return [next(found) if leaf.requires_grad else None for leaf in leaves]
 
     def _by_tensor(self, gradients: Any) -> list[Tensor | None]:
-        gradients = gradients if isinstance(gradients, (tuple, list)) else (gradients,)
         args, kwargs = self.given
         if _count(kwargs):
             raise InvalidTrace(f"{self.op} has a gradient rule, so it must get its tensors by position")
-        holders = args if len(gradients) == len(args) else [arg for arg in args if _count(arg)]
-        if len(gradients) != len(holders):
-            raise InvalidTrace(
-                f"the backward of {self.op} gives {len(gradients)} gradients for {len(holders)} tensors"
-            )
         flat: list[Tensor | None] = []
-        for arg, gradient in zip(holders, gradients):
+        for arg, gradient in zip(*paired(self.op, args, list(filter(_count, args)), gradients)):
             flat += gradient if isinstance(gradient, (tuple, list)) else [gradient] * _count(arg)
         return flat
 
 
 def _count(hollow: Any) -> int:
-    slots: list[_Slot] = []
-    map_leaves(_Slot, slots.append, hollow)
-    return len(slots)
+    return len(leaves_in(_Slot, hollow))
 
 
 class _Differentiable(torch.autograd.Function):

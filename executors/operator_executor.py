@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Container, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from tracecomp import torch_internals
 from tracecomp.executors.base import ClaimLog, Executor, Replacement
@@ -17,17 +17,12 @@ from tracecomp.transforms.flatten import emit_again, is_claimed, to_primitives
 from tracecomp.transforms.grad import active_values
 
 
-class _Implementation(NamedTuple):
-    replacement: Callable[..., Any]
-    checker: Callable[..., Any] | None
-
-
 class OperatorExecutor(Executor):
     runs_user_code = True
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._implementations: dict[Any, list[_Implementation]] = {}
+        self._implementations: dict[Any, list[tuple[Callable[..., Any], Callable[..., Any] | None]]] = {}
         self.targets: list[Any] = []
         self.whole_calls: list[Any] = []
 
@@ -74,7 +69,7 @@ class OperatorExecutor(Executor):
             self.whole_calls.append(target)
         self.targets.append(target)
         for key in [symbol_for(overload) for overload in overloads] or [target]:
-            self._implementations.setdefault(key, []).append(_Implementation(replacement, checker))
+            self._implementations.setdefault(key, []).append((replacement, checker))
 
     def claim_calls(self, trace: Trace, log: ClaimLog) -> Trace:
         for claim in [self._claim_whole_call] * bool(self.whole_calls) + [self._claim_call]:
@@ -125,9 +120,8 @@ class OperatorExecutor(Executor):
         log.replacements[bsym] = Replacement(self.name, replacement, [*operators, bsym.sym][0].name)
         like_serves = isinstance(bsym.sym, WholeCall)
         has_rules = all(sym.has_gradient_rule or (like_serves and sym.reference) for sym in operators)
-        if any(proxy in active for proxy in bsym.outputs) and not (
-            has_rules or Effect.RANDOM in bsym.effects
-        ):
+        needs_gradient = any(proxy in active for proxy in bsym.outputs)
+        if needs_gradient and not (has_rules or Effect.RANDOM in bsym.effects):
             return _with_gradient_of(emit_again(bsym), replacement, bsym)
         current_builder().bound_symbols += steps
         return output

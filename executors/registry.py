@@ -1,8 +1,8 @@
 """Finds executors by name, and picks the default ones for a device."""
 
-import importlib
 import importlib.metadata
 import importlib.util
+import pkgutil
 from collections.abc import Collection, Sequence
 
 from tracecomp.executors.base import Executor
@@ -21,8 +21,7 @@ _CUDA_DEFAULTS = {"nvfuser": "nvfuser_direct", "triton": "triton"}
 
 def executor_named(name: str) -> Executor:
     if name in _BUILT_IN:
-        module, attribute = _BUILT_IN[name].split(":")
-        return getattr(importlib.import_module(module), attribute)
+        return pkgutil.resolve_name(_BUILT_IN[name])
     installed = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
     if name not in installed.names:
         choices = ", ".join(map(repr, (*_BUILT_IN, *sorted(installed.names))))

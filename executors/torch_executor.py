@@ -13,6 +13,7 @@ from tracecomp.executors.portable import exported_as
 from tracecomp.ir import BoundSymbol, Proxy, Symbol, Trace, layout, map_proxies
 from tracecomp.ir.sizes import is_symbolic
 from tracecomp.ops import prims
+from tracecomp.transforms.ownership import redefine
 
 
 def restride(tensor: Tensor, strides: Sequence[int]) -> Tensor:
@@ -26,24 +27,17 @@ class TorchExecutor(Executor):
     def claim(self, trace: Trace, log: ClaimLog) -> Trace:
         """Generated kernels rely on strides, so they are checked wherever a callee may pick its own."""
         guarded: dict[Any, Symbol] = {}
-        with trace.builder() as builder:
-            for bsym in trace.bound_symbols:
-                builder.follow(bsym)
-                if bsym.sym.executor is not None and is_foreign(bsym.sym.executor):
-                    bsym = _with_checks(bsym, guarded)
-                if bsym.sym.exact_strides or bsym.sym.is_fusion or not any(map(_has_layout, bsym.outputs)):
-                    builder.bound_symbols.append(bsym)
-                    continue
-                loose = {p: p.like(strides=p.strides) for p in bsym.outputs if _has_layout(p)}
-                output = map_proxies(lambda proxy: loose.get(proxy, proxy), bsym.output)  # noqa: B023
-                builder.bound_symbols.append(bsym.replace(output=output, subsymbols=()))
-                for proxy, unchecked in loose.items():
-                    RESTRIDE.emit((unchecked, proxy.strides), {}, proxy)
-        return trace.replace(bound_symbols=builder.bound_symbols)
+        bsyms = [_with_checks(bsym, guarded) for bsym in trace.bound_symbols]
+        unchecked = [bsym for bsym in bsyms if not (bsym.sym.exact_strides or bsym.sym.is_fusion)]
+        loose = {proxy for bsym in unchecked for proxy in bsym.outputs if _has_layout(proxy)}
+        trace = trace.replace(bound_symbols=bsyms)
+        return redefine(trace, loose, lambda new, old: RESTRIDE.emit((new, old.strides), {}, old))
 
 
 def _with_checks(bsym: BoundSymbol, known: dict[Any, Symbol]) -> BoundSymbol:
-    """Uses of a symbol that declare the same results share one symbol, and so one name."""
+    """Uses of a user's symbol that declare the same results share one symbol, and so one name."""
+    if bsym.sym.executor is None or not is_foreign(bsym.sym.executor):
+        return bsym
     key = bsym.sym, repr(map_proxies(lambda p: (p.type_text(), p.strides), bsym.all_output or bsym.output))
     if key not in known:
         known[key] = copy.copy(bsym.sym)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tracecomp.ir import BoundSymbol, Proxy, Trace, map_proxies
+from tracecomp.ir import BoundSymbol, Trace, map_proxies
 from tracecomp.transforms.base import Transform
 
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "convolution")
@@ -29,12 +29,9 @@ class Autocast(Transform):
         wanted = sym.name in _PRODUCTS or sym.name.startswith("_scaled_dot_product")
         if sym.module != "aten" or not wanted or bsym.inputs[0].dtype is not torch.float32:
             return None
-        args, kwargs = map_proxies(_converter(torch.float32, self.dtype), (bsym.args, bsym.kwargs))
-        return map_proxies(_converter(self.dtype, torch.float32), sym(*args, **kwargs))
+        args, kwargs = _converted((bsym.args, bsym.kwargs), torch.float32, self.dtype)
+        return _converted(sym(*args, **kwargs), self.dtype, torch.float32)
 
 
-def _converter(old: torch.dtype, new: torch.dtype) -> Any:
-    def convert(proxy: Proxy) -> Proxy:
-        return proxy.to(new) if proxy.dtype is old else proxy
-
-    return convert
+def _converted(tree: Any, old: torch.dtype, new: torch.dtype) -> Any:
+    return map_proxies(lambda proxy: proxy.to(new) if proxy.dtype is old else proxy, tree)

@@ -32,7 +32,7 @@ def emit_again(bsym: BoundSymbol) -> Any:
     def again(step: BoundSymbol) -> BoundSymbol:
         inner = [again(part) for part in step.subsymbols]
         whole = step.all_output or step.output
-        renamed.update({p: p.like(strides=p.strides) for p in proxies_in(whole) if p not in renamed})
+        renamed.update({p: p.twin() for p in proxies_in(whole) if p not in renamed})
         output = map_proxies(renamed.__getitem__, whole)
         return step.substitute(renamed).replace(output=output, subsymbols=inner, all_output=None)
 

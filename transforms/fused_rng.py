@@ -13,21 +13,19 @@ from tracecomp.ops import lang, prims
 from tracecomp.ops.aten import aten, symbol_for
 from tracecomp.ops.dtypes import STORED
 from tracecomp.ops.functional import on_copies
+from tracecomp.ops.random import dropped
 from tracecomp.transforms.dce import dce
 from tracecomp.transforms.flatten import flatten, is_claimed
 
 
-def _draw_keys(count: int, device: torch.device) -> torch.Tensor:
+def _keys_shape(count: int, device: torch.device) -> Proxy:
+    return Proxy((count, 2), torch.int32, device)
+
+
+@Symbol.running(_keys_shape, effects=Effect.RANDOM, exact_strides=True)
+def random_keys(count: int, device: torch.device) -> torch.Tensor:
     return torch.randint(-(2**31), 2**31, (count, 2), dtype=torch.int32, device=device)
 
-
-random_keys = Symbol(
-    "random_keys",
-    _draw_keys,
-    lambda count, device: Proxy((count, 2), torch.int32, device),
-    effects=Effect.RANDOM,
-    exact_strides=True,
-)
 
 # Dropout comes down to `bernoulli_` on the CPU. On a GPU it is one operator, unless it works in place or on
 # whole channels.
@@ -80,9 +78,8 @@ def fuse_random_draws(trace: Trace) -> Trace:
         counts[a.device] -= 1
         keys = lang.reshape(lang.narrow(tables[a.device], 0, counts[a.device], 1), (2,))
         if bsym.sym is _DROPOUT:
-            mask, wide = _mask(a, 1 - probability, keys), lang.widen(a)
-            scale = 0.0 if probability == 1 else 1 / (1 - probability)
-            return lang.convert(wide * lang.convert(mask, wide.dtype) * scale, a.dtype), mask
+            mask = _mask(a, 1 - probability, keys)
+            return dropped(a, mask, probability), mask
         drawn = lang.convert(_mask(a, probability, keys), a.dtype)
         return drawn if bsym.sym is _BERNOULLI else (None, (drawn,))
 

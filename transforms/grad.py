@@ -1,11 +1,11 @@
 """The grad transform: an augmented forward that attaches residuals, and a backward that finds them."""
 
-import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tracecomp.ir import BoundSymbol, InvalidTrace, Proxy, Trace, current_builder, map_proxies, proxies_in
+from tracecomp.ir import BoundSymbol, InvalidTrace, Proxy, Symbol, Trace, map_proxies, proxies_in
+from tracecomp.ir.builder import current_builder, setting
 from tracecomp.ir.trace import rebind
 from tracecomp.ops import boundary, lang, prims
 from tracecomp.ops.aten import ACTIVE
@@ -49,6 +49,10 @@ class Residuals:
     steps: Sequence[BoundSymbol]  # its forward
     rule_output: Any = None  # what a registered augmented forward returned
 
+    @staticmethod
+    def plain(bsym: BoundSymbol) -> "Residuals":
+        return Residuals(bsym, bsym.args if bsym.sym.vjp is None else (bsym.output, *bsym.args), [bsym])
+
 
 @dataclass
 class AugmentedForward:
@@ -69,10 +73,8 @@ def augmented_forward(trace: Trace, wrt: Iterable[Proxy]) -> AugmentedForward:
             record = augment(bsym)
             builder.bound_symbols += record.steps
             residuals.update(dict.fromkeys(made_by(record.bsym), record))
-    active = active_values(to_primitives(builder.bound_symbols), active)
-    return AugmentedForward(
-        trace.replace(name="grad", bound_symbols=builder.bound_symbols), residuals, active
-    )
+    trace = trace.replace(name="grad", bound_symbols=builder.bound_symbols)
+    return AugmentedForward(trace, residuals, active_values(to_primitives(trace.bound_symbols), active))
 
 
 def made_by(bsym: BoundSymbol) -> list[Proxy]:
@@ -84,8 +86,7 @@ def made_by(bsym: BoundSymbol) -> list[Proxy]:
 def augment(bsym: BoundSymbol) -> Residuals:
     sym = bsym.sym
     if sym.augmented_forward is None:
-        bsym = bsym.with_all_outputs()  # The rule may read an output that nothing else does.
-        return Residuals(bsym, bsym.args if sym.vjp is None else (bsym.output, *bsym.args), [bsym])
+        return Residuals.plain(bsym.with_all_outputs())  # The rule may read an output that nothing else does.
     with current_builder().nested() as steps:
         result = sym.augmented_forward(*bsym.args, **bsym.kwargs)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], (tuple, list))):
@@ -97,7 +98,7 @@ def augment(bsym: BoundSymbol) -> Residuals:
 def backward(forward: AugmentedForward, cotangents: dict[Proxy, Proxy]) -> dict[Proxy, Proxy]:
     """Emits the backward, and returns the gradients of the forward's arguments. A missing one is absent."""
     gradients, done = Gradients(forward.active, cotangents), set()
-    with rules_see(forward.active):
+    with setting(ACTIVE, forward.active):
         for bsym in reversed(forward.trace.bound_symbols):
             record = next((forward.residuals[p] for p in made_by(bsym) if p in forward.residuals), None)
             if record is not None and record not in done:
@@ -105,15 +106,6 @@ def backward(forward: AugmentedForward, cotangents: dict[Proxy, Proxy]) -> dict[
                 current_builder().follow(bsym)
                 pull_back(record, gradients)
     return {arg: total for arg in forward.trace.args if (total := gradients.take(arg)) is not None}
-
-
-@contextlib.contextmanager
-def rules_see(active: set[Proxy]) -> Iterator[None]:
-    token = ACTIVE.set(active)
-    try:
-        yield
-    finally:
-        ACTIVE.reset(token)
 
 
 class Gradients:
@@ -171,11 +163,15 @@ def pull_back(record: Residuals, gradients: Gradients) -> None:
     if not gradients.active.isdisjoint(proxies_in(bsym.kwargs)):
         raise InvalidTrace(f"{sym} has a gradient rule, so it must get its tensors by position")
     result = sym.backward(*record.values, *given, **({} if record.rule_output is not None else bsym.kwargs))
+    gradients.distribute(bsym, *paired(sym, bsym.args, [arg for arg in bsym.args if proxies_in(arg)], result))
+
+
+def paired(sym: Symbol, args: Sequence[Any], tensors: Sequence[Any], result: Any) -> tuple[Any, Any]:
+    """A registered backward gives a gradient for each argument, or for each of those that hold tensors."""
     result = tuple(result) if isinstance(result, (tuple, list)) else (result,)
-    tensors = [arg for arg in bsym.args if proxies_in(arg)]
-    if len(result) not in (len(tensors), len(bsym.args)):
+    if len(result) not in (len(tensors), len(args)):
         raise InvalidTrace(f"the backward of {sym} gives {len(result)} gradients for {len(tensors)} tensors")
-    gradients.distribute(bsym, bsym.args if len(result) == len(bsym.args) else tensors, result)
+    return args if len(result) == len(args) else tensors, result
 
 
 def _pull_back_inner_values(record: Residuals, gradients: Gradients) -> None:
@@ -183,11 +179,9 @@ def _pull_back_inner_values(record: Residuals, gradients: Gradients) -> None:
     steps = record.steps if record.rule_output is not None else record.bsym.subsymbols
     for step in reversed(to_primitives(steps)):
         if gradient_inputs(step) and not gradients.totals.keys().isdisjoint(step.outputs):
-            values = step.args if step.sym.vjp is None else (step.output, *step.args)
-            pull_back(Residuals(step.replace(subsymbols=()), values, ()), gradients)
+            pull_back(Residuals.plain(step.replace(subsymbols=())), gradients)
 
 
 def _flat(output: Any) -> list[Any]:
-    return (
-        [leaf for item in output for leaf in _flat(item)] if isinstance(output, (tuple, list)) else [output]
-    )
+    is_nested = isinstance(output, (tuple, list))
+    return [leaf for item in output for leaf in _flat(item)] if is_nested else [output]

@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from tracecomp.ir import BoundSymbol, Effect, Proxy, Trace, current_builder
+from tracecomp.ir.builder import setting
 from tracecomp.ir.trace import rebind
 from tracecomp.ops import differentiation, lang, prims
+from tracecomp.ops.aten import ACTIVE
 from tracecomp.ops.differentiation import CREATES_GRAPH, edge, taped
 from tracecomp.ops.dtypes import is_differentiable
 from tracecomp.transforms import grad
@@ -93,9 +95,8 @@ class _Forward:
             raise NotImplementedError(f"an inner backward goes through {unit.sym}")
         unit = self.units[place] = unit if unit.sym.has_gradient_rule else taped(unit, requiring_grad)
         record = self.residuals[place] = grad.augment(unit)
-        self.made_at.update(
-            {proxy: place for step in to_primitives(record.steps) for proxy in grad.made_by(step)}
-        )
+        for step in to_primitives(record.steps):
+            self.made_at.update(dict.fromkeys(grad.made_by(step), place))
         if record.rule_output is not None:
             self.by_rule.update(grad.made_by(unit))
 
@@ -146,13 +147,10 @@ class _Backward:
     def _complete(self, values: Sequence[Proxy]) -> None:
         """Pulls back through every unit that reads one of `values`."""
         stop = min(self.first_use.get(value, len(self.forward.units)) for value in values)
-        builder, token = current_builder(), CREATES_GRAPH.set(self.create_graph)
-        try:
-            with grad.rules_see(self.gradients.active):
-                while self.pending and self.pending[-1] >= stop:
-                    record = self.forward.residuals[self.pending.pop()]
-                    builder.follow(record.bsym)
-                    builder.scope = None  # What a block saves is its forward's matter.
-                    grad.pull_back(record, self.gradients)
-        finally:
-            CREATES_GRAPH.reset(token)
+        builder = current_builder()
+        with setting(CREATES_GRAPH, self.create_graph), setting(ACTIVE, self.gradients.active):
+            while self.pending and self.pending[-1] >= stop:
+                record = self.forward.residuals[self.pending.pop()]
+                builder.follow(record.bsym)
+                builder.scope = None  # What a block saves is its forward's matter.
+                grad.pull_back(record, self.gradients)

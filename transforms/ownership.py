@@ -1,8 +1,8 @@
 """Inside a trace, values have no identity. Those that leave it do, so some need memory of their own."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
-from tracecomp.ir import BoundSymbol, Proxy, Size, Trace, layout, map_proxies
+from tracecomp.ir import BoundSymbol, Proxy, Size, Trace, layout, substitute
 from tracecomp.ops import boundary, prims
 
 
@@ -22,29 +22,24 @@ class Bases:
         return self._bases.get(proxy, proxy)
 
 
-def _redefine(trace: Trace, chosen: Collection[Proxy], as_copy: bool) -> Trace:
-    """Makes each of `chosen` a copy, or else a detached alias, of what it was."""
+def redefine(trace: Trace, chosen: Collection[Proxy], finish: Callable[[Proxy, Proxy], object]) -> Trace:
+    """What made a `chosen` value makes a new one, from which `finish(new, old)` emits the old."""
     if not chosen:
         return trace
     with trace.builder() as builder:
         for bsym in trace.bound_symbols:
-            builder.follow(bsym)
-            renamed = {proxy: proxy.like(strides=proxy.strides) for proxy in bsym.outputs if proxy in chosen}
-            output = map_proxies(lambda proxy: renamed.get(proxy, proxy), bsym.output)  # noqa: B023
-            builder.bound_symbols.append(bsym.replace(output=output, subsymbols=()) if renamed else bsym)
-            for proxy, value in renamed.items():
-                if as_copy:
-                    _emit_copy(value, proxy)
-                else:
-                    boundary.detached.emit((value,), {}, proxy)
+            if renamed := {proxy: proxy.twin() for proxy in bsym.outputs if proxy in chosen}:
+                builder.follow(bsym)
+                bsym = bsym.replace(output=substitute(bsym.output, renamed), subsymbols=())
+            builder.bound_symbols.append(bsym)
+            for old, new in renamed.items():
+                finish(new, old)
     return trace.replace(bound_symbols=builder.bound_symbols)
 
 
 def _emit_copy(value: Proxy, copy: Proxy) -> None:
-    if layout.overlaps_itself(copy.shape, copy.strides):
-        boundary.copy_with_overlap.emit((value, copy.strides), {}, copy)
-    else:
-        prims.copy.emit((value, copy.strides), {}, copy)
+    sym = boundary.copy_with_overlap if layout.overlaps_itself(copy.shape, copy.strides) else prims.copy
+    sym.emit((value, copy.strides), {}, copy)
 
 
 def _bytes(proxy: Proxy) -> Size:
@@ -65,7 +60,7 @@ def give_own_memory(trace: Trace, owners: Sequence[Proxy], overwritten: Collecti
         taken.add(base(owner))
     destinations = {p for b in trace.bound_symbols if b.sym in boundary.WRITE_STEPS for p in b.outputs}
     chosen.update(p for p in trace.outputs if base(p) in overwritten and p not in destinations)
-    trace = _redefine(trace, chosen, as_copy=True)
+    trace = redefine(trace, chosen, _emit_copy)
     writes = [bsym for bsym in trace.bound_symbols if bsym.sym is prims.copy_]
     at_risk = [b.args[1] for b in writes if base(b.args[1]) in overwritten and b.args[1] not in chosen]
     if not writes:
@@ -73,13 +68,12 @@ def give_own_memory(trace: Trace, owners: Sequence[Proxy], overwritten: Collecti
     with trace.builder() as builder:  # The writes go last, after every copy of what they overwrite.
         builder.bound_symbols += [bsym for bsym in trace.bound_symbols if bsym.sym is not prims.copy_]
         copies = {p: prims.copy(p, layout.dense_strides(p.shape, p.strides)) for p in dict.fromkeys(at_risk)}
-        builder.bound_symbols += [
-            b.replace(args=(b.args[0], copies.get(b.args[1], b.args[1]))) for b in writes
-        ]
+        builder.bound_symbols += [b.replace(args=(b.args[0], substitute(b.args[1], copies))) for b in writes]
     return trace.replace(bound_symbols=builder.bound_symbols)
 
 
 def detach_aliases(trace: Trace, outputs: Sequence[Proxy]) -> Trace:
     """Autograd forbids writing to a view that a Function returns, and gives one tensor only one history."""
     base = Bases(trace.bound_symbols)
-    return _redefine(trace, {proxy for proxy in outputs if base(proxy) is not proxy}, as_copy=False)
+    views = {proxy for proxy in outputs if base(proxy) is not proxy}
+    return redefine(trace, views, lambda new, old: boundary.detached.emit((new,), {}, old))

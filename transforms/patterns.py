@@ -48,9 +48,8 @@ class _Term:
 
 @functools.cache
 def _signature(fn: Any) -> inspect.Signature | None:
-    described = (
-        fn if inspect.isfunction(inspect.unwrap(fn)) else torch.overrides.get_testing_overrides().get(fn)
-    )
+    is_python = inspect.isfunction(inspect.unwrap(fn))
+    described = fn if is_python else torch.overrides.get_testing_overrides().get(fn)
     return None if described is None else inspect.signature(described)
 
 
@@ -60,12 +59,11 @@ def _by_position(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
 
 def _by_name(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Arguments, Arguments] | None:
     """The arguments given, and the defaults. So `x.softmax(-1)` matches `F.softmax(x, dim=-1)`."""
-    signature = _signature(fn)
-    try:
-        given = signature.bind(*args, **kwargs).arguments if signature else None
-    except TypeError:
+    if (signature := _signature(fn)) is None:
         return None
-    if signature is None or given is None:
+    try:
+        given = signature.bind(*args, **kwargs).arguments
+    except TypeError:
         return None
     first, *rest = signature.parameters.values()
     defaults = {p.name: p.default for p in rest if p.default is not p.empty}

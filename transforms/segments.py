@@ -95,13 +95,10 @@ def split(flow: Dataflow, cuts: Collection[int] = ()) -> list[Segment]:
         segment.bound_symbols.append(bsym)
         if bits and not by_torch:
             segment.reaches, latest[bits] = bits, place
-            segment.wrt.update(
-                {p: None for p in gradient_inputs(bsym) if p in flow.reaches and home.get(p) != place}
-            )
+            entering = (p for p in gradient_inputs(bsym) if p in flow.reaches and home.get(p) != place)
+            segment.wrt.update(dict.fromkeys(entering))
         home.update(dict.fromkeys(bsym.outputs, place))
-        if (
-            Effect.GUARDS in bsym.effects
-        ):  # It may decide a size, which later work reads with no edge to show it.
+        if Effect.GUARDS in bsym.effects:  # It may decide a size, which later work reads with no edge.
             floor = max(floor, place)
         if bsym.effects & _SEEN_OUTSIDE:
             floor = len(segments)

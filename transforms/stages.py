@@ -70,9 +70,8 @@ def cuts_every(bsyms: Sequence[BoundSymbol], weights: Sequence[int], step: float
 def cuts_for_offloading(flow: Dataflow) -> set[int]:
     """A node unpacks all of its saved tensors at once."""
     weights = activation_bytes(flow)
-    return cuts_every(
-        flow.trace.bound_symbols, weights, max(sum(weights) / _OFFLOAD_STAGES, _LEAST_OFFLOAD_STAGE_BYTES)
-    )
+    step = max(sum(weights) / _OFFLOAD_STAGES, _LEAST_OFFLOAD_STAGE_BYTES)
+    return cuts_every(flow.trace.bound_symbols, weights, step)
 
 
 def cuts_for_overlap(flow: Dataflow) -> set[int]:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from tracecomp.executors.fusion import Region
-from tracecomp.executors.nvfuser import patterns
 from tracecomp.executors.nvfuser.boundary import distinct_shape
 from tracecomp.executors.nvfuser.support import DTYPES, POINTWISE, REDUCTIONS
 from tracecomp.ir import BoundSymbol, Kind, Proxy, Shape, Symbol, layout
@@ -58,9 +57,8 @@ def _broadcast(*shapes: Shape) -> list[int]:
 
 def _symbolic_layout(shape: Shape, strides: Shape) -> str:
     """A dimension counts as contiguous only if it is so for all sizes."""
-    order = sorted(
-        range(len(shape)), key=lambda dim: -typical(strides[dim]) if shape[dim] != 1 else -math.inf
-    )
+    steps = [typical(stride) if size != 1 else math.inf for size, stride in zip(shape, strides)]
+    order = sorted(range(len(shape)), key=lambda dim: -steps[dim])
     contiguity: list[bool | None] = []
     expected = 1
     for dim in reversed(order):
@@ -156,8 +154,8 @@ class _Translator:
     # Arithmetic
 
     def _step(self, bsym: BoundSymbol) -> _Value:
-        if found := patterns.variance(bsym.output, self.producers):
-            return self._variance(found, bsym.output)
+        if variance := self._variance(bsym.output):
+            return variance
         if bsym.sym in self.rules:
             return self.rules[bsym.sym](*bsym.args)
         if bsym.sym.kind is Kind.REDUCTION:
@@ -194,19 +192,40 @@ class _Translator:
         result = self._call(REDUCTIONS[sym], value, list(dims), True, shape=shape, dtype=value.dtype)
         return self._cast(result, a.dtype) if a.dtype is torch.bool else result
 
-    def _variance(self, found: patterns.Variance, result: Proxy) -> _Value:
-        """The mean stays a sum, since a running mean turns an infinite element into NaN."""
-        value = self._along(found.operand, found.dims)
-        shape = [1 if dim in found.dims else size for dim, size in enumerate(value.shape)]
-        call = f"fd.ops.var_mean({value}, {list(found.dims)}, correction={found.correction}, keepdim=True)"
+    def _operands(self, sym: Symbol, value: Any) -> Sequence[Any]:
+        """The two arguments from which `sym` made `value`. They are None if something else made it."""
+        bsym = self.producers.get(value) if isinstance(value, Proxy) else None
+        return bsym.args if bsym is not None and bsym.sym is sym else (None, None)
+
+    def _average(self, value: Any) -> tuple[Any, Any, Any]:
+        """`(terms, dims, correction)` for `sum(terms, dims) / (count - correction)`, and otherwise Nones."""
+        total, divisor = self._operands(prims.div, value)
+        terms, dims = self._operands(prims.sum, total)
+        if terms is None or isinstance(divisor, Proxy):
+            return None, None, None
+        return terms, dims, math.prod(terms.shape[dim] for dim in dims) - divisor
+
+    def _variance(self, result: Proxy) -> _Value | None:
+        """One operator, if `result` is the average of the squares of `operand - mean(operand)`.
+
+        The mean stays a sum, since a running mean turns an infinite element into NaN.
+        """
+        squares, dims, correction = self._average(result)
+        left, right = self._operands(prims.mul, squares)
+        operand, mean = self._operands(prims.sub, left if left is right else None)
+        terms, *averaged = self._average(self._operands(prims.expand, mean)[0])
+        if terms is None or terms is not operand or correction not in (0, 1) or averaged != [dims, 0]:
+            return None
+        value = self._along(operand, dims)
+        shape = [1 if dim in dims else size for dim, size in enumerate(value.shape)]
+        call = f"fd.ops.var_mean({value}, {list(dims)}, correction={int(correction)}, keepdim=True)"
         return self._assign(f"{call}[0]", shape, result.dtype)
 
     # Factories
 
     def _filled(self, shape: Shape, number: Number, dtype: torch.dtype) -> _Value:
-        return self._call(
-            "full", list(shape), _scalar(number, dtype), _data_type(dtype), shape=shape, dtype=dtype
-        )
+        scalar = _scalar(number, dtype)
+        return self._call("full", list(shape), scalar, _data_type(dtype), shape=shape, dtype=dtype)
 
     def _iota(self, length: int, _device: torch.device) -> _Value:
         bounds = [_scalar(number, torch.int64) for number in (length, 0, 1)]
@@ -276,9 +295,8 @@ def _matching_runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
         new_dims: list[int] = []
         excess = 0
         while (left or right) and (excess != 0 or not old_dims):
-            shorter, rest = (
-                (new_dims, right) if not left or (right and typical(excess) > 0) else (old_dims, left)
-            )
+            new_is_shorter = not left or (right and typical(excess) > 0)
+            shorter, rest = (new_dims, right) if new_is_shorter else (old_dims, left)
             shorter.append(rest.pop())
             excess = math.prod(old[dim] for dim in old_dims) - math.prod(new[dim] for dim in new_dims)
         runs.append((old_dims, new_dims))

@@ -1,7 +1,5 @@
 """Times a few launch shapes on a region's first call, and remembers the fastest on disk."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -20,9 +18,8 @@ _BY_TEXT = {repr(tuning).encode(): tuning for tuning in CANDIDATES}
 
 
 def _identity(launches: Sequence[Launch]) -> Hashable:
-    return tuple(
-        (each.source, each.warps, repr([s.splits.values() for s in each.phases])) for each in launches
-    )
+    splits = [repr([writer.splits.values() for writer in launch.phases]) for launch in launches]
+    return tuple((launch.source, launch.warps, text) for launch, text in zip(launches, splits))
 
 
 def autotuned(

@@ -1,7 +1,5 @@
 """Compiles launches with Triton, several at a time. Triton keeps the binaries in its own cache on disk."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import linecache

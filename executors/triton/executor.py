@@ -1,7 +1,5 @@
 """The Triton executor: it builds the launches of each region, and the function that allocates and runs."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -1,7 +1,5 @@
 """Prints constants, conversions and pointwise primitives as Triton. `fn` is the module `functions`."""
 
-from __future__ import annotations
-
 import math
 
 import torch
@@ -10,11 +8,6 @@ from tracecomp.executors.fusion.loop_ir import Buffer, Role
 from tracecomp.ir.sizes import is_symbolic
 from tracecomp.ops.dtypes import HALVES
 
-_TYPES = {
-    **{torch.float32: "float32", torch.float64: "float64", torch.bfloat16: "bfloat16"},
-    **{torch.float16: "float16", torch.int8: "int8", torch.uint8: "uint8", torch.int16: "int16"},
-    **{torch.int32: "int32", torch.int64: "int64", torch.bool: "int1"},
-}
 _ANY_DTYPE = {
     **{"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "abs": "tl.abs({})"},
     **{"eq": "{} == {}", "ne": "{} != {}", "lt": "{} < {}", "le": "{} <= {}"},
@@ -41,14 +34,14 @@ _BOOL = {"maximum": "{} | {}", "minimum": "{} & {}", "bitwise_not": "{} == 0"}
 
 
 def type_name(dtype: torch.dtype) -> str:
-    return f"tl.{_TYPES[dtype]}"
+    return "tl.int1" if dtype is torch.bool else str(dtype).replace("torch.", "tl.")
 
 
 def argument_type(buffer: Buffer) -> str:
     """As a kernel's signature spells it."""
     if buffer.role is Role.NUMBER:
         return "fp64" if buffer.dtype.is_floating_point else "i64"
-    floats = _TYPES[buffer.dtype].replace("bfloat", "bf").replace("float", "fp")
+    floats = type_name(buffer.dtype).removeprefix("tl.").replace("bfloat", "bf").replace("float", "fp")
     return "*" + floats.replace("uint", "u").replace("int", "i")
 
 

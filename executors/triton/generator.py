@@ -1,7 +1,5 @@
 """Prints a kernel of the loop IR as Triton modules, one for each launch."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import re
@@ -13,7 +11,7 @@ from tracecomp.executors.fusion.loop_ir import Buffer, Kernel, Role
 from tracecomp.executors.triton.expressions import argument_type
 from tracecomp.executors.triton.phases import PhaseWriter
 from tracecomp.executors.triton.rewrites import finish_reductions, forward_stores, recompute_temporaries
-from tracecomp.executors.triton.tiling import Tuning, choose_tiling, launch_warps
+from tracecomp.executors.triton.tiling import Tiling, Tuning, launch_warps
 from tracecomp.ir.sizes import Sizes, evaluator, naming, typical
 
 ALIGNMENT = 16  # bytes: what a 128-bit load needs
@@ -52,11 +50,8 @@ class Launch:
     @functools.cached_property
     def source(self) -> str:
         parameters = [name + _ANNOTATIONS.get(kind, "") for name, kind in self.signature.items()]
-        return (
-            _HEADER
-            + self.helpers
-            + function(self.name, parameters, ["program = tl.program_id(0)", *self.body])
-        )
+        kernel = function(self.name, parameters, ["program = tl.program_id(0)", *self.body])
+        return _HEADER + self.helpers + kernel
 
     @property
     def listing(self) -> str:
@@ -77,7 +72,7 @@ def _writers(kernel: Kernel, tuning: Tuning) -> list[PhaseWriter]:
     writers: list[PhaseWriter] = []
     while pending:
         phase = pending.pop(0)
-        writers.append(PhaseWriter(phase, choose_tiling(phase, tuning), errors, len(writers)))
+        writers.append(PhaseWriter(phase, Tiling(phase, tuning), errors, len(writers)))
         pending = finish_reductions(writers[-1].partials, pending)
     return writers
 

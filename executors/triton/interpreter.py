@@ -4,8 +4,6 @@ The kernels' text is what a GPU gets. The interpreter's gaps are filled here, fo
 it cannot call libdevice or a compiled helper, it misrounds to bfloat16, and it skips assertions.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import threading
@@ -90,14 +88,13 @@ def _gaps_filled(failures: list[str]) -> Iterator[None]:
             failures.append(message)
 
     builder, grid = interpreter.interpreter_builder, interpreter.GridExecutor
+    options = interpreter.InterpreterOptions(debug=True, sanitize_overflow=False)
     with (
         mock.patch.object(JITFunction, "__call__", lambda f, *args, **more: _rewritten(f.fn)(*args, **more)),
         mock.patch.multiple(libdevice, **_libdevice()),
         mock.patch.multiple(type(builder), cast_impl=_cast, create_assert=check, create_splat=_splat),
         mock.patch.object(type(builder), "get_all_ones_value", _all_ones),
-        mock.patch.object(
-            builder, "options", interpreter.InterpreterOptions(debug=True, sanitize_overflow=False)
-        ),
+        mock.patch.object(builder, "options", options),
         mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),
         mock.patch.object(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves),
         mock.patch.multiple(grid, _init_args_hst=lambda _, *given: given, _restore_args_dev=lambda *_: None),
@@ -126,9 +123,8 @@ def _libdevice() -> dict[str, Any]:
 
     pointwise = [name for name, sym in prims.PRIMITIVES.items() if sym.kind is Kind.POINTWISE]
     names = [name for name in pointwise if hasattr(libdevice, name) and name != "round"]  # C's is another.
-    return {name: through_torch(getattr(torch, name)) for name in names} | {
-        "rint": through_torch(torch.round)
-    }
+    functions = {name: getattr(torch, name) for name in names} | {"rint": torch.round}
+    return {name: through_torch(function) for name, function in functions.items()}
 
 
 _CAST = interpreter.InterpreterBuilder.cast_impl

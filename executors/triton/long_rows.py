@@ -5,8 +5,6 @@ fits in registers, so one program finds both of its results, around the piece's 
 phase then moves each piece's result to the common centre, and adds them up.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
@@ -31,9 +29,6 @@ class _Pieces(NamedTuple):
     inner: tuple[int, ...]
     shape: Shape  # of one result for each piece, in the rank of the tensor
 
-    def reduce(self, prim: Symbol, terms: Proxy) -> Proxy:
-        return prim(terms, self.inner)
-
     def results(self, reduced: Proxy) -> Proxy:
         return lang.reshape(reduced, self.shape)
 
@@ -42,13 +37,13 @@ def _squares(pieces: _Pieces, total: Proxy, centre: Proxy) -> Proxy:
     """Each piece's `sum((x - centre)²)`, given its `sum(x)`."""
     length = math.prod(pieces.values.shape[dim] for dim in pieces.inner)
     centred, offset = pieces.values - total / length, pieces.results(total) / length - centre
-    return pieces.results(pieces.reduce(prims.sum, centred * centred)) + length * (offset * offset)
+    return pieces.results(prims.sum(centred * centred, pieces.inner)) + length * (offset * offset)
 
 
 def _exponentials(pieces: _Pieces, peak: Proxy, centre: Proxy) -> Proxy:
     """Each piece's `sum(exp(x - centre))`, given its `amax(x)`."""
     weights = prims.exp(pieces.values - lang.where(abs(peak) == math.inf, 0, peak))
-    return pieces.results(pieces.reduce(prims.sum, weights)) * prims.exp(pieces.results(peak) - centre)
+    return pieces.results(prims.sum(weights, pieces.inner)) * prims.exp(pieces.results(peak) - centre)
 
 
 # For the term of a sum: the reduction that comes first, and what a piece adds to the sum.
@@ -75,7 +70,7 @@ def cut_long_rows(region: Region, limits: Limits) -> Region:
             with builder.nested() as for_first:
                 if (pieces := _cut(values, dims, limits)) is None:
                     continue
-                partial = pieces.reduce(prim, pieces.values)
+                partial = prim(pieces.values, pieces.inner)
                 prim.emit((pieces.results(partial), dims), {}, first.output)
             with builder.nested() as for_second:
                 for dim in dims:

@@ -4,8 +4,6 @@ A program picks its part's pointers and sizes out of the kernel's arguments. The
 once, so neither the number of parts nor their lengths add to the time that a build takes.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections import defaultdict
@@ -96,9 +94,7 @@ def _join(launch: Launch, parts: Sequence[_Part], length: int) -> list[Launch]:
     if bound is None:
         body.append(call)
     else:  # Triton makes wide loads only if it can tell that the mask's bound is a multiple.
-        aligned = ", ".join(
-            f"{name} // {ALIGNMENT} * {ALIGNMENT}" if name == bound else name for name in names
-        )
+        aligned = ", ".join(name + f" // {ALIGNMENT} * {ALIGNMENT}" * (name == bound) for name in names)
         body += [f"if {bound} % {ALIGNMENT} == 0:", f"    one_part(program - start, {aligned})"]
         body += ["else:", f"    {call}"]
     helpers = launch.helpers + function("one_part", ["program", *names], launch.body)

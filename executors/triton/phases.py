@@ -4,8 +4,6 @@ A program holds a tile with one dimension for each axis whose block is wider tha
 axes, and inside those over the axes of each sweep. A value is computed outside the loops it does not need.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math
@@ -110,9 +108,8 @@ class PhaseWriter:
         terms = [_scaled(number, split.block)] if number else []
         if split.block > 1:
             spread = ", ".join(":" if dim is axis else "None" for dim in self._dims)
-            terms.append(
-                self._widened(f"tl.arange(0, {split.block})") + f"[{spread}]" * (len(self._dims) > 1)
-            )
+            lanes = self._widened(f"tl.arange(0, {split.block})")
+            terms.append(f"{lanes}[{spread}]" if len(self._dims) > 1 else lanes)
         self._add(f"{name} = {' + '.join(terms)}")
         if split.padded == axis.size:
             return
@@ -176,9 +173,7 @@ class PhaseWriter:
     def _store(self, buffer: Buffer, index: Index, name: str, first: str = "") -> None:
         offset = " + ".join(filter(None, (first, self._offset(index))))
         if self._dims and not any(axis in self._dims for axis in index.axes):
-            offset = (
-                f"{offset} + tl.zeros({self._shape(())}, tl.int64)"  # The value may have the tile's rank.
-            )
+            offset += f" + tl.zeros({self._shape(())}, tl.int64)"  # The value may have the tile's rank.
         self.stored.append(Access(buffer, Index.dense([Axis(buffer.size)]) if first else index))
         arguments = self._pointer(buffer, offset), name, self._mask(index.axes)
         self._add(f"tl.store({', '.join(filter(None, arguments))})")
@@ -249,13 +244,9 @@ class PhaseWriter:
 
     # Reductions
 
-    def _reduced(self, store: Store, sweep: Sweep) -> list[Axis]:
-        loops = (*self.phase.rows, *sweep.axes)
-        return [axis for axis in self.splits if axis in loops and not store.index.stride(axis)]
-
     def _term(self, store: Store, sweep: Sweep) -> str:
         """The value to reduce, with the identity in lanes that lie outside."""
-        name, mask = self._names[store.value], self._mask(self._reduced(store, sweep))
+        name, mask = self._names[store.value], self._mask(self.tiling.reduced(store, sweep))
         reduction = "amax" if store.reduction == SUM_EXP else str(store.reduction)
         filler = constant(identity(reduction, store.value.dtype), store.value.dtype)
         return f"tl.where({mask}, {name}, {filler})" if mask else name
@@ -270,13 +261,13 @@ class PhaseWriter:
             largest = self._accumulators[self._maximum_beside(store, sweep)]
             self._add(f"{total} = fn.add_exp({total}, {largest}, {term})")
         else:
-            self._add(
-                f"{total} = {operation(COMBINERS[str(store.reduction)], store.value.dtype, total, term)}"
-            )
+            combiner = COMBINERS[str(store.reduction)]
+            self._add(f"{total} = {operation(combiner, store.value.dtype, total, term)}")
 
     def _finish(self, store: Store, sweep: Sweep) -> None:
         """Reduces across the tile."""
-        reduction, dtype, reduced = str(store.reduction), store.value.dtype, self._reduced(store, sweep)
+        reduction, dtype = str(store.reduction), store.value.dtype
+        reduced = self.tiling.reduced(store, sweep)
         text = self._accumulators.get(store) or self._term(store, sweep)
         if reduction == SUM_EXP:
             maximum = self._maximum_beside(store, sweep)
@@ -293,7 +284,7 @@ class PhaseWriter:
 
     def _store_result(self, store: Store, sweep: Sweep, name: str) -> None:
         """Where programs or outer loops share a result, each writes a copy for a later phase to reduce."""
-        dtype, reduced = store.value.dtype, self._reduced(store, sweep)
+        dtype, reduced = store.value.dtype, self.tiling.reduced(store, sweep)
         outer = self._loops(sweep)[: self._level(store, sweep)]
         first, count, results = [], 1, volume(store.index.axes)
         for axis in reversed(reduced):

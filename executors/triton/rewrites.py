@@ -1,7 +1,5 @@
 """Rewrites of the loop IR for a GPU, where arithmetic is cheap and memory traffic and launches are not."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
@@ -96,9 +94,8 @@ def recompute_temporaries(phases: Sequence[Phase], overwritten: Collection[Buffe
         for buffer in dict.fromkeys(store.buffer for store in stores(phases[place])):
             writers = [store for phase in phases for store in stores(phase) if store.buffer is buffer]
             readers = [n for n, phase in enumerate(phases) if any(a.buffer is buffer for a in loads(phase))]
-            if len(writers) == 1 and _is_worth_recomputing(
-                writers[0], [phases[n] for n in readers], overwritten
-            ):
+            reading = [phases[number] for number in readers]
+            if len(writers) == 1 and _is_worth_recomputing(writers[0], reading, overwritten):
                 for number in (place, *readers):
                     phases[number] = _without_buffer(phases[number], writers[0])
     return [phase for phase in phases if phase.sweeps]

@@ -4,14 +4,12 @@ The choice depends on the phase alone and not on the device, so sums are taken i
 A symbolic axis gets a fixed block, and its numbers of steps and pieces are worked out at each launch.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tracecomp.executors.fusion.loop_ir import Axis, Phase, Role, Store, volume, weight
+from tracecomp.executors.fusion.loop_ir import Axis, Phase, Role, Store, Sweep, volume, weight
 from tracecomp.executors.fusion.schedule import Access, memory_order
 from tracecomp.executors.triton.rewrites import all_axes, loads, stores
 from tracecomp.ir.sizes import is_symbolic, lesser, typical
@@ -60,10 +58,36 @@ class Split:
         return self.pieces * self.steps * self.block
 
 
-@dataclass
+def _divide_up(total: int, part: int) -> int:
+    return (total + part - 1) // part
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << ((max(typical(size), _WARP) if is_symbolic(size) else size) - 1).bit_length()
+
+
+def launch_warps(tilings: Sequence["Tiling"]) -> int:
+    """A small launch spreads its tiles over more threads, which also makes its code shorter."""
+    points = sum(tiling.programs * tiling.tile for tiling in tilings)
+    if not is_symbolic(points) and points <= _FEW_POINTS:
+        return min(max(max(tiling.tile for tiling in tilings) // _WARP, 1), _MAX_WARPS)
+    return max(tiling.warps for tiling in tilings)
+
+
 class Tiling:
-    splits: dict[Axis, Split]  # outermost in memory first
-    warps: int = 4
+    def __init__(self, phase: Phase, tuning: Tuning) -> None:
+        self.phase, self.tuning = phase, tuning
+        accesses = [*loads(phase), *[Access(store.buffer, store.index) for store in stores(phase)]]
+        accesses = [a for a in dict.fromkeys(accesses) if a.buffer and a.buffer.role is not Role.LOCAL]
+        self.axes = memory_order(all_axes(phase), accesses)
+        self.splits = {axis: Split(axis.size) for axis in self.axes}  # outermost in memory first
+        most = max((access.elements for access in accesses), default=1)
+        self.large = [access for access in accesses if 4 * access.elements >= most]
+        lanes = self.axes[-1:]
+        widths = [a.buffer.dtype.itemsize for a in accesses if a.buffer and lanes == _unit_stride(a)]
+        self.per_thread = _LOAD_BYTES // min([4, *widths]) * tuning.per_thread
+        self._choose_splits()
+        self.warps = min(max(self.tile // (_WARP * self.per_thread), 1), _MAX_WARPS)
 
     @property
     def programs(self) -> int:
@@ -76,60 +100,21 @@ class Tiling:
     def looped(self, axes: Sequence[Axis]) -> list[Axis]:
         return [axis for axis, split in self.splits.items() if axis in axes and split.steps != 1]
 
+    def reduced(self, store: Store, sweep: Sweep) -> list[Axis]:
+        loops = (*self.phase.rows, *sweep.axes)
+        return [axis for axis in self.axes if axis in loops and not store.index.stride(axis)]
 
-def _divide_up(total: int, part: int) -> int:
-    return (total + part - 1) // part
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << ((max(typical(size), _WARP) if is_symbolic(size) else size) - 1).bit_length()
-
-
-def choose_tiling(phase: Phase, tuning: Tuning) -> Tiling:
-    return _Tiler(phase, tuning).run()
-
-
-def launch_warps(tilings: Sequence[Tiling]) -> int:
-    """A small launch spreads its tiles over more threads, which also makes its code shorter."""
-    points = sum(tiling.programs * tiling.tile for tiling in tilings)
-    if not is_symbolic(points) and points <= _FEW_POINTS:
-        return min(max(max(tiling.tile for tiling in tilings) // _WARP, 1), _MAX_WARPS)
-    return max(tiling.warps for tiling in tilings)
-
-
-class _Tiler:
-    def __init__(self, phase: Phase, tuning: Tuning) -> None:
-        self.phase, self.tuning = phase, tuning
-        accesses = [*loads(phase), *[Access(store.buffer, store.index) for store in stores(phase)]]
-        accesses = [a for a in dict.fromkeys(accesses) if a.buffer and a.buffer.role is not Role.LOCAL]
-        self.axes = memory_order(all_axes(phase), accesses)
-        self.tiling = Tiling({axis: Split(axis.size) for axis in self.axes})
-        self.splits = self.tiling.splits
-        most = max((access.elements for access in accesses), default=1)
-        self.large = [access for access in accesses if 4 * access.elements >= most]
-        lanes = self.axes[-1:]
-        widths = [a.buffer.dtype.itemsize for a in accesses if a.buffer and lanes == _unit_stride(a)]
-        self.per_thread = _LOAD_BYTES // min([4, *widths]) * tuning.per_thread
-
-    def run(self) -> Tiling:
-        reductions = [
-            (store, [axis for axis in self.axes if axis in loops and not store.index.stride(axis)])
-            for sweep in self.phase.sweeps
-            for loops in [(*self.phase.rows, *sweep.axes)]
-            for store in sweep.stores
-            if store.reduction
-        ]
-        reductions.sort(key=lambda pair: -weight(pair[0].index.axes))  # Copies of many results cost most.
+    def _choose_splits(self) -> None:
+        found = [(store, sweep) for sweep in self.phase.sweeps for store in sweep.stores if store.reduction]
+        found.sort(key=lambda pair: -weight(pair[0].index.axes))  # Copies of many results cost most.
+        reductions = [self.reduced(store, sweep) for store, sweep in found]
         if len(self.phase.sweeps) > 1:
-            self._whole_rows([reduced for _, reduced in reductions])
+            self._whole_rows(reductions)
         elif reductions:
             self._reduction(reductions)
         else:
             self._transposes()
             self._grow(self.axes, self._elements(4))
-        warps = self.tiling.tile // (_WARP * self.per_thread)
-        self.tiling.warps = min(max(warps, 1), _MAX_WARPS)
-        return self.tiling
 
     def _elements(self, warps: int) -> int:
         """The size of a tile that gives each thread of so many warps one full load."""
@@ -139,7 +124,7 @@ class _Tiler:
         """Widens blocks, innermost first, until the tile has that size or covers `axes`."""
         for axis in reversed(axes):
             split = self.splits[axis]
-            block = split.block * max(tile // self.tiling.tile, 1)
+            block = split.block * max(tile // self.tile, 1)
             if len(self.axes) > 1 or not is_symbolic(axis.size):
                 block = min(_power_of_two(axis.size), block)
             divisor = block
@@ -155,19 +140,19 @@ class _Tiler:
             across = _unit_stride(access)
             if across and across[0] in self.axes[:-1] and access.position.stride(self.axes[-1]):
                 self._grow(self.axes[-1:], _TRANSPOSE_SIDE)
-                self._grow(across, self.tiling.tile * _TRANSPOSE_SIDE)
+                self._grow(across, self.tile * _TRANSPOSE_SIDE)
                 return
 
-    def _reduction(self, reductions: Sequence[tuple[Store, list[Axis]]]) -> None:
+    def _reduction(self, reductions: Sequence[list[Axis]]) -> None:
         self._transposes()
         tile = self._elements(8)
-        for _, reduced in reductions:
+        for reduced in reductions:
             if self.axes[-1] not in reduced:  # Neighbours in memory go to different results.
                 self._grow(self.axes[self.axes.index(reduced[-1]) + 1 :], _LINE)
                 self._grow(reduced, tile)
-        self._grow(reductions[0][1], tile)
+        self._grow(reductions[0], tile)
         self._grow(self.axes, tile // 2)
-        self._share_out(reductions[0][1])
+        self._share_out(reductions[0])
 
     def _whole_rows(self, reductions: Sequence[list[Axis]]) -> None:
         rows = [axis for axis in self.axes if axis in self.phase.rows]
@@ -176,7 +161,7 @@ class _Tiler:
         length = math.prod(_power_of_two(axis.size) for axis in inner)
         if rows and self.axes[-1] is rows[-1]:
             self._grow(rows[-1:], min(max(MAX_COLUMN // length, _LOAD_BYTES), _LINE // 2))
-        length *= self.tiling.tile
+        length *= self.tile
         if length <= (MAX_COLUMN if columns else MAX_ROW) and not is_symbolic(volume(inner)):
             for axis in inner:
                 self.splits[axis].block = _power_of_two(axis.size)
@@ -190,7 +175,7 @@ class _Tiler:
     def _share_out(self, reduced: Sequence[Axis]) -> None:
         """Loops over `reduced`, in as many pieces as it takes to keep the device busy."""
         steps = math.prod(self.splits[axis].blocks for axis in reduced)
-        others = typical(self.tiling.programs) // typical(steps)
+        others = typical(self.programs) // typical(steps)
         pieces = 1 if 2 * others >= _ENOUGH_PROGRAMS else _divide_up(_ENOUGH_PROGRAMS, others)
         if not is_symbolic(steps):
             pieces = 1 if steps <= _FEW_STEPS else max(min(pieces, volume(reduced) // _LEAST_PER_COPY), 1)
