@@ -89,6 +89,15 @@ def test_a_backward_that_torch_lacks_raises(fn):
             result.sum().backward()
 
 
+def test_zeros_that_come_from_arguments_keep_their_sign():
+    assert_matches(lambda x: x.nan_to_num(-0.0), torch.tensor(SPECIAL))
+    assert_matches(lambda x: x * torch.arange(0.0, -3, -1), torch.ones(3))
+
+
+def test_an_operand_that_padding_cuts_away_gets_zeros_and_not_none():
+    assert_matches(lambda x, y: F.pad(x, (2, -5), value=1.0) * y, torch.randn(5), torch.randn(2))
+
+
 def special_pairs():
     return torch.tensor(list(itertools.product(SPECIAL, repeat=2))).t().contiguous()
 

@@ -70,7 +70,7 @@ def _arange(start: Number, end: Number, step: Number = 1, **options: Any) -> Pro
     else:
         values = prims.iota(max(-((start - end) // step), 0), device)
     values = lang.scaled(values, step)
-    return lang.convert(values + start if start else values, dtype)
+    return lang.convert(values + start if start or step < 0 else values, dtype)  # 0 * step may be -0.0.
 
 
 composite(aten.arange.default)(lambda end, **options: _arange(0, end, **options))

@@ -149,7 +149,7 @@ def _nan_to_num(a: Proxy, nan: Any = None, posinf: Any = None, neginf: Any = Non
     if not a.dtype.is_floating_point:
         return a
     largest = torch.finfo(a.dtype).max
-    result = where(a != a, nan or 0, a)
+    result = where(a != a, 0 if nan is None else nan, a)
     result = where(a == math.inf, largest if posinf is None else posinf, result)
     return where(a == -math.inf, -largest if neginf is None else neginf, result)
 

@@ -204,8 +204,11 @@ def _paddings(a: Proxy, amounts: Sequence[Size]) -> list[tuple[int, Size, Size]]
 
 @composite(aten.constant_pad_nd.default)
 def _constant_pad(a: Proxy, amounts: Sequence[Size], value: Any = 0) -> Proxy:
+    requires_grad = a.requires_grad
     for dim, before, after in _paddings(a, amounts):
         kept = lang.narrow(a, dim, max(-before, 0), a.shape[dim] + min(before, 0) + min(after, 0))
+        if requires_grad and kept is not a and not kept.numel():
+            return NotImplemented  # It is all cut away, but still gets a gradient.
         a = lang.pad(kept, dim, max(before, 0), max(after, 0), value)
     return a
 
