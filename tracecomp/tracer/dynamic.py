@@ -16,21 +16,15 @@ class SizeHistory:
 
     def __init__(self, dynamic: bool | None) -> None:
         self.dynamic, self.is_new = dynamic, True
-        self._first_seen: dict[Any, Any] = {}
-        self._changed: set[Any] = set()
+        self.first_seen: dict[tuple[Any, int], Any] = {}  # by place and turn
+        self.changed: set[Any] = set()
         self.measured_lines: set[str] = set()  # where data has decided the size of a result
-
-    def expect_change(self, place: Any) -> None:
-        self._changed.add(place)
-
-    def has_seen(self, place: Any, turn: int) -> bool:
-        return (place, turn) in self._first_seen
 
     def varies(self, place: Any, value: Any, is_argument: bool, turn: int = 0) -> bool:
         """A call may come to one place in several turns. What changes in one is expected to in all."""
-        if self._first_seen.setdefault((place, turn), value) != value:
-            self._changed.add(place)
-        return self.dynamic is not False and (place in self._changed or bool(self.dynamic and is_argument))
+        if self.first_seen.setdefault((place, turn), value) != value:
+            self.changed.add(place)
+        return self.dynamic is not False and (place in self.changed or bool(self.dynamic and is_argument))
 
 
 class Variables:
@@ -87,9 +81,8 @@ class Variables:
         def on_gap(dim: int) -> Any:
             if not moves[dim] or observed[dim] < LEAST_SIZE:
                 return observed[dim]
-            return self._new(
-                observed[dim], f"{path}.stride({dim})", f"{expression}.stride({dim})", LEAST_SIZE
-            )
+            step = f".stride({dim})"
+            return self._new(observed[dim], path + step, expression + step, LEAST_SIZE)
 
         proxy = Proxy(shape, tensor.dtype, tensor.device, layout.generalize_strides(shape, observed, on_gap))
         if any(moves) or any(map(is_symbolic, shape)):
@@ -104,7 +97,7 @@ class Variables:
         """What `item` returns. A float varies from the start, since a kernel may round it otherwise."""
         origin = f"{'a float' if type(value) is float else 'an int'} read at {where}"
         if type(value) is float:
-            self.history.expect_change(origin)
+            self.history.changed.add(origin)
         return self.number(value, origin, "None", is_argument=False)
 
     def expects_measured_sizes(self, where: str) -> bool:
@@ -121,7 +114,7 @@ class Variables:
         or None if the result has to stay static.
         """
         history, turn = self.history, self._next_turn(place)
-        is_new = not history.has_seen(place, turn)
+        is_new = (place, turn) not in history.first_seen
         changed = history.varies(place, size, by_data, turn)
         if given is None:
             return size
@@ -131,7 +124,7 @@ class Variables:
             return size
         if len(alike) == 1 and is_symbolic(guess := alike.popitem()[1]):
             return guess
-        history.expect_change(place)
+        history.changed.add(place)
         return self._new(size, f"a result at {where}", "None", LEAST_SIZE)
 
 

@@ -5,7 +5,6 @@ returned before, and each call checks the real result against that, as the prolo
 """
 
 import functools
-import operator
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ from tracecomp.ir.sizes import evaluator, hints
 from tracecomp.ops import boundary, prims
 from tracecomp.ops.prims import GuardFailed
 from tracecomp.tracer.errors import MeetsIsland, Untraceable
-from tracecomp.tracer.knowledge import Switches
+from tracecomp.tracer.knowledge.table import Switches
 from tracecomp.tracer.recording import data_sizes
 from tracecomp.tracer.recording.recorder import Recorder
 from tracecomp.tracer.recording.tensors import is_dense_tensor, with_dummy_history
@@ -118,47 +117,43 @@ class Island:
 
 class IslandRecorder:
     def __init__(self, recorder: Recorder, epilogue: Epilogue) -> None:
-        self.recorder, self.tensors, self.epilogue = recorder, recorder.tensors, epilogue
+        self.recorder, self.epilogue = recorder, epilogue
+        self.tensors, self.snapshot = recorder.tensors, recorder.snapshot
         self.outputs: list[Proxy] = []  # As outputs of the trace, they keep their own memory and history.
         self._keys: list[Any] = []  # of the islands so far
 
     def places(self) -> Places | None:
         """All that the call has read or stored, where an island may change it unseen."""
-        return Places(self.tensors.snapshot, self.epilogue) if self._keys else None
+        return Places(self.snapshot, self.epilogue) if self._keys else None
 
     def record(self, key: Any, name: str, fn: Any, args: Any, kwargs: Any) -> Any:
-        recorder, watcher, snapshot = self.recorder, self.recorder.watcher, self.tensors.snapshot
-        watcher.check_runs_once(f"calls the disabled function {name}")
-        with recorder.emitting(), torch_internals.function_modes_disabled():
+        self.recorder.watcher.check_runs_once(f"calls the disabled function {name}")
+        nodes = self.snapshot.nodes
+        with self.recorder.emitting():
             given, log = tensors_in((args, kwargs)), getattr(this_thread, "log", None)
             example = log and log.example_for(key, len(self._keys), self._keys.count(key))
             if log is None or example is None:
-                raise MeetsIsland([n.value for n in snapshot.nodes.values() if isinstance(n.value, Tensor)])
+                raise MeetsIsland([n.value for n in nodes.values() if isinstance(n.value, Tensor)])
             self._keys.append(key)
             island, operands = self._describe(name, (fn, args, kwargs), example.form, log.owner.writes[key])
-            with torch_internals.dispatch_modes_disabled():
-                made = example.tensors_for([size for t in given if is_dense_tensor(t) for size in t.shape])
-            forms: list[Form] = []
-            _filled(example.form, given, forms.append)
-            leaves = iter(self._emit(island, operands, made, forms, given))
+            leaves = iter(self._emit(island, operands, example, given))
         return _filled(
-            example.form, given, lambda form: next(leaves) if form.kind is Tensor else next(leaves).item()
+            island.form, given, lambda form: next(leaves) if form.kind is Tensor else next(leaves).item()
         )
 
     def _describe(self, name: str, call: Any, form: Form, writes: Any) -> tuple[Island, list[Proxy]]:
         watcher, edits, inputs = self.recorder.watcher, self.recorder.edits, self.tensors.all_inputs()
         for found in inputs:
-            has_history = "tracked" in found.write_modes and found.buffer.value.requires_grad
             if id(found.node.value) in writes:
                 raise Untraceable(f"the disabled {name} writes to {found.node.path}, which it has used")
-            if has_history or found.is_rebased or found.gets_new_data or found.layout_changes:
+            if found.is_tracked or found.is_rebased or found.gets_new_data or found.layout_changes:
                 raise Untraceable(f"the disabled {name} could not see what it does to {found.node.path}")
-        before = Epilogue(self.tensors.snapshot, self.tensors.original, self.epilogue.fetched)
+        before = Epilogue(self.snapshot, self.tensors.original, self.epilogue.fetched)
         messages, watcher.messages = watcher.messages, []
         before.repeat_messages(messages)
-        prepare = before.write_so_far(call, gradients := edits.stored_gradients())
+        prepare = before.write_so_far(call, gradients := list(edits.grads.values()))
         for replay in gradients:
-            if node := self.tensors.snapshot.node_of(self.tensors.original(replay.args[0])):
+            if node := self.snapshot.node_of(self.tensors.original(replay.args[0])):
                 node.uses_grad = True
         operands = []
         for tensor in before.tensors:
@@ -183,26 +178,17 @@ class IslandRecorder:
         return island, operands
 
     def _emit(
-        self,
-        island: Island,
-        operands: list[Proxy],
-        made: list[Tensor],
-        forms: list[Form],
-        given: list[Tensor],
+        self, island: Island, operands: list[Proxy], example: Example, given: list[Tensor]
     ) -> list[Tensor]:
-        variables, where = self.tensors.snapshot.variables, self.recorder.operators.where
-        sizes = [size for tensor in given for size in self.tensors.ref(tensor).read().shape]
-        first, proxies = len(variables.sizes.variables), list[Proxy]()
-        sources: list[tuple[int, int]] = []  # for each new variable, which result and dimension has its value
-        for place, (tensor, form) in enumerate(zip(made, forms)):
-            shape: list[Any] = []
-            for dim, size in enumerate(tensor.shape):
-                shape.append(
-                    variables.measured_size(size, (where, island.name, place, dim), where, sizes, False)
-                )
-                if len(variables.sizes.variables) > first + len(sources):
-                    sources.append((place, dim))
-                    sizes.append(shape[-1])
+        """Returns a tensor for each tensor and number in the result."""
+        with torch_internals.dispatch_modes_disabled():
+            made = example.tensors_for([size for t in given if is_dense_tensor(t) for size in t.shape])
+        forms: list[Form] = []
+        _filled(island.form, given, forms.append)
+        sizes = [size for tensor in given for size in self.tensors.read(tensor).shape]
+        where, proxies = self.recorder.operators.where, list[Proxy]()
+        shapes, read = data_sizes.measure(self.snapshot.variables, made, island.name, where, sizes, False)
+        for place, (tensor, form, shape) in enumerate(zip(made, forms, shapes)):
             strides = layout.strides_in_order(shape, layout.memory_order(hints(shape), tensor.stride()))
             proxies.append(proxy := Proxy(shape, tensor.dtype, tensor.device, strides))
             proxy.requires_grad, shared = form.detail[-2:] if form.kind is Tensor else (False, ())
@@ -215,14 +201,13 @@ class IslandRecorder:
             operands.append(boundary.new_leaf(prims.full((), 0.0, torch.float32, torch.device("cpu"))))
             operands[-1].requires_grad = True
             self.recorder.edits.obstacle = f"the disabled function {island.name}"
-        decide = data_sizes.decider(variables.sizes, range(first, first + len(sources))) if sources else None
         expected = functools.cache(lambda: [evaluator(proxy.shape) for proxy in proxies])
 
         def run(*tensors: Tensor) -> tuple[Tensor, ...]:
             results = tuple(map(_as_tensor, this_thread.log.run_step(island, tensors)))
-            if decide is not None:
-                decide([results[place].shape[dim] for place, dim in sources])
-            if any(map(operator.ne, (t.shape for t in results), (tuple(shape()) for shape in expected()))):
+            if read is not None:
+                read(results)
+            if any(tensor.shape != tuple(shape()) for tensor, shape in zip(results, expected())):
                 raise GuardFailed(f"the result of {island.name} no longer has the shapes that it had")
             return results
 

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 import torch
 
+from tracecomp.torch_internals.catalogue import is_capturing
+
 _DEVICES = ("cpu", "cuda")
 
 
@@ -24,10 +26,8 @@ def as_made_in(inference_mode: bool, tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     with torch.inference_mode(inference_mode):
         layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-        twin = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(
-            tensor.untyped_storage(), *layout
-        )
-        return twin.requires_grad_(tensor.requires_grad)
+        twin = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return twin.set_(tensor.untyped_storage(), *layout).requires_grad_(tensor.requires_grad)
 
 
 class RandomState:
@@ -35,12 +35,9 @@ class RandomState:
 
     def __init__(self, others: Iterable[torch.Generator] = ()) -> None:
         self.had_cuda = torch.cuda.is_initialized()
-        generators = [
-            torch.default_generator,
-            *(torch.cuda.default_generators if self.had_cuda else ()),
-            *others,
-        ]
-        if self.had_cuda and torch.cuda.is_current_stream_capturing():  # The graph owns the devices' states.
+        on_cuda = torch.cuda.default_generators if self.had_cuda else ()
+        generators = [torch.default_generator, *on_cuda, *others]
+        if is_capturing():  # The graph owns the devices' states.
             generators = [generator for generator in generators if generator.device.type == "cpu"]
         self.states = [(generator, generator.get_state()) for generator in generators]
 

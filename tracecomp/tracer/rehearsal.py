@@ -11,32 +11,25 @@ import torch
 from torch import Tensor
 
 from tracecomp import torch_internals
-from tracecomp.ir import BoundSymbol, Builder, Effect, InvalidTrace, Proxy, Trace
+from tracecomp.ir import BoundSymbol, Effect, InvalidTrace, Proxy, Trace
 from tracecomp.ir.builder import ACTIVE_BUILDER
 from tracecomp.ir.printer import as_written
 from tracecomp.ir.sizes import Sizes
 from tracecomp.ops import differentiation
 from tracecomp.spilling import trim_heap
+from tracecomp.tracer import errors
 from tracecomp.tracer.dynamic import SizeHistory, Variables
-from tracecomp.tracer.errors import (
-    FilledCache,
-    MeetsIsland,
-    NeedsAutograd,
-    NeedsText,
-    Raised,
-    Unsupported,
-    Untraceable,
-)
+from tracecomp.tracer.errors import Raised, Untraceable
 from tracecomp.tracer.islands import IslandRecorder
 from tracecomp.tracer.modes import RandomState
-from tracecomp.tracer.recording import triton_launches
+from tracecomp.tracer.recording import func_transforms, triton_launches
 from tracecomp.tracer.recording.autograd_parts import AutogradParts
 from tracecomp.tracer.recording.captured import without_launching
 from tracecomp.tracer.recording.commit import commit
-from tracecomp.tracer.recording.module_calls import ModuleCalls
+from tracecomp.tracer.recording.module_calls import ModuleCalls, group_calls
 from tracecomp.tracer.recording.operators import BORROWED
 from tracecomp.tracer.recording.overlap import InputsOverlap, Span
-from tracecomp.tracer.recording.recorder import Recorder, group_calls
+from tracecomp.tracer.recording.recorder import Recorder
 from tracecomp.tracer.recording.tensors import TensorTable
 from tracecomp.tracer.watching import messages
 from tracecomp.tracer.watching.epilogue import Epilogue
@@ -89,16 +82,16 @@ def record(
     with _one_at_a_time, without_launching():
         while True:  # Each thing that is learnt too late costs one more rehearsal.
             try:
-                rehearsal = _Rehearsal(history, full_autograd, spans, wanted_whole)
+                rehearsal = _Rehearsal(Variables(history), full_autograd, spans, wanted_whole)
                 return contextvars.copy_context().run(rehearsal.run, fn, args, kwargs, on_result)
-            except NeedsAutograd:
+            except errors.NeedsAutograd:
                 if full_autograd:
                     raise
                 full_autograd = True
                 trim_heap()
-            except NeedsText:
+            except errors.NeedsText:
                 pass
-            except FilledCache:
+            except errors.FilledCache:
                 if caches_filled:
                     raise
                 caches_filled = True
@@ -115,152 +108,130 @@ def _line_being_compiled() -> str:
 
 class _Rehearsal:
     def __init__(
-        self,
-        history: SizeHistory,
-        full_autograd: bool,
-        spans: dict[int, Span],
-        wanted_whole: Collection[Any],
+        self, variables: Variables, full_autograd: bool, spans: dict[int, Span], wanted_whole: Collection[Any]
     ) -> None:
-        self.builder, self.snapshot = Builder(), Snapshot(Variables(history))
-        self.watcher = Watcher(self.snapshot)
-        self.tensors = TensorTable(self.snapshot, full_autograd or torch.is_grad_enabled(), spans)
-        self.recorder = Recorder(self.builder, self.watcher, self.tensors, keeps_saved=full_autograd)
-        self.islands = IslandRecorder(self.recorder, Epilogue(self.snapshot, self.tensors.original))
+        self.snapshot, self.sizes = Snapshot(variables), variables.sizes
+        self.tensors = TensorTable(self.snapshot, full_autograd, spans)
+        self.recorder = Recorder(Watcher(self.snapshot), self.tensors, keeps_saved=full_autograd)
+        self.builder, self.watcher = self.recorder.builder, self.recorder.watcher
+        self.epilogue = Epilogue(self.snapshot, self.tensors.original)
+        self.islands = IslandRecorder(self.recorder, self.epilogue)
         self.watcher.recorder, self.watcher.islands = self.recorder, self.islands
         self.modules = ModuleCalls(self.recorder, wanted_whole)
-        self.views: set[Proxy] = set()
-        self.sizes = self.snapshot.variables.sizes
 
-    def run(
-        self,
-        fn: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        on_result: OnResult | None,
-    ) -> Recording:
+    def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, on_result: OnResult | None) -> Recording:
+        snapshot, watcher, epilogue = self.snapshot, self.watcher, self.epilogue
         with self._leaving_no_mark():
-            messages.listen(self.watcher)
-            args, kwargs = self.snapshot.add_arguments(args, kwargs)
-            fn = self.snapshot.add_root(fn, "self" if hasattr(fn, "__self__") else "function")
-            epilogue = self.islands.epilogue
+            messages.listen(watcher)
+            args, kwargs = snapshot.add_arguments(args, kwargs)
+            fn = snapshot.add_root(fn, "self" if hasattr(fn, "__self__") else "function")
             result = self._call(fn, args, kwargs)
-            epilogue.repeat_messages(self.watcher.messages)
+            epilogue.repeat_messages(watcher.messages)
             epilogue_trace = epilogue.write(result, self.recorder.edits.finish())
             if on_result is not None:
-                on_result(self.snapshot, self.tensors, result, epilogue.tensors)
-            written = {node for node, _ in self.snapshot.changed_containers()}
-            written |= {store.node for store, _ in self.snapshot.changed_fields()}
+                on_result(snapshot, self.tensors, result, epilogue.tensors)
             with self.builder:
-                trace, unsaved = self._finish_trace(epilogue.tensors)
-            inputs, settings, places = (
-                self.tensors.all_inputs(),
-                self.watcher.settings_read,
-                self.islands.places(),
-            )
-            if len(self.watcher.locks) + (places is not None) > 1:
-                raise Untraceable(
-                    "it takes a lock, and another lock or a disabled function may wait for that"
-                )
-            prologue = finish_prologue(self.snapshot, inputs, epilogue.fetched, written, settings)
-            generators = list(self.recorder.operators.generators)
-            parameters = {found.proxy for found in inputs if isinstance(found.node.value, torch.nn.Parameter)}
-            differentiable = {
-                p for p, t in zip(trace.outputs, epilogue.tensors) if p.requires_grad and t.requires_grad
-            }
+                trace, views, unsaved = self._finish_trace(epilogue.tensors)
+            inputs, places = self.tensors.all_inputs(), self.islands.places()
+            if len(watcher.locks) + (places is not None) > 1:
+                reason = "it takes a lock, and another lock or a disabled function may wait for that"
+                raise Untraceable(reason)
+            results = zip(trace.outputs, epilogue.tensors)
             return Recording(
-                prologue,
+                finish_prologue(snapshot, inputs, epilogue.fetched, epilogue.written, watcher.settings_read),
                 trace,
                 epilogue_trace,
-                self.views,
+                views,
                 unsaved,
-                parameters,
-                differentiable,
-                generators,
-                next(iter(self.watcher.locks), None),
+                {found.proxy for found in inputs if isinstance(found.node.value, torch.nn.Parameter)},
+                {proxy for proxy, tensor in results if proxy.requires_grad and tensor.requires_grad},
+                list(self.recorder.operators.generators),
+                next(iter(watcher.locks), None),
                 places,
                 self.sizes,
-                self.recorder.edits.has_inner_gradients,
+                bool(self.recorder.edits.differentiated),
                 self.modules.refused,
-                self.snapshot.seen,
+                snapshot.seen,
                 epilogue.effects,
             )
 
     @contextlib.contextmanager
     def _leaving_no_mark(self) -> Iterator[None]:
-        random_state = RandomState()
+        recorder, random_state = self.recorder, RandomState()
         torch.clear_autocast_cache()  # A cached cast would hide the weight that it came from.
         try:
             yield
         except Untraceable as failure:
-            failure.had_variables = bool(self.sizes.variables) and not isinstance(failure, MeetsIsland)
+            failure.had_variables = bool(self.sizes.variables) and not isinstance(failure, errors.MeetsIsland)
             by_data = any(Effect.GUARDS in bsym.effects for bsym in self.builder.bound_symbols)
-            if isinstance(failure, Unsupported) or not (
-                by_data or isinstance(failure, (Raised, NeedsAutograd))
-            ):
+            may_not_recur = by_data or isinstance(failure, (Raised, errors.NeedsAutograd))
+            if isinstance(failure, errors.Unsupported) or not may_not_recur:
                 inputs, settings = self.tensors.all_inputs(), self.watcher.settings_read
                 prologue = finish_prologue(self.snapshot, inputs, (), None, settings)
                 failure.prologue = add_size_guards(prologue, self.sizes)
             raise
         finally:
-            self.recorder.streams.settle()
+            recorder.streams.settle()
             self.tensors.restore()
-            self.recorder.streams.settle()  # Other streams must not overtake that.
+            recorder.streams.settle()  # Other streams must not overtake that.
             self.snapshot.restore()
-            if self.recorder.drew:  # Otherwise it would only undo other threads' draws.
+            if recorder.drew:  # Otherwise it would only undo other threads' draws.
                 random_state.restore()
-            for generator, state in self.recorder.operators.generators.items():
+            for generator, state in recorder.operators.generators.items():
                 generator.set_state(state)
             self.watcher.switch_back()
             torch.clear_autocast_cache()
-            self.watcher.release()
-            self.recorder.edits.release()
-            self.snapshot.release()
-            self.tensors.release()
+            self._release()
+
+    def _release(self) -> None:
+        """Breaks our cycles, so that the caller's objects do not wait for the collector."""
+        self.watcher.release()
+        for node in self.snapshot.nodes.values():
+            node.stores.clear()
+        parts = self.tensors, self.snapshot, self.recorder, self.recorder.edits
+        for part in (*self.tensors.all_inputs(), *parts):
+            vars(part).clear()
 
     def _call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = None
+        result, watcher = None, self.watcher
         _thread.recording = self.sizes.recording = True
-        self.sizes.where = lambda: str(self.watcher.user_line() or self.builder.source)
+        self.sizes.where = lambda: str(watcher.user_line() or self.builder.source)
         try:
             with torch_internals.apply_with_a_frame() as apply_code, self.recorder.recording():
                 AutogradParts(self.recorder, apply_code)
-                self.watcher.interceptors |= self.recorder.collectives.interceptors(self.recorder)
-                self.watcher.interceptors |= (
-                    self.modules.interceptors() | self.recorder.streams.interceptors()
-                )
-                self.watcher.interceptors |= triton_launches.interceptors(self.recorder)
-                result = self.watcher.run(fn, args, kwargs)
+                func_transforms.intercept(self.recorder)
+                triton_launches.intercept(self.recorder)
+                self.modules.intercept()
+                result = watcher.run(fn, args, kwargs)
         except InvalidTrace:
             raise
         except RecursionError:
             too_deep = Raised("its calls nest too deeply to be recorded", "Raise sys.setrecursionlimit")
-            self.watcher.failure = self.watcher.failure or too_deep
+            watcher.failure = watcher.failure or too_deep
         except Exception as error:
-            if self.watcher.failure is None:
-                raise Raised(
-                    f"recording it raised {type(error).__name__}: {error}", "Please report this"
-                ) from error
+            if watcher.failure is None:
+                reason = f"recording it raised {type(error).__name__}: {error}"
+                raise Raised(reason, "Please report this") from error
         except Untraceable as failure:
-            self.watcher.failure = self.watcher.failure or failure
+            watcher.failure = watcher.failure or failure
         finally:
             _thread.recording = self.sizes.recording = False
             self.sizes.where = _line_being_compiled
-            if self.watcher.texts.learn():
-                raise NeedsText("it makes text of a changing value")
-        if self.watcher.failure is not None:
-            raise self.watcher.failure
-        if self.watcher.filled_cache:
-            raise FilledCache(
-                f"it puts a new tensor into the cache of {self.watcher.filled_cache} on every call"
-            )
+            if watcher.texts.learn():
+                raise errors.NeedsText("it makes text of a changing value")
+        if watcher.failure is not None:
+            raise watcher.failure
+        if cache := watcher.filled_cache:
+            raise errors.FilledCache(f"it puts a new tensor into the cache of {cache} on every call")
         self.recorder.collectives.finish()
         if self.snapshot.variables.exact_types_matter and self.sizes.variables:
             raise Untraceable("it may ask for the exact type of a changing number")
-        if self.watcher.left_switched() or self.builder.scope is not None:
+        if watcher.left_switched() or self.builder.scope is not None:
             raise Untraceable("it leaves one of torch's modes changed", "Use a `with` block")
         return result
 
-    def _finish_trace(self, results: list[Tensor]) -> tuple[Trace, set[Proxy]]:
+    def _finish_trace(self, results: list[Tensor]) -> tuple[Trace, set[Proxy], set[Proxy]]:
+        """Also gives the `views` and the `unsaved` of the recording."""
         self.builder.source = None
         edits = self.recorder.edits
         results, used_up = edits.without_dead_history(results)
@@ -273,7 +244,7 @@ class _Rehearsal:
             raise Untraceable("it returns a view of a tensor whose .data it has replaced", "Return a clone")
         edits.check_checkpoints_see_no_write(also_finished=any(t.requires_grad for t in results))
         with self.recorder.streams.around_writes():
-            self.views |= commit(inputs, self.tensors.packs)
+            views = commit(inputs, self.tensors.packs)
 
         # Before `operand` renames one: the new name is a view, and it is the old one that owns the memory.
         bases = dict.fromkeys(ref.buffer.value for ref in refs if ref.buffer.input is None)
@@ -287,8 +258,8 @@ class _Rehearsal:
                 raise Untraceable("it changes a leaf that it has made, and hands it out", "Detach it")
             proxy = differentiation.used_up(proxy) if is_used_up else proxy
             if proxy is not current:
-                self.views.add(proxy)
-            self.views.update(step.read() for step in ref.chain()[:-1] if step.take is not None)
+                views.add(proxy)
+            views.update(step.read() for step in ref.chain()[:-1] if step.take is not None)
             outputs.append(proxy)
         returned = set(outputs)
         outputs += [proxy for proxy in bases | dict.fromkeys(self.islands.outputs) if proxy not in returned]
@@ -298,10 +269,8 @@ class _Rehearsal:
             is_parameter = found.node.value.requires_grad and found.node.value.is_leaf
             if found.write_modes or found.gets_new_data or not (found.buffer.saved or is_parameter):
                 unsaved.add(found.proxy)
-        bsyms = self.modules.fold(
-            group_calls(self.builder.bound_symbols, self.recorder.calls, outputs), outputs
-        )
+        bsyms = group_calls(self.builder.bound_symbols, self.recorder.calls, outputs)
+        bsyms = self.modules.fold(bsyms, outputs)
         labels = {found.proxy: as_written(found.node.path) for found in inputs}
-        return Trace(
-            list(labels), bsyms, tuple(outputs), "record", names=self.builder.names, labels=labels
-        ), unsaved
+        trace = Trace(list(labels), bsyms, tuple(outputs), "record", names=self.builder.names, labels=labels)
+        return trace, views, unsaved

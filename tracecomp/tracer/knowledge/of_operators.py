@@ -43,21 +43,10 @@ CHOOSE_ATTENTION = {
 }
 # Their kernels, or those kernels' precision, are chosen by cuDNN's flags each time that they run.
 OBEY_CUDNN_FLAGS = packets(
-    *(
-        "convolution",
-        "_convolution",
-        "convolution_backward",
-        "cudnn_convolution",
-        "cudnn_convolution_transpose",
-    ),
-    *(
-        "cudnn_batch_norm",
-        "_cudnn_rnn",
-        "_cudnn_ctc_loss",
-        "cudnn_grid_sampler",
-        "cudnn_affine_grid_generator",
-    ),
-    *("mm", "bmm", "addmm", "baddbmm", "_scaled_dot_product_cudnn_attention", "_native_multi_head_attention"),
+    *("convolution", "_convolution", "convolution_backward", "mm", "bmm", "addmm", "baddbmm"),
+    *("cudnn_convolution", "cudnn_convolution_transpose", "cudnn_batch_norm", "_cudnn_rnn"),
+    *("_cudnn_ctc_loss", "cudnn_grid_sampler", "cudnn_affine_grid_generator"),
+    *("_scaled_dot_product_cudnn_attention", "_native_multi_head_attention"),
 )
 
 # Views

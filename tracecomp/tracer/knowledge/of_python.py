@@ -20,9 +20,8 @@ import typing
 import weakref
 from typing import Any
 
-from tracecomp.tracer.knowledge.facts import Call, Code, Instances
 from tracecomp.tracer.knowledge.origins import Origin
-from tracecomp.tracer.knowledge.table import c_functions, know, once_loaded, present
+from tracecomp.tracer.knowledge.table import Call, Code, Instances, c_functions, know, once_loaded, present
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))

@@ -7,9 +7,18 @@ import torch
 
 from tracecomp.ir import sizes
 from tracecomp.torch_internals import catalogue
-from tracecomp.tracer.knowledge.facts import Call, Code, Instances, Reads, Switches
 from tracecomp.tracer.knowledge.origins import Origin
-from tracecomp.tracer.knowledge.table import c_functions, know, once_loaded, present
+from tracecomp.tracer.knowledge.table import (
+    Call,
+    Code,
+    Instances,
+    Reads,
+    Switches,
+    c_functions,
+    know,
+    once_loaded,
+    present,
+)
 from tracecomp.tracer.modes import autocast_state, set_autocast_state
 
 # Modules
@@ -49,11 +58,9 @@ for _get in catalogue.getters():
 know(Reads(catalogue.float32_precisions), *catalogue.PRECISION_GETTERS)
 know(Reads(catalogue.is_capturing), *present(torch.Stream, "is_capturing"))
 
-for _get, _put in (*catalogue.GRAD_SWITCHES, *catalogue.ATTENTION_SWITCHES):
+AUTOCAST = Switches(autocast_state, set_autocast_state)
+_AUTOCAST_CACHE = torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled
+for _get, _put in (*catalogue.GRAD_SWITCHES, *catalogue.ATTENTION_SWITCHES, _AUTOCAST_CACHE):
     know(Switches(_get, _put), _put)
-know(
-    Switches(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
-    torch.set_autocast_cache_enabled,
-)
-know(Switches(autocast_state, set_autocast_state), *catalogue.AUTOCAST_SETTERS)
+know(AUTOCAST, *catalogue.AUTOCAST_SETTERS)
 know(Switches(torch.cuda.current_device, torch.cuda.set_device), *catalogue.DEVICE_EXCHANGERS)

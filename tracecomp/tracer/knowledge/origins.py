@@ -6,12 +6,9 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
-from tracecomp.tracer.knowledge.facts import Code, Instances
-from tracecomp.tracer.knowledge.table import is_bound_by_pybind, known
-
-Fact = TypeVar("Fact")
+from tracecomp.tracer.knowledge.table import Code, Fact, Instances, is_bound_by_pybind, known
 
 _STANDARD_FOLDERS = {sysconfig.get_path("stdlib"), os.path.dirname(os.__file__)}
 
@@ -64,9 +61,8 @@ def _is_standard(location: str | None) -> bool:
 
 def home_of(cls: type) -> dict[str, Any]:
     """The globals of the module that defines a class. One made at run time only claims to have one."""
-    name = cls.__module__
-    has_home = type(name) is str and (is_written_in_c(cls) or is_importable(cls))
-    return getattr(sys.modules.get(name), "__dict__", {}) if has_home else {}
+    has_home = type(cls.__module__) is str and (is_written_in_c(cls) or is_importable(cls))
+    return getattr(sys.modules.get(cls.__module__), "__dict__", {}) if has_home else {}
 
 
 def origin_of_class(cls: type) -> Origin:
@@ -79,24 +75,25 @@ def about_instances(cls: type) -> Instances | None:
     return own or inherited(Instances, home_of(cls))
 
 
+def is_immutable_type(cls: type) -> bool:
+    return bool(cls.__flags__ & 1 << 8)  # Py_TPFLAGS_IMMUTABLETYPE
+
+
 def is_written_in_c(cls: type) -> bool:
     """Only such a class has a constructor or methods of its own that are written in C."""
-    if cls.__flags__ & 1 << 8:  # Py_TPFLAGS_IMMUTABLETYPE
+    if is_immutable_type(cls):
         return True
     new, init = vars(cls).get("__new__"), vars(cls).get("__init__")
-    return (
-        getattr(new, "__self__", None) is cls
-        or getattr(init, "__objclass__", None) is cls
-        or is_bound_by_pybind(init)
-    )
+    has_its_own = getattr(new, "__self__", None) is cls or getattr(init, "__objclass__", None) is cls
+    return has_its_own or is_bound_by_pybind(init)
 
 
 def is_importable(value: Any) -> bool:
-    """Whether its name leads to this class or function."""
+    """Whether its name leads to this class or function, or it is built in. Then no call has made it."""
     holder: Any = sys.modules.get(value.__module__)
     for name in value.__qualname__.split("."):
         holder = getattr(holder, "__dict__", {}).get(name)
-    return holder is value
+    return holder is value or (isinstance(value, type) and is_immutable_type(value))
 
 
 def trust_in(namespace: dict[str, Any]) -> Code:

@@ -14,7 +14,7 @@ import torch
 from tracecomp import torch_internals
 from tracecomp.ir import Proxy, proxies_in
 from tracecomp.ir.sizes import is_symbolic, map_symbolic, pin
-from tracecomp.ops.aten import aten, symbol_for
+from tracecomp.ops.aten import symbol_for
 from tracecomp.ops.lang import resized
 from tracecomp.ops.views import slice_range
 from tracecomp.tracer.knowledge.of_operators import TAKE_ANY_NUMBER, packets
@@ -45,9 +45,8 @@ def _convolution(a: Proxy, weight: Proxy, bias: Proxy | None, *geometry: Any) ->
     *_, transposed, _, groups = map_symbolic(pin, geometry)
     grouped = weight.shape[1] * groups
     inputs, outputs = (weight.shape[0], grouped) if transposed else (grouped, weight.shape[0])
-    return (
-        a.shape[1] == inputs and not weight.shape[0] % groups and (bias is None or bias.shape[0] == outputs)
-    )
+    has_its_bias = bias is None or bias.shape[0] == outputs
+    return a.shape[1] == inputs and not weight.shape[0] % groups and has_its_bias
 
 
 def _attention(query: Proxy, key: Proxy, value: Proxy, *rest: Any, **options: Any) -> bool:
@@ -85,37 +84,33 @@ def _normalized(a: Proxy, shape: Any, *parameters: Any) -> bool:
 
 
 # What a kernel requires and its rule does not look at. Where one does not hold, the arguments are pinned.
-_CONDITIONS: dict[Any, Callable[..., bool]] = {
-    **dict.fromkeys(packets("remainder", "fmod", "floor_divide"), _nonzero_divisor),
-    aten.div: lambda a, b, rounding_mode=None: rounding_mode is None or _nonzero_divisor(a, b),
-    **dict.fromkeys(packets("pow", "_foreach_pow"), _real_power),
-    **dict.fromkeys(packets("mm", "bmm", "mv", "dot"), _product),
-    **dict.fromkeys(packets("addmm", "baddbmm"), _sum_and_product),
-    aten.addr: lambda a, left, right, **_: _broadcasts_to(a, left.shape + right.shape),
-    aten.convolution: _convolution,
-    **dict.fromkeys(
-        packets(*(f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn"))),
-        _attention,
-    ),
-    aten._scaled_dot_product_flash_attention_for_cpu: _attention,
-    **dict.fromkeys(packets("nll_loss_forward", "nll_loss2d_forward"), _labels),
-    **dict.fromkeys(packets("index_add", "index_copy"), _slices),
-    **dict.fromkeys(packets("scatter", "scatter_add"), _scatter),
-    **dict.fromkeys(packets("native_layer_norm", "_fused_rms_norm"), _normalized),
-    **dict.fromkeys(packets("select", "select_copy"), _position),
-    aten.select_scatter: lambda a, source, dim, index: _position(a, dim, index),
-    **dict.fromkeys(packets("slice", "slice_copy"), lambda a, dim=0, start=None, end=None, step=1: step > 0),
-    aten.slice_scatter: _fills_slice,
-    **dict.fromkeys(
-        packets("split_with_sizes", "unsafe_split_with_sizes", "split_with_sizes_copy"),
-        lambda a, sizes, dim=0: sum(sizes) == a.shape[dim],
-    ),
-    aten.native_group_norm: lambda a, weight, bias, *sizes: math.prod(sizes[:3]) == a.numel(),
-    aten.topk: lambda a, count, dim=-1, *_: not a.ndim or count <= a.shape[dim],
-    aten.glu: lambda a, dim=-1: a.shape[dim] % 2 == 0,
-    aten.linalg_cross: lambda a, b, dim=-1: a.shape[dim] == b.shape[dim] == 3,
-    aten.bernoulli_: lambda a, p=0.5, **_: isinstance(p, Proxy) or 0 <= p <= 1,
+_BY_NAMES: dict[str, Callable[..., bool]] = {
+    "remainder fmod floor_divide": _nonzero_divisor,
+    "div": lambda a, b, rounding_mode=None: rounding_mode is None or _nonzero_divisor(a, b),
+    "pow _foreach_pow": _real_power,
+    "mm bmm mv dot": _product,
+    "addmm baddbmm": _sum_and_product,
+    "addr": lambda a, left, right, **_: _broadcasts_to(a, left.shape + right.shape),
+    "convolution": _convolution,
+    "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu": _attention,
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention": _attention,
+    "nll_loss_forward nll_loss2d_forward": _labels,
+    "index_add index_copy": _slices,
+    "scatter scatter_add": _scatter,
+    "native_layer_norm _fused_rms_norm": _normalized,
+    "select select_copy": _position,
+    "select_scatter": lambda a, source, dim, index: _position(a, dim, index),
+    "slice slice_copy": lambda a, dim=0, start=None, end=None, step=1: step > 0,
+    "slice_scatter": _fills_slice,
+    "split_with_sizes split_with_sizes_copy": lambda a, sizes, dim=0: sum(sizes) == a.shape[dim],
+    "unsafe_split_with_sizes": lambda a, sizes, dim=0: sum(sizes) == a.shape[dim],
+    "native_group_norm": lambda a, weight, bias, *sizes: math.prod(sizes[:3]) == a.numel(),
+    "topk": lambda a, count, dim=-1, *_: not a.ndim or count <= a.shape[dim],
+    "glu": lambda a, dim=-1: a.shape[dim] % 2 == 0,
+    "linalg_cross": lambda a, b, dim=-1: a.shape[dim] == b.shape[dim] == 3,
+    "bernoulli_": lambda a, p=0.5, **_: isinstance(p, Proxy) or 0 <= p <= 1,
 }
+_CONDITIONS = {packet: holds for names, holds in _BY_NAMES.items() for packet in packets(*names.split())}
 
 
 def map_arguments(op: Any, fn: Callable[[str, Any], Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -137,14 +132,12 @@ def _fits(number: Any, dtype: torch.dtype) -> bool:
 
 def guard_arguments(op: Any, operands: Any, options: dict[str, Any]) -> tuple[Any, Any]:
     """The arguments of `op`, with plain numbers in place of those that had to be pinned."""
-    twin = torch_internals.written_arguments(op) and torch_internals.out_of_place_overload(op)
-    forms = [form for form in (op, twin) if form]
+    written = torch_internals.written_arguments(op)
+    forms = [form for form in (op, written and torch_internals.out_of_place_overload(op)) if form]
     if not any(sym.decomposition or sym.meta or sym.has_gradient_rule for sym in map(symbol_for, forms)):
         return operands, options
     families = [form.overloadpacket for form in forms]
-    read = {
-        name: value for name, value in options.items() if name not in torch_internals.written_arguments(op)
-    }
+    read = {name: value for name, value in options.items() if name not in written}
     holds = all(_CONDITIONS[packet](*operands, **read) for packet in families if packet in _CONDITIONS)
     if not holds:
         map_symbolic(pin, [proxy.shape for proxy in proxies_in((operands, options))])

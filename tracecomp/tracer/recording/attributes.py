@@ -15,8 +15,8 @@ from tracecomp.ir.sizes import hint, map_symbolic, pin
 from tracecomp.ops.shadow import is_contiguous
 from tracecomp.tracer.dynamic import pin_sizes
 from tracecomp.tracer.errors import Unsupported, Untraceable
-from tracecomp.tracer.recording.handlers import TorchCall, handles, spellings
-from tracecomp.tracer.watching.source import guard_line
+from tracecomp.tracer.knowledge.of_operators import spellings
+from tracecomp.tracer.recording.handlers import TorchCall, handles
 
 if TYPE_CHECKING:
     from tracecomp.tracer.recording.recorder import Recorder
@@ -39,36 +39,31 @@ FROM_PROXY: dict[Any, Callable[..., Any]] = {
     Tensor.is_contiguous: is_contiguous,
     Tensor.__len__: lambda a: pin(a.shape[0]),  # Python insists on a real int here.
 }
-_READERS_OF_MEMORY = spellings(
-    *("numpy", "__array__", "data_ptr", "untyped_storage", "storage", "__dlpack__"),
-    *("apply_", "map_", "map2_", "set_", "share_memory_", "is_set_to"),
+_READERS_OF_MEMORY = (
+    *spellings("numpy", "__array__", "data_ptr", "untyped_storage", "storage", "__dlpack__"),
+    *spellings("apply_", "map_", "map2_", "set_", "share_memory_", "is_set_to"),
+    *(Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__deepcopy__),
 )
 _REFUSED = {
-    **dict.fromkeys(
-        (*_READERS_OF_MEMORY, Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__deepcopy__),
-        "reads a tensor's memory directly",
-    ),
+    **dict.fromkeys(_READERS_OF_MEMORY, "reads a tensor's memory directly"),
     Tensor.register_post_accumulate_grad_hook: "changes how gradients accumulate",
     **dict.fromkeys(spellings("_version", "_base", "_is_view", "retains_grad"), "inspects autograd's state"),
 }
 _PROPERTIES: dict[str, Any] = dict(inspect.getmembers(Tensor, inspect.isdatadescriptor))
-_REQUIRES_GRAD, _GRAD, _DATA, _HOOKS = map(
-    _PROPERTIES.get, ("requires_grad", "grad", "data", "_backward_hooks")
-)
+_SETTERS = [each.__set__ for name, each in _PROPERTIES.items() if name != "requires_grad"]
 
 
 @handles(*FIXED_METADATA, Tensor.__hash__, Tensor.__dir__, also_unrecorded=True)
 def _read_fixed_metadata(_recorder: Recorder, call: TorchCall) -> Any:
-    args, kwargs = map_symbolic(pin, (call.args, call.kwargs))
-    return call.fn(*args, **kwargs)
+    return call.run_pinned()
 
 
 @handles(*FROM_PROXY, Tensor.dim_order, also_unrecorded=True)
 def _read_layout(recorder: Recorder, call: TorchCall) -> Any:
-    result = _read_fixed_metadata(recorder, call)
+    result = call.run_pinned()
     if recorder.unrecorded or not recorder.sizes.variables:
         return result
-    operands, options = map_leaves(Tensor, lambda t: recorder.tensors.ref(t).read(), (call.args, call.kwargs))
+    operands, options = map_leaves(Tensor, recorder.tensors.read, (call.args, call.kwargs))
     answer = FROM_PROXY[call.fn](*operands, **options) if call.fn in FROM_PROXY else None
     if map_symbolic(hint, answer) == result:  # A proxy may have any stride where its size is 1.
         return answer
@@ -85,7 +80,7 @@ def _read_offset(recorder: Recorder, call: TorchCall) -> Any:
 def _is_inference(recorder: Recorder, call: TorchCall) -> Any:
     if found := recorder.tensors.ref(call.tensors[0]).buffer.input:
         failure = f"{found.node.expression}.is_inference() != {found.node.value.is_inference()}"
-        found.node.later_guards.append(guard_line(failure, f"{found.node.path}.is_inference()"))
+        found.node.guard(failure, f"{found.node.path}.is_inference()")
     return call.run()
 
 
@@ -109,19 +104,15 @@ def _refuse_nested_tensor(_recorder: Recorder, _call: TorchCall) -> None:
     )
 
 
-@handles(
-    *(each.__set__ for each in _PROPERTIES.values() if each is not _REQUIRES_GRAD),
-    *(each.__delete__ for each in _PROPERTIES.values()),
-    also_unrecorded=True,
-)
+@handles(*_SETTERS, *(each.__delete__ for each in _PROPERTIES.values()), also_unrecorded=True)
 def _assign(recorder: Recorder, call: TorchCall) -> None:
-    attribute, (tensor, *value) = call.fn.__self__, call.args
-    if attribute is _HOOKS and recorder.unrecorded:  # `mark_dirty` resets them.
+    attribute, tensor, value = call.fn.__self__, call.args[0], call.args[1] if call.args[1:] else None
+    if attribute is _PROPERTIES["_backward_hooks"] and recorder.unrecorded:  # `mark_dirty` resets them.
         call.run()
-    elif attribute is _GRAD and not recorder.unrecorded:
-        recorder.edits.store_grad(tensor, value[0] if value else None)
-    elif attribute is _DATA and not recorder.unrecorded and value and isinstance(value[0], Tensor):
-        recorder.edits.store_data(tensor, value[0])
+    elif attribute is _PROPERTIES["grad"] and not recorder.unrecorded:
+        recorder.edits.store_grad(tensor, value)
+    elif attribute is _PROPERTIES["data"] and not recorder.unrecorded and isinstance(value, Tensor):
+        recorder.edits.store_data(tensor, value)
     else:
         raise Untraceable(f"it assigns to a tensor's .{call.name}", "Assign outside the function")
 
@@ -129,7 +120,7 @@ def _assign(recorder: Recorder, call: TorchCall) -> None:
 @handles(Tensor.requires_grad_, _PROPERTIES["requires_grad"].__set__)
 def _set_requires_grad(recorder: Recorder, call: TorchCall) -> Any:
     tensor, tensors = call.args[0], recorder.tensors
-    before, used = tensor.requires_grad, tensors.ref(tensor).read()
+    before, used = tensor.requires_grad, tensors.read(tensor)
     result, found = call.run(), tensors.inputs.get(id(tensor))
     if before and not tensor.requires_grad:
         if found is not None:

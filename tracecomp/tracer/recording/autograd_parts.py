@@ -20,16 +20,18 @@ from tracecomp.ir import Effect, Proxy, Scope, Symbol, proxies_in
 from tracecomp.ir.proxy import map_leaves, tensors_in
 from tracecomp.ir.sizes import map_symbolic, pin
 from tracecomp.ops.dtypes import is_differentiable
-from tracecomp.ops.functional import argument_at
 from tracecomp.ops.prims import GuardFailed
+from tracecomp.ops.whole_calls import autocast_now
+from tracecomp.torch_internals import storage_id
 from tracecomp.tracer.dynamic import pin_sizes
 from tracecomp.tracer.errors import Untraceable
-from tracecomp.tracer.recording.func_transforms import FuncTransforms
+from tracecomp.tracer.knowledge.origins import is_importable
 from tracecomp.tracer.recording.memory import Input, Ref
+from tracecomp.tracer.recording.operators import is_among
 from tracecomp.tracer.recording.recorder import Recorder
 from tracecomp.tracer.recording.tensors import check_supported
-from tracecomp.tracer.recording.unseen_writes import written_places
-from tracecomp.tracer.watching.objects import is_atom, is_importable, same
+from tracecomp.tracer.recording.unseen_writes import written_tensors
+from tracecomp.tracer.watching.objects import is_atom, same
 from tracecomp.tracer.watching.watcher import OnReturn
 
 
@@ -50,19 +52,9 @@ class _Kept:
         self.value = value
 
 
-def _unwrap(argument: Any) -> Any:
-    return argument.value if type(argument) is _Kept else argument
-
-
 def _summary(result: Any) -> Any:
-    return map_leaves(
-        Tensor, lambda t: (tuple(t.shape), t.dtype, torch_internals.has_plain_memory(t)), result
-    )
-
-
-def _autocast_contexts() -> list[Callable[[], Any]]:
-    enabled = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
-    return [functools.partial(torch.autocast, device, torch.get_autocast_dtype(device)) for device in enabled]
+    is_plain = torch_internals.has_plain_memory
+    return map_leaves(Tensor, lambda tensor: (tuple(tensor.shape), tensor.dtype, is_plain(tensor)), result)
 
 
 @contextlib.contextmanager
@@ -84,17 +76,17 @@ def _function_symbol(
     After its arguments come the caller's own tensors for the places in `lent`: its ctx may keep them.
     `lent` tells whether other code has written to each since it was last lent.
     """
-    expected, contexts = _summary(result), _autocast_contexts()
+    expected, autocast = _summary(result), autocast_now()
 
     def run(*given: Any, **kwargs: Any) -> Any:
         count = len(given) - len(lent)
-        args, owners = list(map(_unwrap, given[:count])), dict(zip(lent, given[count:]))
+        args = [argument.value if type(argument) is _Kept else argument for argument in given[:count]]
         with contextlib.ExitStack() as stack:
-            for place, owner in owners.items():
+            for place, owner in zip(lent, given[count:]):
                 args[place] = stack.enter_context(_lending(owner, args[place], lent[place]))
             args = [a.clone() if at in dirty and at not in lent else a for at, a in enumerate(args)]
-            for context in contexts:
-                stack.enter_context(context())
+            for device, dtype in autocast:
+                stack.enter_context(torch.autocast(device, dtype))
             result = torch_internals.torch_apply(function, *args, **kwargs)
             if _summary(result) != expected:
                 raise GuardFailed(f"{function.__name__} returns other shapes or numbers than it did")
@@ -107,19 +99,18 @@ def _function_symbol(
 class AutogradParts:
     def __init__(self, recorder: Recorder, apply_code: types.CodeType) -> None:
         self.recorder, self.tensors, self.watcher = recorder, recorder.tensors, recorder.watcher
-        self.builder, self.snapshot = recorder.builder, recorder.tensors.snapshot
+        self.builder, self.snapshot = recorder.builder, recorder.snapshot
         self._scope_owner: Any = None
         self._is_reentrant = False  # the checkpoint that is about to start
         self._saving = saved_tensors_hooks(*torch_internals.top_saved_tensor_hooks())
         self._state_before_checkpoint: tuple[Any, ...] = ()
-        self.watcher.interceptors = {
+        self.watcher.interceptors |= {
             apply_code: self._on_function,
             torch_internals.checkpoint_generator_code(): self._on_checkpoint,
             inspect.unwrap(torch_checkpoint.checkpoint).__code__: self._on_any_checkpoint,
             torch.autograd.backward.__code__: self._on_backward,
             saved_tensors_hooks.__enter__.__code__: self._on_hooks_entered,
             saved_tensors_hooks.__exit__.__code__: self._on_hooks_left,
-            **FuncTransforms(recorder).interceptors(),
         }
 
     def _open_scope(self, owner: Any, scope: Scope) -> None:
@@ -150,16 +141,14 @@ class AutogradParts:
 
     def _check_reentrant_block(self, was_read: bool, result: Any) -> None:
         """Eager mode takes its values from a run with no gradients, and then gives all of them a history."""
-        results = [item for item in (result if type(result) is tuple else [result]) if tensors_in(item)]
+        parts = [item for item in (result if type(result) is tuple else [result]) if tensors_in(item)]
         with torch_internals.function_modes_disabled():
             usual = all(
-                isinstance(t, Tensor) and t.requires_grad == is_differentiable(t.dtype) for t in results
+                isinstance(t, Tensor) and t.requires_grad == is_differentiable(t.dtype) for t in parts
             )
         if not usual or torch.is_grad_enabled in self.watcher.settings_read:
-            reason = (
-                "a reentrant checkpoint's block looks at the grad mode, or returns constants or containers"
-            )
-            raise Untraceable(reason, "Set use_reentrant=False")
+            doing = "looks at the grad mode, or returns constants or containers"
+            raise Untraceable(f"a reentrant checkpoint's block {doing}", "Set use_reentrant=False")
         self.watcher.settings_read.update({torch.is_grad_enabled: None} if was_read else {})
 
     def _on_checkpoint(self, frame: FrameType) -> OnReturn | None:
@@ -205,7 +194,7 @@ class AutogradParts:
             return None
         variables = frame.f_locals
         function = variables["cls"]
-        with self.recorder.emitting(), torch_internals.function_modes_disabled():
+        with self.recorder.emitting():
             args, kwargs = variables["args"], variables["kwargs"]
             args = tuple(self.tensors.stand_in(arg) if isinstance(arg, Tensor) else arg for arg in args)
             args = map_symbolic(pin, args)
@@ -224,10 +213,10 @@ class AutogradParts:
         call.finish(results, watch_backward=False)
         if self.watcher.failure is None:
             self.watcher.muted = caller
-            with self.recorder.emitting(), torch_internals.function_modes_disabled():
+            with self.recorder.emitting():
                 carrier = next(tensor for tensor in results if tensor.requires_grad)
                 self.recorder.edits.add_node_hooks(caller.f_locals["fn"], carrier)
-                values = [self.tensors.operand(tensor, grad_enabled=True) for tensor in results]
+                values = self.tensors.operands(list(results), grad_enabled=True)
                 run = self.recorder.edits.current_run
                 carrier.grad_fn.register_prehook(lambda gradients: run().enter_node(values, gradients))
 
@@ -238,15 +227,10 @@ class AutogradParts:
         if node := self.snapshot.node_of(value):
             return None if isinstance(value, type) else self.snapshot.pin(node)
         parts: list[Any]
-        if isinstance(
-            value, type
-        ):  # If the call has defined it, its methods may close over the call's values.
+        if isinstance(value, type):  # If the call has defined it, its methods may close over its values.
             members = () if is_importable(value) else vars(value).values()
-            parts = [
-                m.__func__ if type(m) is staticmethod else m
-                for m in members
-                if isinstance(m, (staticmethod, Tensor))
-            ]
+            parts = [m.__func__ for m in members if isinstance(m, staticmethod)]
+            parts += [m for m in members if isinstance(m, Tensor)]
         elif isinstance(value, types.MethodType):
             parts = [value.__self__]
         elif isinstance(value, functools.partial):
@@ -264,11 +248,10 @@ class AutogradParts:
 
 def _check_uses_no_changed_state(recorder: Recorder, function: str, names: set[str]) -> None:
     """A Function runs again on every call, and finds Python's state as it was before that call."""
-    snapshot = recorder.tensors.snapshot
+    snapshot = recorder.snapshot
     changed = [node.key for node, _ in snapshot.changed_containers()]
-    changed += [
-        k if isinstance(k, str) else s.node.key for s, keys in snapshot.changed_fields() for k in keys
-    ]
+    for store, keys in snapshot.changed_fields():
+        changed += [key if isinstance(key, str) else store.node.key for key in keys]
     if shared := names.intersection(changed):
         raise Untraceable(f"{function} uses `{shared.pop()}`, which the call changes")
 
@@ -286,16 +269,16 @@ class _FunctionBackward:
         recorder, run = self.recorder, self.recorder.edits.current_run()
         saved = tensors_in(getattr(self.node(), "saved_tensors", ()))
         inputs = [found.stand_in for found in recorder.tensors.all_inputs()]
-        self.kept = set(map(torch_internals.storage_id, (*saved, *inputs)))
+        self.kept = set(map(storage_id, (*saved, *inputs)))
         recorder.watcher.names_seen = set()
         run.turn.enter_context(run.users_turn(self._observe))
 
     def _observe(self, op: Any, args: Any, kwargs: Any) -> None:
-        targets = tensors_in([argument_at(args, kwargs, place) for place in written_places(op, args)])
+        targets = written_tensors(op, args, kwargs)
         refs = filter(None, map(self.recorder.tensors.find, tensors_in((args, kwargs))))
         inputs = [ref.buffer.input for ref in refs if ref.buffer.input is not None]
-        self.kept.update(torch_internals.storage_id(found.stand_in) for found in inputs)
-        if not self.kept.isdisjoint(map(torch_internals.storage_id, targets)):
+        self.kept.update(storage_id(found.stand_in) for found in inputs)
+        if not self.kept.isdisjoint(map(storage_id, targets)):
             raise Untraceable(f"{self.name} writes to a tensor that is older than it", "Write to a clone")
         if any(found.buffer.version for found in inputs):
             raise Untraceable(f"{self.name} reads a tensor that the call has changed")
@@ -310,11 +293,11 @@ class _FunctionCall:
     """Watches one `Function.apply`, and then emits it as one bound symbol."""
 
     def __init__(self, recorder: Recorder, function: Any, args: Any, kwargs: Any) -> None:
-        self.recorder, self.tensors, self.function = recorder, recorder.tensors, function
+        self.recorder, self.tensors = recorder, recorder.tensors
+        self.function, self.name = function, function.__name__
         self.args, self.given = args, [self.tensors.stand_in(tensor) for tensor in tensors_in((args, kwargs))]
         self.grad_enabled, self.source = torch.is_grad_enabled(), recorder.builder.source
-        operand = functools.partial(self.tensors.operand, grad_enabled=self.grad_enabled)
-        self.operands, self.options = map_leaves(Tensor, operand, (args, kwargs))
+        self.operands, self.options = self.tensors.operands((args, kwargs), self.grad_enabled)
         self.operands = tuple(map(self._keep, args, self.operands))
         pin_sizes((self.operands, self.options))  # Nothing tells how its results' shapes follow from them.
         self.written: set[int] = set()  # storages
@@ -326,21 +309,17 @@ class _FunctionCall:
 
     def observe(self, op: Any, args: Any, kwargs: Any) -> None:
         self.random |= torch.Tag.nondeterministic_seeded in op.tags
-        targets = tensors_in([argument_at(args, kwargs, place) for place in written_places(op, args)])
         for tensor in tensors_in((args, kwargs)):
             ref = self.tensors.find(tensor)
-            if ref is None or any(tensor is other for other in self.given):
+            if ref is None or is_among(tensor, self.given):
                 continue
             if ref.buffer.input is None or ref.buffer.version:
-                raise Untraceable(
-                    f"{self.function.__name__} reads a tensor that is not its argument", "Pass it in"
-                )
-            ref.buffer.frozen = f"a tensor that {self.function.__name__} reads without being given it"
-        for target in targets:
-            storage = torch_internals.storage_id(target)
+                raise Untraceable(f"{self.name} reads a tensor that is not its argument", "Pass it in")
+            ref.buffer.frozen = f"a tensor that {self.name} reads without being given it"
+        for storage in map(storage_id, written_tensors(op, args, kwargs)):
             self.written.add(storage)
             for tensor in (*self.given, *(found.stand_in for found in self.tensors.all_inputs())):
-                if torch_internals.storage_id(tensor) == storage:
+                if storage_id(tensor) == storage:
                     self.tensors.prepare_write(tensor)
 
     def finish(self, result: Any, watch_backward: bool = True) -> None:
@@ -348,64 +327,58 @@ class _FunctionCall:
         recorder.observer = recorder.watcher.names_seen = None
         if recorder.watcher.failure is not None:
             return
-        with recorder.emitting(), torch_internals.function_modes_disabled():
+        with recorder.emitting():
             recorder.builder.source = self.source
-            _check_uses_no_changed_state(recorder, self.function.__name__, names)
+            _check_uses_no_changed_state(recorder, self.name, names)
             filled = [(a, b) for a, b in zip(self.args, self.operands) if type(b) in (list, dict)]
             if any(len(now) != len(before) for now, before in filled):
-                raise Untraceable(f"{self.function.__name__} adds to a container that it is given")
+                raise Untraceable(f"{self.name} adds to a container that it is given")
             if result is None:
-                raise Untraceable(f"{self.function.__name__} raised or returned nothing")
+                raise Untraceable(f"{self.name} raised or returned nothing")
             self._emit(result)
             nodes = [tensor.grad_fn for tensor in tensors_in(result) if tensor.grad_fn is not None]
             if not (recorder.keeps_saved and watch_backward and nodes):
                 return
             if all(isinstance(node, FunctionCtx) for node in nodes):
-                _FunctionBackward(recorder, self.function.__name__, nodes[0])
+                _FunctionBackward(recorder, self.name, nodes[0])
             else:
-                recorder.edits.obstacle = f"{self.function.__name__} has written to a view"
+                recorder.edits.obstacle = f"{self.name} has written to a view"
 
     def _lend(self, dirty: list[int], result: Any) -> dict[int, Input]:
         """The inputs, by their place, that the call changes and that the backward has to find as they are."""
-        lent = {}
-        returned = set(map(torch_internals.storage_id, tensors_in(result)))
+        lent, returned = {}, set(map(storage_id, tensors_in(result)))
         for place, arg in enumerate(self.args):
-            ref = self.tensors.ref(arg) if isinstance(arg, Tensor) and not arg.requires_grad else None
-            if (
-                ref is None
-                or (found := ref.buffer.input) is None
-                or not (place in dirty or ref.buffer.version)
-            ):
+            if not isinstance(arg, Tensor) or arg.requires_grad or storage_id(arg) in returned:
                 continue
-            if torch_internals.storage_id(arg) in returned:
+            ref = self.tensors.ref(arg)
+            if (found := ref.buffer.input) is None or not (place in dirty or ref.buffer.version):
                 continue
             if ref.parent is None and not ref.buffer.value.requires_grad:
                 lent[place] = found
             elif place in dirty:
-                reason = f"{self.function.__name__} writes to a view of {found.node.path}"
+                reason = f"{self.name} writes to a view of {found.node.path}"
                 raise Untraceable(reason, "Pass the whole tensor")
         return lent
 
     def _emit(self, result: Any) -> None:
-        storage_of = torch_internals.storage_id
         dirty = [
-            i for i, a in enumerate(self.args) if isinstance(a, Tensor) and storage_of(a) in self.written
+            i for i, a in enumerate(self.args) if isinstance(a, Tensor) and storage_id(a) in self.written
         ]
-        if sum(storage_of(tensor) in self.written for tensor in self.given) != len(dirty):
-            raise Untraceable(f"{self.function.__name__} writes to a tensor in a keyword or a list")
+        if sum(storage_id(tensor) in self.written for tensor in self.given) != len(dirty):
+            raise Untraceable(f"{self.name} writes to a tensor in a keyword or a list")
         fresh: dict[int, tuple[Tensor, Proxy]] = {}
 
         def describe(tensor: Tensor) -> Proxy | None:
             if id(tensor) in fresh or any(tensor is self.args[place] for place in dirty):
                 return None
-            check_supported(tensor, f"a result of {self.function.__name__}")
+            check_supported(tensor, f"a result of {self.name}")
             if self.tensors.find(tensor) is not None:
-                raise Untraceable(f"{self.function.__name__} returns a tensor that it did not make")
+                raise Untraceable(f"{self.name} returns a tensor that it did not make")
             return fresh.setdefault(id(tensor), (tensor, Proxy.describing(tensor)))[1]
 
         output = map_leaves(Tensor, describe, result), [Proxy.describing(self.args[place]) for place in dirty]
-        owners: dict[int, Ref] = {storage_of(tensor): self.tensors.ref(tensor) for tensor in self.given}
-        aliases = any(storage_of(tensor) in owners for tensor, _ in fresh.values())
+        owners: dict[int, Ref] = {storage_id(tensor): self.tensors.ref(tensor) for tensor in self.given}
+        aliases = any(storage_id(tensor) in owners for tensor, _ in fresh.values())
         carries = any(proxy.requires_grad for proxy in proxies_in((self.operands, self.options)))
         lent = self._lend(dirty, result) if carries else {}
         is_new = {place: found.buffer.version != (found.lent_at or 0) for place, found in lent.items()}
@@ -419,8 +392,6 @@ class _FunctionCall:
         for tensor, proxy in fresh.values():
             proxy.requires_grad = carries and is_differentiable(proxy.dtype)
             ref = self.tensors.add(tensor, proxy)
-            owner = owners.setdefault(storage_of(tensor), ref)
+            owner = owners.setdefault(storage_id(tensor), ref)
             if owner is not ref:
-                owner.buffer.frozen = ref.buffer.frozen = (
-                    f"memory that {self.function.__name__} returned a view of"
-                )
+                owner.buffer.frozen = ref.buffer.frozen = f"memory that {self.name} returned a view of"

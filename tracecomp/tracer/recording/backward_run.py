@@ -4,14 +4,12 @@ The engine's operators are not recorded. Hooks are, like the rest of the program
 a step of its own, and later steps are told what it made of that.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,10 +23,8 @@ from tracecomp.ops import differentiation, prims
 from tracecomp.tracer.dynamic import like_observed
 from tracecomp.tracer.errors import Raised, Untraceable
 from tracecomp.tracer.recording.graph_edits import nodes_behind
+from tracecomp.tracer.recording.recorder import Observer, Recorder
 from tracecomp.tracer.recording.tensors import is_dense_tensor
-
-if TYPE_CHECKING:
-    from tracecomp.tracer.recording.recorder import Recorder
 
 _SHARED = "a gradient that torch may have shared with another"
 
@@ -42,8 +38,8 @@ class BackwardRun:
         self.turn = contextlib.ExitStack()  # holds `users_turn` from one callback of a node to the next
         given = [None] * len(roots) if given is None else [given] if isinstance(given, Tensor) else given
         self.seeds = [self._seed(*pair) for pair in zip(roots, given, strict=True)]
-        self._outputs = [self.tensors.operand(root, grad_enabled=True) for root in roots]
-        self._cotangents = [self.tensors.operand(seed, self.create_graph) for seed in self.seeds]
+        self._outputs = self.tensors.operands(list(roots), grad_enabled=True)
+        self._cotangents = self.tensors.operands(self.seeds, self.create_graph)
         if any(output.shape != seed.shape for output, seed in zip(self._outputs, self._cotangents)):
             raise Raised("a cotangent's shape is not that of its output", "Check its arguments")
         self._in_node: tuple[Sequence[Proxy], Sequence[Any]] = (), ()
@@ -51,7 +47,7 @@ class BackwardRun:
         self._number, self._effects = len(recorder.builder.bound_symbols), Effect.NONE
 
     def _seed(self, root: Tensor, given: Tensor | None) -> Tensor:
-        if given is None and (self.tensors.ref(root).read().numel() != 1 or not root.is_floating_point()):
+        if given is None and (self.tensors.read(root).numel() != 1 or not root.is_floating_point()):
             raise Raised("it differentiates a tensor that is no real scalar", "Pass its cotangent")
         with self.recorder.function_mode:
             return self.tensors.stand_in(torch.ones_like(root) if given is None else given)
@@ -86,15 +82,13 @@ class BackwardRun:
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:
         """For our own code in a callback of the engine."""
-        self.recorder.observer, origin = None, self.recorder.builder.source
-        try:
-            with self.recorder.builder:
-                yield
-        finally:
-            self.recorder.observer, self.recorder.builder.source = self._note_draw, origin
+        builder, origin = self.recorder.builder, self.recorder.builder.source
+        with builder, self.recorder.observed_by(None):
+            yield
+        builder.source = origin
 
     @contextlib.contextmanager
-    def users_turn(self, observer: Callable[[Any, Any, Any], None] | None = None) -> Iterator[None]:
+    def users_turn(self, observer: Observer | None = None) -> Iterator[None]:
         """Inside, the program is watched again. With an `observer`, its operators are not recorded."""
         recorder = self.recorder
 
@@ -104,15 +98,13 @@ class BackwardRun:
 
         if observer is not None:  # Which of its gradients are None has to be checked on every call.
             self._effects |= Effect.RAISES
-        outer, recorder.observer = recorder.observer, observer and observe
         torch_internals.push_function_mode(recorder.function_mode)
         try:
-            with no_builder():
+            with no_builder(), recorder.observed_by(observer and observe):
                 sys.setprofile(recorder.watcher.on_event)
                 yield
         finally:
             sys.setprofile(None)
-            recorder.observer = outer
         torch_internals.pop_function_mode()  # After an error the engine restores the modes itself.
 
     # Gradients, as the trace sees them
@@ -124,7 +116,7 @@ class BackwardRun:
         """
         if not all(is_dense_tensor(g) or torch_internals.is_zero_tensor(g) for g in tensors_in(found)):
             raise Untraceable("a gradient is sparse", "Use dense gradients")
-        inputs = [p if isinstance(p, Proxy) else self.tensors.operand(p, grad_enabled=True) for p in owners]
+        inputs = self.tensors.operands(list(owners), grad_enabled=True)
         results = tuple(_describe(value, gradient, as_grad) for value, gradient in zip(inputs, found))
         if inputs:
             hooked = list(self._hooked)

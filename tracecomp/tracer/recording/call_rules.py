@@ -12,12 +12,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tracecomp import torch_internals
-from tracecomp.ir import InvalidTrace, Proxy, Symbol, proxies_in
-from tracecomp.ir.sizes import hints, map_symbolic, simplest
+from tracecomp.ir import Effect, InvalidTrace, Symbol, proxies_in
+from tracecomp.ir.builder import no_builder
+from tracecomp.ir.proxy import map_leaves, tensors_in
+from tracecomp.ir.sizes import hint, hints, is_symbolic, map_symbolic, simplest
+from tracecomp.ops import prims
+from tracecomp.ops.dtypes import is_differentiable
 from tracecomp.tracer.dynamic import pin_sizes
 from tracecomp.tracer.knowledge import of_operators as facts
-from tracecomp.tracer.recording import data_sizes, size_calls
+from tracecomp.tracer.recording import data_sizes
 from tracecomp.tracer.recording.handlers import TorchCall, handles
+from tracecomp.tracer.recording.tensors import with_dummy_history
 
 if TYPE_CHECKING:
     from tracecomp.tracer.recording.recorder import Recorder
@@ -33,20 +38,58 @@ def _look_inside(recorder: Recorder, call: TorchCall) -> Any:
         return torch_internals.call_under_mode(call.fn, call.types, call.args, call.kwargs)
 
 
+def _is_position(entry: Any) -> bool:
+    if type(entry) is slice:
+        return any(map(_is_position, (entry.start, entry.stop, entry.step)))
+    return isinstance(entry, Tensor) and not entry.ndim and entry.dtype in (torch.int64, torch.int32)
+
+
+def _as_number(entry: Any) -> Any:
+    if type(entry) is slice:
+        return slice(*map(_as_number, (entry.start, entry.stop, entry.step)))
+    return entry.item() if _is_position(entry) else entry
+
+
+def _width(entry: Any) -> int | None:
+    """How many dimensions an entry of a subscript takes up, if that is easily told."""
+    if isinstance(entry, Tensor):
+        return entry.ndim if entry.dtype in (torch.bool, torch.uint8) else 1
+    if entry is None or entry is Ellipsis or type(entry) is bool:
+        return 0
+    return 1 if isinstance(entry, (int, slice)) else None
+
+
 @handles(Tensor.__getitem__, Tensor.__setitem__)
-def _index_by_numbers(recorder: Recorder, call: TorchCall) -> Any:
-    if size_calls.is_plain_subscript(call.args[1]):
+def _subscript(recorder: Recorder, call: TorchCall) -> Any:
+    """Torch reads a 0-dim integer tensor as a number, and selects by each integer before anything else."""
+    tensor, index, *value = call.args
+    entries = list(index) if type(index) is tuple else [index]
+    if any(map(_is_position, entries)):
+        with recorder.function_mode:
+            return call.fn(tensor, tuple(map(_as_number, entries)), *value)
+    place = next((at for at, entry in enumerate(entries) if is_symbolic(entry)), None)
+    widths: list[Any] = [] if place is None else list(map(_width, entries))
+    if place is None or None in widths or sum(widths) > tensor.ndim:
         return NotImplemented
+    from_the_end = any(entry is Ellipsis for entry in entries[:place])
+    dim = -sum(widths[place:]) if from_the_end else sum(widths[:place])
     with recorder.function_mode:
-        return size_calls.subscript(call.fn, *call.args)
+        return call.fn(tensor.select(dim, entries.pop(place)), tuple(entries), *value)
 
 
 @handles(torch.tensor, torch.as_tensor)
 def _tensor_of_numbers(recorder: Recorder, call: TorchCall) -> Any:
-    if not recorder.sizes.variables or len(call.args) != 1:
+    """Torch's own would pin them."""
+    if not recorder.sizes.variables or len(call.args) != 1 or not {"dtype", "device"}.issuperset(call.kwargs):
         return NotImplemented
+    items = call.args[0] if isinstance(call.args[0], (tuple, list)) else call.args
+    kinds = set(map(type, hints(items)))  # Numpy's numbers would bring dtypes of their own.
+    if not (kinds <= {bool, int, float} and any(map(is_symbolic, items))):
+        return NotImplemented
+    dtype = call.kwargs.get("dtype") or (torch.get_default_dtype() if float in kinds else torch.int64)
     with recorder.function_mode:
-        return size_calls.tensor_of_numbers(*call.args, **call.kwargs)
+        parts = [torch.full((), item, dtype=dtype, device=call.kwargs.get("device")) for item in items]
+        return parts[0] if items is call.args else torch.stack(parts)
 
 
 @handles(Tensor.item, Tensor.tolist)
@@ -59,7 +102,7 @@ def _read_numbers(recorder: Recorder, call: TorchCall) -> Any:
     pin_sizes(proxy.shape)
     with torch_internals.dispatch_modes_disabled():
         values = call.run() if is_list else [call.run()]
-    numbers = data_sizes.read_numbers(tensors.snapshot.variables, proxy, values, recorder.operators.where)
+    numbers = data_sizes.read_numbers(recorder.snapshot.variables, proxy, values, recorder.operators.where)
     return NotImplemented if numbers is None else numbers if is_list else numbers[0]
 
 
@@ -69,10 +112,6 @@ def _record_as_it_is(recorder: Recorder, call: TorchCall) -> Any:
     recorder.operators.exact = op, args, kwargs
     with torch_internals.dispatch_modes_disabled():
         return recorder.operators.record(op, args, kwargs, grad_enabled=False)
-
-
-def obeys_cudnn_flags(op: Any, operands: list[Tensor]) -> bool:
-    return op.overloadpacket in facts.OBEY_CUDNN_FLAGS and any(tensor.is_cuda for tensor in operands)
 
 
 def with_omitted_arguments(fn: FunctionType, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -103,9 +142,29 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
 EQUIVALENTS: dict[Any, Callable[..., Any]] = {Tensor.__bool__: _truth, F.one_hot: _one_hot}
 
 
-def check_custom_result(sym: Symbol, output: Any, results: list[Tensor]) -> list[Proxy]:
-    proxies = proxies_in(output)
-    promised, got = ([(hints(x.shape), x.dtype) for x in side] for side in (proxies, results))
-    if promised != got:
-        raise InvalidTrace(f"the shape rule of {sym} promises {promised}, but its function returns {got}")
-    return proxies
+def call_custom_symbol(recorder: Recorder, sym: Symbol, args: Any, kwargs: Any) -> Any:
+    """One that an executor registered. Its kernel runs unseen, and its shape rule is checked."""
+    grad_enabled = torch.is_grad_enabled()
+    operands, options = recorder.tensors.operands((args, kwargs), grad_enabled)
+    with torch_internals.dispatch_modes_disabled():  # Its shape rule may run torch on meta tensors.
+        proxies = proxies_in(sym(*operands, **options))
+    args, kwargs = map_symbolic(hint, (args, kwargs))
+    recorder.drew |= Effect.RANDOM in sym.effects
+    carries = any(proxy.requires_grad for proxy in proxies_in((operands, options)))
+
+    def adopt(tensor: Tensor) -> Tensor:
+        proxy = proxies.pop(0)
+        proxy.requires_grad = carries and is_differentiable(proxy.dtype)
+        tensor = prims.run_copy(tensor, hints(proxy.strides))
+        tensor = with_dummy_history(tensor) if proxy.requires_grad > tensor.requires_grad else tensor
+        recorder.tensors.add(tensor, proxy)
+        return tensor
+
+    follows = torch.set_grad_enabled(grad_enabled and recorder.keeps_saved)  # An inner backward will run it.
+    with follows, torch_internals.dispatch_modes_disabled(), no_builder():
+        with recorder.collectives.forbidden_in(sym):
+            result = sym.fn(*args, **kwargs)
+        promised, got = ([(hints(x.shape), x.dtype) for x in side] for side in (proxies, tensors_in(result)))
+        if promised != got:
+            raise InvalidTrace(f"the shape rule of {sym} promises {promised}, but its function returns {got}")
+        return map_leaves(Tensor, adopt, result)

@@ -4,8 +4,8 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
-from typing import Any, NoReturn
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -13,14 +13,15 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from tracecomp import torch_internals
-from tracecomp.ir import Builder, Effect, Proxy, layout, map_proxies, proxies_in
+from tracecomp.ir import Effect, Proxy, layout, map_proxies, proxies_in
 from tracecomp.ir.proxy import map_leaves, tensors_in
 from tracecomp.ops import prims
 from tracecomp.ops.collectives import collective
 from tracecomp.tracer.errors import Raised, Unsupported
 from tracecomp.tracer.recording.memory import Ref
-from tracecomp.tracer.recording.tensors import TensorTable
-from tracecomp.tracer.watching.watcher import Interceptor, Watcher
+
+if TYPE_CHECKING:
+    from tracecomp.tracer.recording.recorder import Recorder
 
 
 def _functions(*names: str) -> list[Callable[..., Any]]:
@@ -83,21 +84,15 @@ class _AbsentGroup:
 
 
 class Collectives:
-    def __init__(self, builder: Builder, watcher: Watcher, tensors: TensorTable) -> None:
-        self.builder, self.watcher, self.tensors = builder, watcher, tensors
+    def __init__(self, recorder: "Recorder") -> None:
+        self.recorder, self.builder = recorder, recorder.builder
+        self.watcher, self.tensors = recorder.watcher, recorder.tensors
         self.pending: dict[_Work, Any] = {}  # not yet waited for, with their groups
         self._frame: int | None = None  # the id of the collective's, while it is muted
         self._checked: int | None = None  # how many bound symbols are known not to read a value too late
-
-    def interceptors(self, recorder: Any) -> dict[CodeType, Interceptor]:
-        def on_entry(frame: FrameType) -> None:
-            if recorder.observer is None:
-                with recorder.emitting():
-                    self._on_entry(frame)
-
-        found: dict[CodeType, Interceptor] = {fn.__code__: self._on_query for fn in _QUERIES}
-        found[DistributedDataParallel.forward.__code__] = self._on_data_parallel
-        return found | dict.fromkeys(_ENTRY_CODES, on_entry)
+        self.watcher.intercept(self._on_query, *_QUERIES)
+        self.watcher.intercept(self._on_data_parallel, DistributedDataParallel.forward)
+        self.watcher.intercept(self._on_entry, *_COLLECTIVES)
 
     def refuse(self, reason: str, remedy: str = "Move the collective out of the jitted function") -> NoReturn:
         self.watcher.give_up(Unsupported(reason, remedy))
@@ -113,18 +108,20 @@ class Collectives:
     def _on_entry(self, frame: FrameType) -> None:
         """The frame is that of a decorator, which all collectives share. They do not run beyond it."""
         variables = frame.f_locals
-        fn = next((fn for fn in _COLLECTIVES if inspect.unwrap(fn) is _unwrapped(variables)), None)
-        if fn is None:
+        inner = inspect.unwrap(variables["func"]) if "func" in variables else None
+        fn = next((fn for fn in _COLLECTIVES if inspect.unwrap(fn) is inner), None)
+        if fn is None or self.recorder.observer is not None:
             return
-        self.watcher.muted, self._frame = frame, id(frame)
-        if fn.__name__ in _UNSEEN and "has_torch_function" not in inspect.unwrap(fn).__code__.co_names:
+        with self.recorder.emitting():
+            self.watcher.muted, self._frame = frame, id(frame)
+            if fn.__name__ not in _UNSEEN or "has_torch_function" in inspect.unwrap(fn).__code__.co_names:
+                return
             count, required = _UNSEEN[fn.__name__]
             options = dict(inspect.signature(fn).bind(*variables["args"], **variables["kwargs"]).arguments)
             given = tuple(options.pop(name) for name in list(options)[:count])
-            with torch_internals.function_modes_disabled():
-                work = self.record(fn, map_leaves(Tensor, self.tensors.stand_in, given), options)
-            variables["args"] = given  # A profile hook's writes to f_locals reach the frame.
-            variables["kwargs"] = {"group": _AbsentGroup(work), "async_op": True, **required}
+            work = self.record(fn, map_leaves(Tensor, self.tensors.stand_in, given), options)
+        variables["args"] = given  # A profile hook's writes to f_locals reach the frame.
+        variables["kwargs"] = {"group": _AbsentGroup(work), "async_op": True, **required}
 
     def takes(self, fn: Any) -> bool:
         return self._frame == id(self.watcher.muted) and fn in _COLLECTIVES
@@ -132,8 +129,8 @@ class Collectives:
     def record(self, fn: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> _Work | None:
         """Tensors are positional, as torch hands them to a mode, and the first argument is written to."""
         self._check(fn, args, options)
-        operands = map_leaves(Tensor, lambda tensor: self.tensors.operand(tensor, grad_enabled=False), args)
-        output = map_proxies(_dense_like, operands[0]) if args else None
+        operands = self.tensors.operands(args, grad_enabled=False)
+        output = map_proxies(Proxy.like, operands[0]) if args else None
         targets = tensors_in(args[:1])
         for target in targets:
             self.tensors.prepare_write(target)
@@ -166,9 +163,8 @@ class Collectives:
         if any(isinstance(a, Tensor) and not layout.is_dense(tuple(a.shape), a.stride()) for a in args):
             self.refuse(f"it calls {name} on a tensor with gaps in its memory", "Make it contiguous")
         if len(args) > 1 and torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(args)):
-            self.refuse(
-                f"it calls {name}, which has no gradient, on a tensor that requires grad", "Detach it"
-            )
+            reason = f"it calls {name}, which has no gradient, on a tensor that requires grad"
+            self.refuse(reason, "Detach it")
 
     @contextlib.contextmanager
     def forbidden_in(self, operator: object) -> Iterator[None]:
@@ -193,20 +189,9 @@ class Collectives:
         fresh = self.builder.bound_symbols[self._checked :]
         self._checked += len(fresh)
         if any(Effect.GUARDS in bsym.effects for bsym in fresh):
-            self.refuse(
-                "it reads a tensor's value after a collective", "Return the tensor, and read it there"
-            )
+            remedy = "Return the tensor, and read it there"
+            self.refuse("it reads a tensor's value after a collective", remedy)
 
     def finish(self) -> None:
         if self.pending:
             self.refuse("it does not wait for a collective that it has started", "Call the handle's wait()")
-
-
-def _unwrapped(variables: Any) -> Any:
-    return inspect.unwrap(variables["func"]) if "func" in variables else None
-
-
-def _dense_like(proxy: Proxy) -> Proxy:
-    result = proxy.like(strides=layout.dense_strides(proxy.shape, proxy.strides))
-    result.requires_grad = False
-    return result

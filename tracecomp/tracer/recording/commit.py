@@ -20,9 +20,8 @@ def commit(inputs: list[Input], packs: int) -> set[Proxy]:
     repeated = [found for found in inputs if min(found.packs_at_writes, default=packs) < packs]
     for found in repeated:
         if packs in found.packs_at_writes:
-            reason = (
-                f"under saved-tensor hooks, it writes to {found.node.path} before and after its last save"
-            )
+            path = found.node.path
+            reason = f"under saved-tensor hooks, it writes to {path} before and after its last save"
             raise Untraceable(reason, "Write to it once")
     views = _store(repeated)
     if repeated:
@@ -33,7 +32,7 @@ def commit(inputs: list[Input], packs: int) -> set[Proxy]:
 def _store(inputs: list[Input]) -> set[Proxy]:
     views: set[Proxy] = set()
     # Autograd may refuse a write that it tracks, so those go first. Slices go last, as they end a kernel.
-    for found in sorted(inputs, key=lambda found: (not _is_tracked(found), _stores_slices(found))):
+    for found in sorted(inputs, key=lambda found: (not found.is_tracked, _stores_slices(found))):
         if found.write_modes:
             written = _store_slices(found, views) if _stores_slices(found) else _store_whole(found)
             whole = boundary.after_write(found.proxy, written)
@@ -47,10 +46,6 @@ def _store(inputs: list[Input]) -> set[Proxy]:
                 raise Untraceable(reason, "Use the out-of-place form")
             boundary.relayout.emit((found.buffer.value, tuple(found.layout_changes)), {}, None)
     return views
-
-
-def _is_tracked(found: Input) -> bool:
-    return "tracked" in found.write_modes and found.buffer.value.requires_grad
 
 
 def _stores_slices(found: Input) -> bool:
@@ -74,7 +69,7 @@ def _store_slices(found: Input, views: set[Proxy]) -> Proxy:
 
 def _store_whole(found: Input) -> Proxy:
     destination, value = found.proxy, found.buffer.value
-    if _is_tracked(found):
+    if found.is_tracked:
         return prims.copy_(destination, value)
     if found.write_modes == {"data"} or found.lent_at == found.buffer.version:  # Lending counted a version.
         destination = boundary.data_of(destination)

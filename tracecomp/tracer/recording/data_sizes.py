@@ -27,7 +27,7 @@ def _made_at_first_use(make: Callable[[], Any]) -> Callable[[], Any]:
     return cached
 
 
-def decider(sizes: Sizes, places: range) -> Callable[[Sequence[Any]], None]:
+def _decider(sizes: Sizes, places: range) -> Callable[[Sequence[Any]], None]:
     """Gives those variables their values in the running call, and checks the guards that waited for them."""
 
     def waits(variables: frozenset[int]) -> bool:
@@ -62,46 +62,59 @@ def shape_depends_on_data(op: Any, operands: Any, options: Any) -> bool:
     return options.get("output_size") is None
 
 
+def measure(
+    variables: Variables, results: list[Tensor], step: Any, where: str, given: list[Any] | None, by_data: bool
+) -> tuple[list[list[Any]], Callable[[Sequence[Tensor]], None] | None]:
+    """The shapes of results that have no rule, and what reads their new variables off a call's, if any.
+
+    `given` are the sizes of the operands, or None if the results have to stay static.
+    """
+    first, shapes = len(variables.sizes.variables), [list(tensor.shape) for tensor in results]
+    sources: list[tuple[int, int]] = []  # for each new variable, which result and dimension has its value
+    for place, shape in enumerate(shapes):
+        for dim, size in enumerate(shape):
+            shape[dim] = variables.measured_size(size, (where, step, place, dim), where, given, by_data)
+            if given is not None and len(variables.sizes.variables) > first + len(sources):
+                sources.append((place, dim))
+                given = [*given, shape[dim]]
+    if not sources:
+        return shapes, None
+    decide = _decider(variables.sizes, range(first, first + len(sources)))
+
+    def read(results: Sequence[Tensor]) -> None:
+        decide([results[place].shape[dim] for place, dim in sources])
+
+    return shapes, read
+
+
 def emit_measured(
     variables: Variables, sym: AtenSymbol, args: Any, kwargs: Any, result: Any, where: str, may_vary: bool
 ) -> Any:
     """Emits an operator that has no shape rule. Each call checks its results, or takes sizes from them."""
     op, operands = sym.overload, proxies_in((args, kwargs))
     given = [n for n in numbers_in([[proxy.shape for proxy in operands], args]) if isinstance(n, int)]
-    first_new, by_data = len(variables.sizes.variables), shape_depends_on_data(op, args, kwargs)
-    if by_data or op.namespace != "aten":
+    if (by_data := shape_depends_on_data(op, args, kwargs)) or op.namespace != "aten":
         variables.history.measured_lines.add(where)
-    sources: list[tuple[int, int]] = []  # for each new variable, which result and dimension has its value
-    proxies: list[Proxy] = []
+    found, read = measure(variables, tensors_in(result), sym, where, given if may_vary else None, by_data)
 
     def describe(tensor: Tensor) -> Proxy:
-        shape: list[Any] = list(tensor.shape)
-        for dim, size in enumerate(shape):
-            place = (where, sym, len(proxies), dim)
-            shape[dim] = variables.measured_size(size, place, where, given if may_vary else None, by_data)
-            if len(variables.sizes.variables) > first_new + len(sources):
-                sources.append((len(proxies), dim))
-                given.append(shape[dim])
-        strides = layout.generalize_strides(shape, tensor.stride())
+        strides = layout.generalize_strides(shape := found.pop(0), tensor.stride())
         shape = shape if strides is not None else map_symbolic(pin, shape)
-        proxies.append(Proxy(shape, tensor.dtype, tensor.device, strides or tensor.stride()))
-        return proxies[-1]
+        return Proxy(shape, tensor.dtype, tensor.device, strides or tensor.stride())
 
-    output = map_leaves(Tensor, describe, result)
+    proxies = proxies_in(output := map_leaves(Tensor, describe, result))
     shapes = [proxy.shape for proxy in proxies]
-    if not sources:
+    if read is None:
         sym.emit(args, kwargs, output, effects=Effect.RAISES)
         # Custom operators do not say whether their shapes depend on data. For nearly all, they do not.
         may_differ = op.namespace == "aten" or any(map(is_symbolic, given))
         effects = Effect.GUARDS if may_differ else Effect.NONE
         boundary.check_shapes.emit((op, where, shapes, proxies), {}, None, effects=effects)
         return output
-    decide = decider(variables.sizes, range(first_new, first_new + len(sources)))
     expected = _made_at_first_use(lambda: [evaluator(shape) for shape in shapes])
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        results = tensors_in(result := op(*args, **kwargs))
-        decide([results[place].shape[dim] for place, dim in sources])
+        read(results := tensors_in(result := op(*args, **kwargs)))
         boundary.check_shapes.fn(op, where, [tuple(shape()) for shape in expected()], results)
         return result
 
@@ -117,7 +130,7 @@ def read_numbers(variables: Variables, proxy: Proxy, values: list[Any], where: s
     if not varying:
         return None
     fixed = {place: repr(number) for place, number in enumerate(numbers) if not is_symbolic(number)}
-    decide = decider(variables.sizes, range(first, first + len(varying)))
+    decide = _decider(variables.sizes, range(first, first + len(varying)))
 
     def run(tensor: torch.Tensor) -> None:
         found = tensor.flatten().tolist() if len(values) > 1 else [tensor.item()]

@@ -13,8 +13,8 @@ from tracecomp.ir import Effect, Proxy, Symbol
 from tracecomp.ir.sizes import hint, is_symbolic, map_symbolic, pin
 from tracecomp.ops.prims import GuardFailed
 from tracecomp.tracer.errors import Raised, Untraceable
-from tracecomp.tracer.knowledge import InstancesReplaced, Replaced, know, known, once_loaded
-from tracecomp.tracer.knowledge.table import present
+from tracecomp.tracer.knowledge.origins import is_importable
+from tracecomp.tracer.knowledge.table import InstancesReplaced, Replaced, know, known, once_loaded, present
 from tracecomp.tracer.watching import kinds, objects
 from tracecomp.tracer.watching.substitutes import Substitute, cannot_repeat, original_of, refuse
 from tracecomp.tracer.watching.watcher import Watcher
@@ -47,9 +47,7 @@ class Rewindable:
 def _is_constant(value: Any) -> bool:
     if type(value) in (list, tuple):
         return all(map(_is_constant, value))
-    return (
-        is_symbolic(value) or objects.is_atom(value) or (type(value) is type and objects.is_importable(value))
-    )
+    return is_symbolic(value) or objects.is_atom(value) or (type(value) is type and is_importable(value))
 
 
 def _draw(watcher: Watcher, method: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -57,7 +55,7 @@ def _draw(watcher: Watcher, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         return method(*args, **kwargs)
     recorder, generator = watcher.recorder, getattr(method, "__self__", None)
     watcher.check_runs_once("draws a random number")
-    with recorder.emitting(), torch_internals.function_modes_disabled():
+    with recorder.emitting():
         name = kinds.name_of(method)
         if known(InstancesReplaced, type(generator)) is None or not _is_constant([*args, *kwargs.values()]):
             raise cannot_repeat(method)
@@ -69,15 +67,12 @@ def _draw(watcher: Watcher, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         value = method(*plain_args, **dict(zip(kwargs, values)))
         number = value.item() if objects.is_numpy(value, "number") else value
         if type(number) not in (int, float) or not abs(number) < 2**53:
-            raise Untraceable(
-                f"it draws a {type(value).__name__} with {name}, where only a number can be replayed",
-                "Draw it with torch",
-            )
-        run = functools.partial(
-            _draw_again, method, type(value), torch.int64 if type(number) is int else torch.float64
-        )
+            reason = f"it draws a {type(value).__name__} with {name}, where only a number can be replayed"
+            raise Untraceable(reason, "Draw it with torch")
+        dtype = torch.int64 if type(number) is int else torch.float64
         with torch_internals.dispatch_modes_disabled():
-            tensor = torch.tensor(number, dtype=run.args[-1], device="cpu")
+            tensor = torch.tensor(number, dtype=dtype, device="cpu")
+        run = functools.partial(_draw_again, method, type(value), dtype)
         sym = Symbol(method.__name__, run, module="draw", effects=_EFFECTS)
         recorder.tensors.add(tensor, sym.emit(args, kwargs, Proxy.describing(tensor)))
     read = tensor.item()
@@ -98,20 +93,10 @@ def _pick(watcher: Watcher, method: Any, /, *args: Any, **kwargs: Any) -> Any:
     return method.__func__(Substitute(original_of(method.__self__), None), *args, **kwargs)
 
 
-def _know_generator(cls: type, *draws: Any) -> None:
-    know(InstancesReplaced(), cls)
-    know(Replaced(_draw), *draws)
-
-
-_know_generator(
-    random.Random,
-    *present(
-        random.Random, "random", "getrandbits", "_randbelow", "randrange", "randint", "uniform", "gauss"
-    ),
-    *present(
-        random.Random, "triangular", *(name for name in vars(random.Random) if name.endswith("variate"))
-    ),
-)
+_DRAWS = ("random", "getrandbits", "_randbelow", "randrange", "randint", "uniform", "gauss", "triangular")
+_VARIATES = [name for name in vars(random.Random) if name.endswith("variate")]
+know(InstancesReplaced(), random.Random)
+know(Replaced(_draw), *present(random.Random, *_DRAWS, *_VARIATES))
 know(Replaced(_pick), *present(random.Random, "choice", "choices", "sample", "shuffle"))
 know(Replaced(refuse), *present(random.Random, "seed", "getstate", "setstate", "randbytes"))
 
@@ -121,4 +106,5 @@ def _numpy(module: Any) -> None:
     others = ("seed", "get_state", "set_state", "spawn", "shuffle", "permuted")
     for cls in (module.RandomState, module.Generator):
         methods = {name: member for name, member in vars(cls).items() if callable(member) and name[0] != "_"}
-        _know_generator(cls, *(member for name, member in methods.items() if name not in others))
+        know(InstancesReplaced(), cls)
+        know(Replaced(_draw), *(member for name, member in methods.items() if name not in others))

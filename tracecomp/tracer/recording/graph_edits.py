@@ -57,10 +57,10 @@ class GraphEdits:
         self.nodes_with_hooks: list[Any] = []  # of modules
         self.obstacle = ""  # something that has run, and that no inner backward can go through
         self.has_reentrant_checkpoint = False
-        self._checked = 0  # the steps before this one have been through an inner backward
+        self.differentiated = 0  # the steps before this one have been through an inner backward
         self._replays: list[Replay] = []
         self._hooked: dict[int, _Hooked] = {}  # by the position of the replay
-        self._grads: dict[int, Replay] = {}  # the last store to each `.grad`, by the id of its owner
+        self.grads: dict[int, Replay] = {}  # the last store to each `.grad`, by the id of its owner
 
     def current_run(self) -> Any:
         if self.run is None:
@@ -75,12 +75,11 @@ class GraphEdits:
         for place, hooked in self._hooked.items():
             replay = self._replays[place]
             if self.is_used_up(hooked.tensor):  # The hook has run, and cannot run again.
-                self._replays[place] = replay._replace(
-                    args=replay.args if replay.fn is not _call_with_node else (), only_if_seen=True
-                )
+                args = () if replay.fn is _call_with_node else replay.args
+                self._replays[place] = replay._replace(args=args, only_if_seen=True)
             elif self.tensors.ref(hooked.tensor).buffer.version != hooked.version:
                 self._replays[place] = self._on_old_value(replay, hooked)
-        replays = [replay for replay in (*self._replays, *self._grads.values()) if replay.args]
+        replays = [replay for replay in (*self._replays, *self.grads.values()) if replay.args]
         return [r for r in replays if r.result is None or torch_internals.is_registered(r.result)]
 
     def without_dead_history(self, results: list[Tensor]) -> tuple[list[Tensor], list[bool]]:
@@ -93,24 +92,22 @@ class GraphEdits:
             memory = ref.buffer
             if dead:
                 self.tensors.refs[tensor] = ref
-            if self._checked and memory.value.requires_grad and memory.input is None and memory not in live:
+            is_dead = memory.value.requires_grad and memory.input is None and memory not in live
+            if self.differentiated and is_dead:
                 memory.value, memory.version = prims.stop_gradient(memory.value), memory.version + 1
         return results, used_up
-
-    @property
-    def has_inner_gradients(self) -> bool:
-        return bool(self._checked)
 
     def check_checkpoints_see_no_write(self, also_finished: bool = False) -> None:
         """Eager mode would repeat the write, or see it, when it runs the block again in backward."""
         targets = {found.proxy for found in self.tensors.all_inputs() if found.write_modes}
-        for bsym in self.builder.bound_symbols[0 if also_finished else self._checked :] if targets else ():
+        start = 0 if also_finished else self.differentiated
+        for bsym in self.builder.bound_symbols[start:] if targets else ():
             if bsym.scope and bsym.scope.name == "checkpoint" and not targets.isdisjoint(bsym.inputs):
                 raise Untraceable("it writes to a tensor that a checkpointed block uses", source=bsym.source)
 
     def before_backward(self) -> None:
         self.check_checkpoints_see_no_write()
-        self._checked = len(self.builder.bound_symbols)
+        self.differentiated = len(self.builder.bound_symbols)
 
     def retaining_grad(self) -> list[Tensor]:
         tensors = [hooked.tensor for hooked in self._hooked.values() if hooked.tensor.retains_grad]
@@ -125,31 +122,19 @@ class GraphEdits:
         self.tensors.add(old := with_dummy_history(tensor), hooked.value).buffer.is_overwritten = True
         return replay._replace(args=(old, *replay.args[1:]))
 
-    def release(self) -> None:
-        for holder in (self._replays, self._hooked, self._grads, self.freed, self.nodes_with_hooks):
-            holder.clear()
-
-    def repeat_hook(
-        self, register: Any, tensor: Tensor, args: Sequence[Any] = (), handle: Any = None
-    ) -> None:
-        self._repeat_on(tensor, Replay(register, (tensor, *args), handle))
-
     def add_node_hooks(self, install: Callable[[Any], None], tensor: Tensor) -> None:
         """`install` puts a module's backward hooks on the autograd node that made `tensor`."""
         self.nodes_with_hooks.append(tensor.grad_fn)
-        self._repeat_on(tensor, Replay(_call_with_node, (install, tensor)))
+        self.repeat_hook(tensor, Replay(_call_with_node, (install, tensor)))
 
-    def _repeat_on(self, tensor: Tensor, replay: Replay) -> None:
+    def repeat_hook(self, tensor: Tensor, replay: Replay) -> None:
         value = self.tensors.operand(tensor, grad_enabled=True)
         self._hooked[len(self._replays)] = _Hooked(tensor, value, self.tensors.ref(tensor).buffer.version)
         self._replays.append(replay)
 
-    def stored_gradients(self) -> list[Replay]:
-        return list(self._grads.values())
-
     def read_grad(self, tensor: Tensor) -> Tensor | None:
-        if id(tensor) in self._grads:
-            grad = self._grads[id(tensor)].args[-1]
+        if id(tensor) in self.grads:
+            grad = self.grads[id(tensor)].args[-1]
             return None if grad is None else self.tensors.original(grad)
         node = self.tensors.snapshot.node_of(self.tensors.original(tensor))
         if node is None:
@@ -159,7 +144,7 @@ class GraphEdits:
 
     def store_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
         tensor.grad = grad  # For torch's checks.
-        self._grads[id(tensor)] = Replay(setattr, (tensor, "grad", grad), only_if_seen=True)
+        self.grads[id(tensor)] = Replay(setattr, (tensor, "grad", grad), only_if_seen=True)
 
     def store_data(self, tensor: Tensor, data: Tensor) -> None:
         """From now on `tensor` has the memory of `data`, and still its own place in the graph."""
@@ -169,10 +154,8 @@ class GraphEdits:
         history, value = self.tensors.operand(tensor, self.tensors.tracks_grad), new.read()
         hooked = any(tensor is other.tensor for other in self._hooked.values())
         if old.is_saved() or hooked or history.type_text() != value.type_text():
-            reason = (
-                "it replaces the .data of a tensor that is saved or hooked, or with another shape or dtype"
-            )
-            raise Untraceable(reason, "Assign outside the function")
+            what = "a tensor that is saved or hooked, or with another shape or dtype"
+            raise Untraceable(f"it replaces the .data of {what}", "Assign outside the function")
         with torch_internals.dispatch_modes_disabled():
             tensor.data = data
         value = prims.stop_gradient(value)

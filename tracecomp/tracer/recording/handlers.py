@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from tracecomp.tracer.knowledge.of_operators import spellings as spellings
+from tracecomp.ir.sizes import map_symbolic, pin
 
 if TYPE_CHECKING:
     from tracecomp.tracer.recording.recorder import Recorder
@@ -35,25 +35,23 @@ class TorchCall(NamedTuple):
     def run(self) -> Any:
         return self.fn(*self.args, **self.kwargs)
 
+    def run_pinned(self) -> Any:
+        args, kwargs = map_symbolic(pin, (self.args, self.kwargs))
+        return self.fn(*args, **kwargs)
+
 
 Handler: TypeAlias = Callable[["Recorder", TorchCall], Any]
-
-
-class Row(NamedTuple):
-    handler: Handler
-    also_unrecorded: bool  # It also serves inside what is recorded whole, such as an autograd.Function.
-
-
-HANDLERS: dict[Any, Row] = {}
+HANDLERS: dict[Any, Handler] = {}
+ALSO_UNRECORDED: set[Any] = set()  # Their handlers serve inside what is recorded whole, such as a Function.
 
 
 def handles(*functions: Any, also_unrecorded: bool = False) -> Callable[[Handler], Handler]:
     """Enters the decorated handler for `functions`. A property is `Tensor.grad.__get__`, or `.__set__`."""
 
     def enter(handler: Handler) -> Handler:
-        for fn in functions:
-            assert fn not in HANDLERS, f"{fn} has a handler already"
-            HANDLERS[fn] = Row(handler, also_unrecorded)
+        assert HANDLERS.keys().isdisjoint(functions), f"one of {functions} has a handler already"
+        HANDLERS.update(dict.fromkeys(functions, handler))
+        ALSO_UNRECORDED.update(functions if also_unrecorded else ())
         return handler
 
     return enter

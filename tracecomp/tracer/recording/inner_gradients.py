@@ -1,10 +1,8 @@
 """Calls of `backward` and `torch.autograd.grad` in the function, and of what autograd keeps on tensors."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,13 +10,12 @@ from torch import Tensor
 from tracecomp import torch_internals
 from tracecomp.ir.proxy import tensors_in
 from tracecomp.tracer.errors import NeedsAutograd, Untraceable
+from tracecomp.tracer.knowledge.of_operators import spellings
 from tracecomp.tracer.recording.backward_run import BackwardRun, as_recorded_hook
 from tracecomp.tracer.recording.graph_edits import leaves_of, nodes_behind
-from tracecomp.tracer.recording.handlers import TorchCall, handles, spellings
-from tracecomp.tracer.watching.source import guard_line
-
-if TYPE_CHECKING:
-    from tracecomp.tracer.recording.recorder import Recorder
+from tracecomp.tracer.recording.handlers import TorchCall, handles
+from tracecomp.tracer.recording.recorder import Recorder
+from tracecomp.tracer.watching.epilogue import Replay
 
 
 @handles(*spellings("grad"), also_unrecorded=True)
@@ -28,17 +25,16 @@ def _read_grad(recorder: Recorder, call: TorchCall) -> Tensor | None:
 
 @handles(Tensor.register_hook)
 def _register_hook(recorder: Recorder, call: TorchCall) -> Any:
-    given = [*call.args, *call.kwargs.values()]
-    tensor, hook = given
+    tensor, hook = call.args[0], call.kwargs.get("hook", call.args[-1])
     handle = tensor.register_hook(as_recorded_hook(recorder, tensor, hook))
-    recorder.edits.repeat_hook(call.fn, tensor, (hook,), handle)
+    recorder.edits.repeat_hook(tensor, Replay(call.fn, (tensor, hook), handle))
     return handle
 
 
 @handles(Tensor.retain_grad)
 def _retain_grad(recorder: Recorder, call: TorchCall) -> None:
     call.run()
-    recorder.edits.repeat_hook(call.fn, call.args[0])
+    recorder.edits.repeat_hook(call.args[0], Replay(call.fn, (call.args[0],)))
 
 
 @handles(Tensor.backward, torch.autograd.backward)
@@ -100,9 +96,8 @@ def _check_recordable(recorder: Recorder, given: Any, is_partial: bool) -> None:
     if recorder.edits.obstacle:
         raise Untraceable(f"it computes gradients after {recorder.edits.obstacle}")
     if is_partial and recorder.edits.has_reentrant_checkpoint:
-        raise Untraceable(
-            "it asks for some gradients after a reentrant checkpoint", "Set use_reentrant=False"
-        )
+        reason = "it asks for some gradients after a reentrant checkpoint"
+        raise Untraceable(reason, "Set use_reentrant=False")
 
 
 def _check_stays_inside(recorder: Recorder, wanted: Sequence[Tensor]) -> None:
@@ -117,13 +112,13 @@ def _check_stays_inside(recorder: Recorder, wanted: Sequence[Tensor]) -> None:
 
 def _install_hooks(recorder: Recorder, run: BackwardRun, tensor: Tensor) -> Sequence[Any]:
     """Puts the hooks of the caller's tensor on its stand-in. Returns those that follow accumulation."""
-    found, snapshot = recorder.tensors.inputs.get(id(tensor)), recorder.tensors.snapshot
+    found, snapshot = recorder.tensors.inputs.get(id(tensor)), recorder.snapshot
     if found is None:
         return ()
     node, hooks_of = found.node, torch_internals.gradient_hooks
-    fetch, path = f"{snapshot.source.constant(hooks_of)}({node.expression})", f"the hooks on {node.path}"
+    fetch, path = snapshot.source.call(hooks_of, node.expression), f"the hooks on {node.path}"
     if (hooks := hooks_of(node.value)) is None:
-        node.later_guards.append(guard_line(fetch, path))
+        node.guard(fetch, path)
         return ()
     snapshot.add_root(hooks, path, parameter=fetch)
     before, after, retains_grad = hooks

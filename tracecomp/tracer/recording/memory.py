@@ -43,6 +43,11 @@ class Input:
     gets_new_data: bool = False  # by assignment to `.data`
     is_rebased: bool = False  # stands for a view of another input, which has the memory of several
 
+    @property
+    def is_tracked(self) -> bool:
+        """Whether autograd follows the call's writes to it."""
+        return "tracked" in self.write_modes and self.buffer.value.requires_grad
+
 
 @dataclass(eq=False)
 class Allocation:
@@ -123,9 +128,8 @@ class Ref:
         cuts = {ref.cut for ref in chain}
         mode = "data" if "data" in cuts else "detach" if "detach" in cuts or not grad_enabled else "tracked"
         if mode != "tracked" and value.requires_grad:
-            raise Untraceable(
-                "it writes a value that requires grad through a detached alias", "Clone it first"
-            )
+            reason = "it writes a value that requires grad through a detached alias"
+            raise Untraceable(reason, "Clone it first")
         if buffer.input is not None:
             buffer.input.writes.append((self, value))
         old, gains_history = buffer.value, value.requires_grad
@@ -172,9 +176,8 @@ def _undo(step: BoundSymbol, value: Proxy) -> Proxy:
         return lang.permute(value, map(rest[0].index, range(source.ndim)))
     if step.sym is prims.narrow:
         dim, start, length, stride = rest
-        return symbol_for(aten.slice_scatter.default)(
-            source, value, dim, start, start + length * stride, stride
-        )
+        stop = start + length * stride
+        return symbol_for(aten.slice_scatter.default)(source, value, dim, start, stop, stride)
     if step.sym is symbol_for(aten.diagonal.default):
         return symbol_for(aten.diagonal_scatter.default)(source, value, *rest)
     if step.sym is boundary.strided_view and not layout.overlaps_itself(rest[0], rest[1]):

@@ -1,4 +1,4 @@
-"""Follows the calls of modules: marks each step with its module, and folds the calls that extensions want."""
+"""Marks each step with its module, and folds steps under calls of torch and calls that extensions want."""
 
 import bisect
 import enum
@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Collection, Sequence
 from types import FrameType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from tracecomp.ir import BoundSymbol, Effect, Proxy, Trace, Uses
 from tracecomp.ir.printer import as_written
 from tracecomp.ir.proxy import tensors_in
 from tracecomp.ops.whole_calls import Frozen, Operand, WholeCall, autocast_now, function_of
-from tracecomp.tracer.recording.recorder import Recorder
+from tracecomp.tracer.recording.recorder import Call, Recorder
 from tracecomp.tracer.recording.tensors import is_dense_tensor
 from tracecomp.tracer.watching.watcher import OnReturn
 
@@ -25,22 +25,16 @@ _BOOKKEEPING = vars(nn.Module()).keys() - {"training", *_MEMBER_TABLES}
 _DEEPEST_OBJECT = 2  # as in `module.config.rope.theta`; modules do not count
 
 
-class _Span(NamedTuple):
-    bsym: BoundSymbol
-    start: int
-    stop: int
-
-
 class ModuleCalls:
     def __init__(self, recorder: Recorder, targets: Collection[Any]) -> None:
-        self.recorder, self.builder, self.snapshot = recorder, recorder.builder, recorder.tensors.snapshot
+        self.recorder, self.builder, self.snapshot = recorder, recorder.builder, recorder.snapshot
         self.targets = {target: function for target in targets if (function := function_of(target))}
         self.refused: list[tuple[BoundSymbol, str]] = []
-        self._spans: list[_Span] = []  # the inner calls first
+        self._spans: list[Call] = []  # the inner calls first
 
-    def interceptors(self) -> dict[Any, Any]:
-        wanted = {function.__code__: self._on_target for function in self.targets.values()}
-        return {**wanted, nn.Module.__call__.__code__: self._on_module}
+    def intercept(self) -> None:
+        self.recorder.watcher.intercept(self._on_target, *self.targets.values())
+        self.recorder.watcher.intercept(self._on_module, nn.Module.__call__)
 
     def _on_module(self, frame: FrameType) -> OnReturn | None:
         """A module that was made during the call has no path, and counts as part of its caller."""
@@ -59,25 +53,23 @@ class ModuleCalls:
         matches = (t for t, function in self.targets.items() if _is_call_of(t, function, frame, args))
         if (target := next(matches, None)) is None:
             return None
-        with self.recorder.emitting(), torch_internals.function_modes_disabled():
+        with self.recorder.emitting():
             freezer = _Freezer(self.recorder)
             arguments = freezer.freeze((args, kwargs))
-            sym = WholeCall(
-                target.__name__, module="calls", target=target, arguments=arguments, autocast=autocast_now()
-            )
+            details = {"target": target, "arguments": arguments, "autocast": autocast_now()}
+            sym = WholeCall(target.__name__, module="calls", **details)
             with self.builder.nested() as emitted:
                 sym.emit(list(freezer.operands), {}, None)
-        return functools.partial(
-            self._on_return, emitted[0], len(self.builder.bound_symbols), freezer.versions
-        )
+        start = len(self.builder.bound_symbols)
+        return functools.partial(self._on_return, emitted[0], start, freezer.versions)
 
     def _on_return(self, bsym: BoundSymbol, start: int, versions: dict[Any, int], result: Any) -> None:
         if any(memory.version != version for memory, version in versions.items()):
             self.refused.append((bsym, "it writes to an argument or a buffer"))
         elif self.recorder.watcher.failure is None:
-            with self.recorder.emitting(), torch_internals.function_modes_disabled():
-                output = tuple(self.recorder.tensors.ref(tensor).read() for tensor in tensors_in(result))
-            self._spans.append(_Span(bsym.replace(output=output), start, len(self.builder.bound_symbols)))
+            with self.recorder.emitting():
+                output = tuple(map(self.recorder.tensors.read, tensors_in(result)))
+            self._spans.append(Call(bsym.replace(output=output), start, len(self.builder.bound_symbols)))
 
     def fold(self, grouped: list[BoundSymbol], results: Sequence[Proxy]) -> list[BoundSymbol]:
         """`grouped` has the builder's bound symbols, some of them folded under the user's calls of torch."""
@@ -178,3 +170,21 @@ class _Freezer:
             frozen.has_hooks = torch_internals.has_forward_hooks(value)
             for table in _MEMBER_TABLES:
                 frozen.attributes |= frozen.attributes[table]
+
+
+def group_calls(bsyms: list[BoundSymbol], calls: list[Call], results: list[Proxy]) -> list[BoundSymbol]:
+    """Folds each call's operators under it, unless something later reads one of its inner values."""
+    uses = Uses(bsyms, results)
+    grouped, done = [], 0
+    for call in calls:
+        steps = bsyms[call.start : call.stop]
+        made = {proxy for step in steps for proxy in step.outputs}
+        known = made | set(call.bsym.inputs)
+        escapes = any(uses.last(proxy) >= call.stop for proxy in made - set(call.bsym.outputs))
+        closed = all(proxy in known for step in steps for proxy in step.inputs)
+        if steps and closed and not escapes and made.issuperset(call.bsym.outputs) and call.start >= done:
+            scope, path = steps[0].scope, steps[0].module_path
+            grouped += bsyms[done : call.start]
+            grouped.append(call.bsym.replace(subsymbols=steps, scope=scope, module_path=path))
+            done = call.stop
+    return grouped + bsyms[done:]

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -23,10 +24,7 @@ from tracecomp.tracer.recording import data_sizes
 from tracecomp.tracer.recording.argument_guards import guard_arguments
 from tracecomp.tracer.recording.memory import Piece, Ref
 from tracecomp.tracer.recording.tensors import TensorTable, check_supported
-from tracecomp.tracer.recording.unseen_writes import (
-    Blanks,
-    written_places,
-)
+from tracecomp.tracer.recording.unseen_writes import Blanks, written_places
 
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)  # cuDNN adds scratch memory
 CURRENT_GPU = torch.device("cuda")
@@ -37,10 +35,9 @@ def _dependent_rows(op: Any, args: Any) -> list[Any]:
     if op.namespace != "aten" or 0 not in torch_internals.written_arguments(op) or type(args[0]) is not list:
         return []
     rows = [[arg[at : at + 1] if type(arg) is list else arg for arg in args] for at in range(len(args[0]))]
-    users = collections.Counter(
-        key for row in rows for key in set(map(torch_internals.storage_id, tensors_in(row)))
-    )
-    return rows if any(users[torch_internals.storage_id(target)] > 1 for target in args[0]) else []
+    memory = torch_internals.storage_id
+    users = collections.Counter(key for row in rows for key in set(map(memory, tensors_in(row))))
+    return rows if any(users[memory(target)] > 1 for target in args[0]) else []
 
 
 def run_operator(op: Any, args: Any, kwargs: Any) -> Any:
@@ -94,10 +91,9 @@ class OperatorRecorder:
         """A composite that has just run unrecorded, as one opaque step."""
         given, grad_enabled, self._is_exact = tensors_in((args, kwargs)), torch.is_grad_enabled(), True
         self.consumed.update(map(id, given))
-        operands, options = map_leaves(Tensor, lambda t: self._operand(t, grad_enabled), (args, kwargs))
-        self._adopt(
-            result, self._emit(op, operands, options, result, plain=False), given, (operands, options)
-        )
+        operands, options = self._operands((args, kwargs), grad_enabled)
+        output = self._emit(op, operands, options, result, plain=False)
+        self._adopt(result, output, given, (operands, options))
 
     def keep_filled_blanks(self, among: list[Tensor] | None = None) -> None:
         """What C++ has written through a pointer follows from its arguments, so it is kept as a constant."""
@@ -123,17 +119,17 @@ class OperatorRecorder:
             for row in rows:
                 self._record(op, row, kwargs, grad_enabled)
             return None
-        operands, options = map_leaves(Tensor, lambda t: self._operand(t, grad_enabled), (args, kwargs))
+        operands, options = self._operands((args, kwargs), grad_enabled)
         operands, options = self._guarded(op, operands, options)
         if written_places(op, args):
             return self._write(op, args, kwargs, operands, options, grad_enabled)
         result, plain = self._run(op, args, kwargs), _are_plain(given)
         if op is aten._local_scalar_dense.default:
             self.guard_value(operands[0], args[0])
-        elif op.overloadpacket not in facts.RETURN_LENGTHS and any(
-            isinstance(x, (int, float, complex)) for x in (result if type(result) is tuple else (result,))
-        ):
-            self._guard_result(op, operands, options, result)
+        elif op.overloadpacket not in facts.RETURN_LENGTHS and _has_numbers(result):  # as `equal` has
+            if tensors_in(result):
+                raise Untraceable(f"{op} returns both tensors and numbers")
+            boundary.guard_result.emit((op, repr(result), self.where, *operands), options, None)
         else:
             self._adopt(result, self._emit(op, operands, options, result, plain), given, (operands, options))
             if op is aten.clone.default and not plain:  # Torch resolves a lazy conjugate or negation so.
@@ -169,9 +165,12 @@ class OperatorRecorder:
         with torch_internals.dispatch_modes_disabled():
             prims.guard(proxy, repr(tensor.tolist()), self.where)
 
-    def _operand(self, tensor: Tensor, grad_enabled: bool) -> Proxy:
-        known = self.operands.get(id(tensor))
-        return self.tensors.operand(tensor, grad_enabled) if known is None else known
+    def _operands(self, tree: Any, grad_enabled: bool) -> Any:
+        def operand(tensor: Tensor) -> Proxy:
+            known = self.operands.get(id(tensor))
+            return self.tensors.operand(tensor, grad_enabled) if known is None else known
+
+        return map_leaves(Tensor, operand, tree)
 
     def _emit(self, op: Any, operands: Any, options: Any, result: Any, plain: bool) -> Any:
         sym, results = symbol_for(op), tensors_in(result)
@@ -185,9 +184,8 @@ class OperatorRecorder:
             try:
                 output = sym.decompose(operands, options, result)
             except ShapeRuleMismatch as error:
-                raise Untraceable(
-                    f"tracecomp has a wrong shape rule: {error}", "Please report this"
-                ) from None
+                reason = f"tracecomp has a wrong shape rule: {error}"
+                raise Untraceable(reason, "Please report this") from None
             if output is not NotImplemented:
                 return output
         effects = Effect.NONE if sym.meta else Effect.RAISES
@@ -203,19 +201,13 @@ class OperatorRecorder:
         carries = any(proxy.requires_grad for proxy in proxies_in(operands))
         used = {torch_internals.storage_id(tensor) for tensor in given}
         for tensor, proxy in zip(tensors_in(result), proxies_in(output), strict=True):
-            if any(tensor is other for other in given):
+            if is_among(tensor, given):
                 continue  # An in-place operator returns what it wrote to.
             if torch_internals.storage_id(tensor) in used:
                 raise Untraceable("an operator returns shared memory without declaring it")
             used.add(torch_internals.storage_id(tensor))
             proxy.requires_grad = carries and is_differentiable(proxy.dtype)
             self.tensors.add(tensor, proxy)
-
-    def _guard_result(self, op: Any, operands: Any, options: Any, result: Any) -> None:
-        """An operator that returns Python numbers, such as `equal`."""
-        if tensors_in(result):
-            raise Untraceable(f"{op} returns both tensors and numbers")
-        boundary.guard_result.emit((op, repr(result), self.where, *operands), options, None)
 
     def _constant(self, tensor: Tensor) -> Tensor:
         if self.tensors.find(tensor) is not None:
@@ -236,9 +228,9 @@ class OperatorRecorder:
         result, parent = self._run(op, args, kwargs), self.tensors.ref(base)
         if op is aten.detach.default:  # Autograd also detaches for its own ends, and then restores history.
             self.tensors.add_view(result, parent, prims.stop_gradient if self.cut else None, self.cut)
-            self.tensors.ref(result).read()
+            self.tensors.read(result)
             return result
-        source = self._operand(base, grad_enabled)
+        source = self._operands(base, grad_enabled)
         cut = "detach" if source is not parent.read() else ""
         (source, *rest), kwargs = self._guarded(op, (source, *rest), kwargs)
         if op is aten.as_strided.default:
@@ -276,9 +268,8 @@ class OperatorRecorder:
         offset = int(result.storage_offset()) - buffer.offset
         inside = offset >= 0 and offset + layout.extent(shape, strides) <= whole.numel()
         same_view = (shape, strides, offset) == (whole.shape, whole.strides, 0)
-        if whole.dtype is not result.dtype or not (
-            same_view or (inside and layout.is_dense(whole.shape, whole.strides))
-        ):
+        is_within = same_view or (inside and layout.is_dense(whole.shape, whole.strides))
+        if whole.dtype is not result.dtype or not is_within:
             raise Untraceable("as_strided reaches memory outside the tensor that the function was given")
         if buffer.input is not None and explicit_offset:
             buffer.input.offset_matters = True
@@ -294,7 +285,7 @@ class OperatorRecorder:
         tensor, packet, name = args[0], op.overloadpacket, torch_internals.operator_name(op)[1]
         found = self.tensors.inputs.get(id(tensor))
         if found is not None or packet is aten.resize_:
-            pin_sizes((args, kwargs, self.tensors.ref(tensor).read()))
+            pin_sizes((args, kwargs, self.tensors.read(tensor)))
             args, kwargs = map_symbolic(hint, (args, kwargs))
         if packet is aten.resize_ and tuple(args[1]) == tensor.shape and not kwargs:
             return tensor
@@ -313,11 +304,9 @@ class OperatorRecorder:
 
     def _adopt_resized(self, tensor: Tensor) -> Tensor:
         """An empty tensor that has grown has no contents yet."""
-        sym = symbol_for(aten.empty_strided.default)
+        sym, sizes = symbol_for(aten.empty_strided.default), (tuple(tensor.shape), tensor.stride())
         options = {"dtype": tensor.dtype, "device": tensor.device}
-        self.tensors.add(
-            tensor, sym.emit((tuple(tensor.shape), tensor.stride()), options, Proxy.describing(tensor))
-        )
+        self.tensors.add(tensor, sym.emit(sizes, options, Proxy.describing(tensor)))
         self.operands.clear()
         return tensor
 
@@ -330,16 +319,14 @@ class OperatorRecorder:
         for target in targets:
             self.tensors.prepare_write(target, check_saved=declared)
         result = self._run(op, args, kwargs)
-        fresh = [t for t in tensors_in(result) if not any(t is target for target in targets)]
+        fresh = [t for t in tensors_in(result) if not is_among(t, targets)]
         output, values = None, None
         if plain and op in _BATCH_NORMS:
             output, values = decompose_batch_norm(operands, result, targets)
         elif plain and not fresh and shapes == _shapes(targets):
             values = decompose_write(op, operands, options, places)
         if values is None:
-            output = map_leaves(
-                Tensor, lambda t: Proxy.describing(t) if any(t is f for f in fresh) else None, result
-            )
+            output = map_leaves(Tensor, lambda t: Proxy.describing(t) if is_among(t, fresh) else None, result)
             if fresh or shapes != _shapes(targets) or isinstance(places[0], str):  # An out= may be resized.
                 pin_sizes((operands, options))
                 copies = map_leaves(Tensor, Proxy.describing, tuple(written))
@@ -372,6 +359,14 @@ class OperatorRecorder:
 
 
 BORROWED = "a tensor that shares memory with a numpy array"
+
+
+def is_among(tensor: Tensor, others: Iterable[Any]) -> bool:
+    return id(tensor) in map(id, others)
+
+
+def _has_numbers(result: Any) -> bool:
+    return any(isinstance(x, (int, float, complex)) for x in (result if type(result) is tuple else (result,)))
 
 
 def _are_plain(tensors: list[Tensor]) -> bool:

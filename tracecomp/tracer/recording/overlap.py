@@ -41,15 +41,13 @@ def writes_overlap(tensors: Sequence[Tensor], spans: Sequence[tuple[int, bool]])
 def shared_spans(tensors: Sequence[Tensor], written: Sequence[bool]) -> dict[int, Span]:
     """Leaves out the storages that nothing writes to, and those that one flat tensor cannot stand for."""
     groups: dict[int, list[Tensor]] = {}
-    for tensor in tensors:
-        if tensor.numel():
-            groups.setdefault(torch_internals.storage_id(tensor), []).append(tensor)
+    for tensor in filter(Tensor.numel, tensors):
+        groups.setdefault(torch_internals.storage_id(tensor), []).append(tensor)
     spans = {}
     for storage in {torch_internals.storage_id(tensor) for tensor, flag in zip(tensors, written) if flag}:
         group = groups.get(storage, [])
-        if len(group) > 1 and all(
-            t.dtype is group[0].dtype and not (t.is_neg() or t.is_conj()) for t in group
-        ):
+        alike = all(t.dtype is group[0].dtype and not (t.is_neg() or t.is_conj()) for t in group)
+        if len(group) > 1 and alike:
             start = min(int(t.storage_offset()) for t in group)
             stop = max(int(t.storage_offset()) + layout.extent(t.shape, t.stride()) for t in group)
             spans.update(dict.fromkeys(map(id, group), Span(storage, start, stop)))

@@ -12,10 +12,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tracecomp import torch_internals
-from tracecomp.ir import BoundSymbol, Builder, Effect, Proxy, Symbol, Uses, layout, proxies_in
-from tracecomp.ir.builder import no_builder
+from tracecomp.ir import BoundSymbol, Builder, Proxy, Symbol, layout
 from tracecomp.ir.proxy import map_leaves, tensors_in
-from tracecomp.ir.sizes import hint, map_symbolic, pin, simplest, varies
+from tracecomp.ir.sizes import map_symbolic, pin, simplest, varies
 from tracecomp.ops import prims
 from tracecomp.ops.calls import call_symbol
 from tracecomp.ops.dtypes import is_differentiable
@@ -25,15 +24,17 @@ from tracecomp.tracer.knowledge import of_operators as facts
 from tracecomp.tracer.recording import call_rules, func_transforms
 from tracecomp.tracer.recording.collectives import Collectives
 from tracecomp.tracer.recording.graph_edits import GraphEdits
-from tracecomp.tracer.recording.handlers import HANDLERS, TorchCall, map_parts
-from tracecomp.tracer.recording.operators import CURRENT_GPU, OperatorRecorder, run_operator
+from tracecomp.tracer.recording.handlers import ALSO_UNRECORDED, HANDLERS, TorchCall, map_parts
+from tracecomp.tracer.recording.operators import CURRENT_GPU, OperatorRecorder, is_among, run_operator
 from tracecomp.tracer.recording.shadows import ShadowCall
 from tracecomp.tracer.recording.streams import Streams
-from tracecomp.tracer.recording.tensors import TensorTable, with_dummy_history
-from tracecomp.tracer.recording.unseen_writes import written_places
+from tracecomp.tracer.recording.tensors import TensorTable
+from tracecomp.tracer.recording.unseen_writes import written_tensors
 from tracecomp.tracer.watching.watcher import Watcher
 
 MAX_TRACE_LENGTH = 100_000
+
+Observer = Callable[[Any, Any, Any], None]  # It takes an operator, its arguments and its keywords.
 
 
 class Call(NamedTuple):
@@ -45,33 +46,27 @@ class Call(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, builder: Builder, watcher: Watcher, tensors: TensorTable, keeps_saved: bool) -> None:
-        self.builder, self.watcher, self.tensors = builder, watcher, tensors
+    def __init__(self, watcher: Watcher, tensors: TensorTable, keeps_saved: bool) -> None:
+        self.builder, self.watcher, self.tensors = Builder(), watcher, tensors
+        self.snapshot, self.sizes = tensors.snapshot, tensors.snapshot.variables.sizes
+        self.keeps_saved, self.edits = keeps_saved, GraphEdits(tensors, self.builder)
         self.operators = OperatorRecorder(tensors)
-        self.sizes = tensors.snapshot.variables.sizes
-        tensors.spills = keeps_saved
-        self.keeps_saved, self.edits = keeps_saved, GraphEdits(tensors, builder)
-        self.collectives = Collectives(builder, watcher, tensors)
-        self.streams = Streams(self)
+        self.collectives, self.streams = Collectives(self), Streams(self)
         self.calls: list[Call] = []
         # While set, operators belong to something that is recorded whole, and are only shown to this.
-        self.observer: Callable[[Any, Any, Any], None] | None = None
+        self.observer: Observer | None = None
         self.drew = False
         self._grad_enabled_at_call = True
         self.function_mode, self._dispatch_mode = _FunctionMode(self), _DispatchMode(self)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        try:
-            hooks = torch_internals.only_saved_tensor_hooks((self._pack, lambda fetch: fetch()))
-            with hooks, self._dispatch_mode, self.function_mode:
-                yield
-        finally:
-            del self.function_mode, self._dispatch_mode  # No cycle may keep the call's tensors alive.
-            self.observer = None
+        hooks = torch_internals.only_saved_tensor_hooks((self._pack, lambda fetch: fetch()))
+        with hooks, self._dispatch_mode, self.function_mode:
+            yield
 
     @contextlib.contextmanager
-    def emitting(self) -> Iterator[None]:
+    def emitting(self, modes: Any = torch_internals.function_modes_disabled) -> Iterator[None]:
         """For our own code, in the middle of the user's."""
         hook = sys.getprofile()
         sys.setprofile(None)
@@ -79,7 +74,7 @@ class Recorder:
             if hook is not None:
                 self.builder.source = self.watcher.user_line()
                 self.operators.where = str(self.builder.source)
-            with self.builder:
+            with self.builder, modes():
                 if hook is not None and not self.unrecorded:
                     self.streams.follow()
                 yield
@@ -91,13 +86,19 @@ class Recorder:
         finally:
             sys.setprofile(hook)
 
+    @contextlib.contextmanager
+    def observed_by(self, observer: Observer | None) -> Iterator[None]:
+        outer, self.observer = self.observer, observer
+        try:
+            yield
+        finally:
+            self.observer = outer
+
     def _pack(self, tensor: Tensor) -> Callable[[], Tensor] | None:
-        with self.emitting(), torch_internals.function_modes_disabled():
+        with self.emitting():
             self.tensors.packs += 1
             ref, packed = self.tensors.find(tensor), None
-            if (
-                self.keeps_saved
-            ):  # An input stays in memory anyway, and a Function may write to what it saves.
+            if self.keeps_saved:  # An input stays in memory anyway. A Function may write to what it saves.
                 stays = ref is None or ref.buffer.input is not None or self.unrecorded
                 packed = tensor.detach().detach if stays else self.tensors.put_aside(tensor)
             if ref is not None:
@@ -106,7 +107,7 @@ class Recorder:
             return packed
 
     def on_operator(self, op: Any, args: Any, kwargs: Any) -> Any:
-        namespace = torch_internals.operator_name(op)[0]
+        namespace, on_cuda = op.namespace, any(tensor.is_cuda for tensor in tensors_in(args))
         if self.watcher.failure is not None:
             raise self.watcher.failure
         self.drew |= torch.Tag.nondeterministic_seeded in op.tags
@@ -114,7 +115,7 @@ class Recorder:
             self.watcher.settings_read[torch.cuda.current_device] = None
         if namespace == "profiler" or func_transforms.needs_no_step(op, args, kwargs):
             return op(*args, **kwargs)
-        if self.watcher.cudnn_blocks and call_rules.obeys_cudnn_flags(op, tensors_in(args)):
+        if on_cuda and self.watcher.cudnn_blocks and op.overloadpacket in facts.OBEY_CUDNN_FLAGS:
             raise Untraceable(f"it runs {op} under cudnn.flags", "Set the flags outside the function")
         if "c10d" in namespace:
             raise Untraceable(f"it calls {op}, a collective that cannot be recorded in this form")
@@ -122,11 +123,11 @@ class Recorder:
             if self.observer is not None:
                 self.observer(op, args, kwargs)
             self.operators.note_generators((*args, *kwargs.values()))
-            for target in tensors_in([args[p] for p in written_places(op, args) if isinstance(p, int)]):
+            for target in written_tensors(op, args, kwargs):
                 if self.tensors.find(target) is not None:
                     self.tensors.prepare_write(target)
             return run_operator(op, args, kwargs)
-        if expand := torch_internals.composite_kernel(op, any(t.is_cuda for t in tensors_in(args))):
+        if expand := torch_internals.composite_kernel(op, on_cuda):
             with self._dispatch_mode, torch_internals.views_tracked(op):
                 return run_operator(expand, args, kwargs)
         # A custom operator's autograd formula turns grad mode off on its way down.
@@ -140,23 +141,18 @@ class Recorder:
     def on_call(self, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if type(fn) is FunctionType:
             kwargs = call_rules.with_omitted_arguments(fn, args, kwargs)
-        given = tensors_in((args, kwargs))
-        if any(self.tensors.stand_in(tensor) is not tensor for tensor in given):
-            args, kwargs = _replace_tensors(self.tensors.stand_in, (args, kwargs))
-            given = tensors_in((args, kwargs))
+        args, kwargs = _replace_tensors(self.tensors.stand_in, (args, kwargs))
         if self.collectives.takes(fn):
             return self.collectives.record(fn, args, kwargs)
-        call, row, unrecorded = TorchCall(fn, types, args, kwargs, given), HANDLERS.get(fn), self.unrecorded
-        if not unrecorded and func_transforms.applies(given):
-            return _replace_tensors(self.tensors.original, func_transforms.record_call(self, call))
-        handler = row.handler if row and (row.also_unrecorded or not unrecorded) else None
-        result = handler(self, call) if handler else NotImplemented
-        if unrecorded:  # A Function was given stand-ins, and has to get them back.
-            args, kwargs = map_symbolic(pin, (args, kwargs))
-            return fn(*args, **kwargs) if result is NotImplemented else result
-        if result is NotImplemented:
-            is_custom = isinstance(fn, Symbol)
-            result = self._call_custom_symbol(fn, args, kwargs) if is_custom else self.record_call(call)
+        call = TorchCall(fn, types, args, kwargs, tensors_in((args, kwargs)))
+        if self.unrecorded:  # A Function was given stand-ins, and has to get them back.
+            return HANDLERS[fn](self, call) if fn in ALSO_UNRECORDED else call.run_pinned()
+        if func_transforms.applies(call.tensors):
+            result = func_transforms.record_call(self, call)
+        elif isinstance(fn, Symbol):
+            result = call_rules.call_custom_symbol(self, fn, args, kwargs)
+        elif fn not in HANDLERS or (result := HANDLERS[fn](self, call)) is NotImplemented:
+            result = self.record_call(call)
         return _replace_tensors(self.tensors.original, result)
 
     def record_call(self, call: TorchCall, is_one_step: bool = True) -> Any:
@@ -193,15 +189,15 @@ class Recorder:
         # An executor that claimed the call would not give a variable that data decides in it its value.
         decides = any(each.from_data for each in self.sizes.variables[variables:])
         visible = results and unchanged and not decides and not torch_internals.any_autocast_enabled()
-        if visible and is_one_step and all(tensor is not other for tensor in results for other in given):
-            output = map_leaves(Tensor, lambda tensor: self.tensors.ref(tensor).read(), result)
+        if visible and is_one_step and not any(is_among(tensor, given) for tensor in results):
+            output = map_leaves(Tensor, self.tensors.read, result)
             given_as, options = map_leaves(Tensor, lambda tensor: operands[id(tensor)], (args, kwargs))
             bsym = BoundSymbol(call_symbol(fn), given_as, options, output, source=self.builder.source)
             self.calls.append(Call(bsym, start, len(emitted)))
         return result
 
     def _is_symbolic(self, args: Any, kwargs: Any, operands: dict[int, Proxy]) -> bool:
-        if self.tensors.snapshot.variables.expects_measured_sizes(self.operators.where):
+        if self.snapshot.variables.expects_measured_sizes(self.operators.where):
             return True
         layouts = ([proxy.shape, proxy.strides] for proxy in operands.values())
         return bool(self.sizes.variables) and varies([args, kwargs, *layouts])
@@ -212,7 +208,7 @@ class Recorder:
         """C++ can read a tensor's numbers with no operator: sizes, split points, the items of a list."""
         fn, operators = call.fn, self.operators
         for tensor in call.tensors:
-            if id(tensor) in operators.consumed or any(tensor is other for other in results):
+            if id(tensor) in operators.consumed or is_among(tensor, results):
                 continue
             is_first = bool(call.args) and tensor is call.args[0]
             is_item = fn in facts.CONSTRUCTORS or (fn in facts.NEW_FROM_DATA and not is_first)
@@ -242,33 +238,6 @@ class Recorder:
         if not ref.cut:
             self.tensors.add_view(tensor, ref, prims.stop_gradient, "detach")
 
-    def _call_custom_symbol(self, sym: Symbol, args: Any, kwargs: Any) -> Any:
-        """One that an executor registered. Its kernel runs unseen, and its shape rule is checked."""
-        grad_enabled = torch.is_grad_enabled()
-        operands, options = map_leaves(
-            Tensor, lambda t: self.tensors.operand(t, grad_enabled), (args, kwargs)
-        )
-        with torch_internals.dispatch_modes_disabled():  # Its shape rule may run torch on meta tensors.
-            output = sym(*operands, **options)
-        args, kwargs = map_symbolic(hint, (args, kwargs))
-        self.drew |= Effect.RANDOM in sym.effects
-        follows = torch.set_grad_enabled(grad_enabled and self.keeps_saved)  # An inner backward will run it.
-        with follows, torch_internals.dispatch_modes_disabled(), no_builder():
-            with self.collectives.forbidden_in(sym):
-                result = sym.fn(*args, **kwargs)
-            carries = any(proxy.requires_grad for proxy in proxies_in((operands, options)))
-            proxies = iter(call_rules.check_custom_result(sym, output, tensors_in(result)))
-
-            def adopt(tensor: Tensor) -> Tensor:
-                proxy = next(proxies)
-                proxy.requires_grad = carries and is_differentiable(proxy.dtype)
-                tensor = prims.run_copy(tensor, map_symbolic(hint, proxy.strides))
-                tensor = with_dummy_history(tensor) if proxy.requires_grad > tensor.requires_grad else tensor
-                self.tensors.add(tensor, proxy)
-                return tensor
-
-            return map_leaves(Tensor, adopt, result)
-
 
 def _replace_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:
     """Leaves `tree` as it is, unless a tensor in it changes."""
@@ -283,7 +252,7 @@ class _FunctionMode(TorchFunctionMode):
         self.recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with self.recorder.emitting():
+        with self.recorder.emitting(contextlib.nullcontext):  # A handler may turn this mode on again.
             return self.recorder.on_call(func, types, args, kwargs or {})
 
 
@@ -293,27 +262,8 @@ class _DispatchMode(torch_internals.DispatchMode):
         self.recorder = recorder
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with self.recorder.emitting(), torch_internals.function_modes_disabled():
-            if torch_internals.operator_name(func)[0] == "aten":
+        with self.recorder.emitting():
+            if func.namespace == "aten":
                 return self.recorder.on_operator(func, args, kwargs or {})
             with self.recorder.collectives.forbidden_in(func):
                 return self.recorder.on_operator(func, args, kwargs or {})
-
-
-def group_calls(bsyms: list[BoundSymbol], calls: list[Call], results: list[Proxy]) -> list[BoundSymbol]:
-    """Folds each call's operators under it, unless something later reads one of its inner values."""
-    uses = Uses(bsyms, results)
-    grouped, done = [], 0
-    for call in calls:
-        steps = bsyms[call.start : call.stop]
-        made = {proxy for step in steps for proxy in step.outputs}
-        known = made | set(call.bsym.inputs)
-        escapes = any(uses.last(proxy) >= call.stop for proxy in made - set(call.bsym.outputs))
-        closed = all(proxy in known for step in steps for proxy in step.inputs)
-        if steps and closed and not escapes and made.issuperset(call.bsym.outputs) and call.start >= done:
-            grouped += [
-                *bsyms[done : call.start],
-                call.bsym.replace(subsymbols=steps, scope=steps[0].scope, module_path=steps[0].module_path),
-            ]
-            done = call.stop
-    return grouped + bsyms[done:]

@@ -7,7 +7,6 @@ hints, under autograd, and is recorded with the expressions.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -29,7 +28,7 @@ from tracecomp.tracer.knowledge import of_operators as facts
 from tracecomp.tracer.recording.argument_guards import map_arguments
 from tracecomp.tracer.recording.handlers import map_parts
 from tracecomp.tracer.recording.size_calls import RESTATED_OPERATORS
-from tracecomp.tracer.recording.unseen_writes import written_places
+from tracecomp.tracer.recording.unseen_writes import written_tensors
 
 if TYPE_CHECKING:
     from tracecomp.tracer.recording.recorder import Recorder
@@ -81,10 +80,9 @@ class ShadowCall(torch_internals.DispatchMode):
             args, kwargs = map_parts(self._unwrap, (args, kwargs or {}))
             on_cuda = any(tensor.is_cuda for tensor in tensors_in(args))
             expand = torch_internals.composite_kernel(op, on_cuda)
-            result = (
-                self._expand(op, expand, args, kwargs, on_cuda) if expand else self._record(op, args, kwargs)
-            )
-            return map_parts(self._wrap, result)
+            if expand:
+                return map_parts(self._wrap, self._expand(op, expand, args, kwargs, on_cuda))
+            return map_parts(self._wrap, self._record(op, args, kwargs))
 
     def _answer_plainly(self, question: Any, shadow: Shadow) -> Any:
         if question in OFFSETS:
@@ -104,7 +102,7 @@ class ShadowCall(torch_internals.DispatchMode):
     def _wrap(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        proxy, shadow = self.tensors.ref(value).read(), self._shadows.get(id(value))
+        proxy, shadow = self.tensors.read(value), self._shadows.get(id(value))
         for size in filter(is_symbolic, proxy.shape):
             if not size >= LEAST_SIZE:  # As for inputs. This also keeps out sizes for which torch raises.
                 pin(size)
@@ -129,10 +127,7 @@ class ShadowCall(torch_internals.DispatchMode):
         return simplest(value) if is_symbolic(value) else value
 
     def _pin(self, args: Any, kwargs: Any) -> None:
-        pin_sizes((args, kwargs, [self.tensors.ref(tensor).read() for tensor in tensors_in((args, kwargs))]))
-
-    def _varies(self, tensor: Tensor) -> bool:
-        return varies(self.tensors.ref(tensor).read().shape)
+        pin_sizes((args, kwargs, [self.tensors.read(tensor) for tensor in tensors_in((args, kwargs))]))
 
     def _effects(self, tensors: list[Tensor]) -> Any:
         return self._draws, [self.tensors.ref(tensor).buffer.version for tensor in tensors]
@@ -158,7 +153,8 @@ class ShadowCall(torch_internals.DispatchMode):
         self._can_stay_whole, self._depth = self._can_stay_whole or stays_whole, self._depth + 1
         try:
             result = _FAILED
-            if not (stays_whole and op.overloadpacket in facts.RECURRENT and self._varies(args[0])):
+            is_recurrent = stays_whole and op.overloadpacket in facts.RECURRENT
+            if not (is_recurrent and varies(self.tensors.read(args[0]).shape)):
                 result = self._attempt(functools.partial(_in_parts, op, kernel), args, kwargs)
             if result is _FAILED and stays_whole:
                 result = self._record_whole(op, args, kwargs)
@@ -194,19 +190,15 @@ class ShadowCall(torch_internals.DispatchMode):
         old, saved = set(map(storage_id, given)), set()
         pack, unpack = torch_internals.top_saved_tensor_hooks()
 
-        def observe(inner: Any, inner_args: Any, _kwargs: Any) -> None:
-            written = [inner_args[at] for at in written_places(inner, inner_args) if isinstance(at, int)]
-            if not old.isdisjoint(map(storage_id, tensors_in(written))):
+        def observe(*call: Any) -> None:
+            if not old.isdisjoint(map(storage_id, written_tensors(*call))):
                 raise Untraceable(f"{op} writes to an operand, which its schema does not say")
 
         def note_saved(tensor: Tensor) -> Any:
             saved.add(storage_id(tensor))
             return pack(tensor)
 
-        with contextlib.ExitStack() as stack:
-            stack.callback(setattr, self.recorder, "observer", None)
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(note_saved, unpack))
-            self.recorder.observer = observe
+        with torch.autograd.graph.saved_tensors_hooks(note_saved, unpack), self.recorder.observed_by(observe):
             result = self._run(op, args, kwargs)
         results = tensors_in(result)
         new = set(map(storage_id, results)) - old
@@ -222,7 +214,5 @@ def _in_parts(op: Any, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any)
     result = RESTATED_OPERATORS[op](*args, **kwargs) if op in RESTATED_OPERATORS else NotImplemented
     if result is not NotImplemented:
         return result
-    args, kwargs = map_arguments(
-        op, lambda kind, number: pin(number) if kind == "float" else number, args, kwargs
-    )
+    args, kwargs = map_arguments(op, lambda kind, n: pin(n) if kind == "float" else n, args, kwargs)
     return kernel(*args, **kwargs)

@@ -1,4 +1,7 @@
-"""Torch functions that would pin a symbolic number in C++, restated in calls that keep it."""
+"""Composite operators that would pin a symbolic number in C++, restated in calls that keep it.
+
+Each runs on shadows, and returns NotImplemented to let torch's own run.
+"""
 
 import functools
 import math
@@ -8,66 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracecomp.ir.sizes import hints, is_symbolic
+from tracecomp.ir.sizes import is_symbolic
 from tracecomp.ops.aten import aten
-
-_INTEGERS = (torch.int64, torch.int32)
-
-# Functions. Each runs with the function mode on, and returns NotImplemented to let torch's own run.
-
-
-def _is_position(entry: Any) -> bool:
-    if type(entry) is slice:
-        return any(map(_is_position, (entry.start, entry.stop, entry.step)))
-    return isinstance(entry, Tensor) and not entry.ndim and entry.dtype in _INTEGERS
-
-
-def _as_number(entry: Any) -> Any:
-    if type(entry) is slice:
-        return slice(*map(_as_number, (entry.start, entry.stop, entry.step)))
-    return entry.item() if _is_position(entry) else entry
-
-
-def _width(entry: Any) -> int | None:
-    """How many dimensions an entry of a subscript takes up, if that is easily told."""
-    if isinstance(entry, Tensor):
-        return entry.ndim if entry.dtype in (torch.bool, torch.uint8) else 1
-    if entry is None or entry is Ellipsis or type(entry) is bool:
-        return 0
-    return 1 if isinstance(entry, (int, slice)) else None
-
-
-def subscript(apply: Callable[..., Any], tensor: Tensor, index: Any, *value: Any) -> Any:
-    """Torch reads a 0-dim integer tensor as a number, and selects by each integer before anything else."""
-    entries = list(index) if type(index) is tuple else [index]
-    if any(map(_is_position, entries)):
-        return apply(tensor, tuple(map(_as_number, entries)), *value)
-    place = next((at for at, entry in enumerate(entries) if is_symbolic(entry)), None)
-    widths: list[Any] = [] if place is None else list(map(_width, entries))
-    if place is None or None in widths or sum(widths) > tensor.ndim:
-        return NotImplemented
-    from_the_end = any(entry is Ellipsis for entry in entries[:place])
-    dim = -sum(widths[place:]) if from_the_end else sum(widths[:place])
-    return apply(tensor.select(dim, entries.pop(place)), tuple(entries), *value)
-
-
-def is_plain_subscript(index: Any) -> bool:
-    return not any(_is_position(x) or is_symbolic(x) for x in (index if type(index) is tuple else (index,)))
-
-
-def tensor_of_numbers(data: Any, **options: Any) -> Any:
-    items = data if isinstance(data, (tuple, list)) else [data]
-    are_numbers = all(type(item) in (bool, int, float) for item in hints(items))  # Numpy's have dtypes.
-    if not (are_numbers and any(map(is_symbolic, items)) and {"dtype", "device"}.issuperset(options)):
-        return NotImplemented
-    if options.get("dtype") is None:
-        has_floats = any(isinstance(item, float) for item in hints(items))
-        options["dtype"] = torch.get_default_dtype() if has_floats else torch.int64
-    parts = [torch.full((), item, **options) for item in items]
-    return torch.stack(parts) if items is data else parts[0]
-
-
-# Composite operators. Each runs on shadows, and returns NotImplemented likewise.
 
 
 def _dropout(a: Tensor, p: float, train: bool, in_place: bool, by_channel: bool) -> Any:
@@ -82,9 +27,8 @@ def _dropout(a: Tensor, p: float, train: bool, in_place: bool, by_channel: bool)
 
 def _batch_norm(a: Tensor, *arguments: Any) -> Any:
     *tensors, training, momentum, eps, _cudnn = arguments
-    if not (
-        is_symbolic(momentum) and a.numel() and all(t is None or t.numel() == a.shape[1] for t in tensors)
-    ):
+    sizes = (tensor.numel() for tensor in tensors if tensor is not None)
+    if not (is_symbolic(momentum) and a.numel() and all(size == a.shape[1] for size in sizes)):
         return NotImplemented
     return aten.native_batch_norm.default(a, *tensors, training, momentum, float(eps))[0]
 

@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Iterator
-from types import CodeType, FrameType
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,10 +19,8 @@ from tracecomp.ir import Symbol
 from tracecomp.ops import streams
 from tracecomp.torch_internals import catalogue
 from tracecomp.tracer.errors import Untraceable
-from tracecomp.tracer.knowledge import Instances, Reads, know
-from tracecomp.tracer.knowledge.table import present
+from tracecomp.tracer.knowledge.table import Instances, Reads, know, present
 from tracecomp.tracer.recording.handlers import TorchCall, handles
-from tracecomp.tracer.watching.watcher import Interceptor
 
 if TYPE_CHECKING:
     from tracecomp.tracer.recording.recorder import Recorder
@@ -49,23 +46,19 @@ _HARMLESS = (torch.cuda.default_stream, Stream.__new__, Stream.__eq__, Stream.__
 
 class Streams:
     def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._handles = weakref.proxy(recorder), current_streams()
+        self._recorder, self._handles = recorder, current_streams()
         self._callers = {index: torch.cuda.current_stream(index) for index in range(len(self._handles))}
         self._current = dict(self._callers)
         self._used: dict[Stream, None] = {}
         self._after_writes: list[tuple[Symbol, tuple[Any, ...]]] = []
-
-    def interceptors(self) -> dict[CodeType, Interceptor]:
-        found: dict[CodeType, Interceptor] = {fn.__code__: self._mute for fn in _HARMLESS}
-        found |= {fn.__code__: self._guard_and_mute for fn in _DEPEND_ON_CURRENT}
-        return found | {fn.__code__: functools.partial(self._on_step, sym) for fn, sym in _STEPS.items()}
-
-    def _mute(self, frame: FrameType) -> None:
-        self._recorder.watcher.muted = frame
+        recorder.watcher.intercept(recorder.watcher.mute, *_HARMLESS)
+        recorder.watcher.intercept(self._guard_and_mute, *_DEPEND_ON_CURRENT)
+        for fn, sym in _STEPS.items():
+            recorder.watcher.intercept(functools.partial(self._on_step, sym), fn)
 
     def _guard_and_mute(self, frame: FrameType) -> None:
         self._recorder.watcher.settings_read[current_streams] = None
-        self._mute(frame)
+        self._recorder.watcher.mute(frame)
 
     def _on_step(self, sym: Symbol, frame: FrameType) -> None:
         if not self._recorder.unrecorded:
@@ -75,7 +68,7 @@ class Streams:
                     is_device = sym.fn is torch.cuda.synchronize
                     args[-1] = torch.cuda.current_device() if is_device else torch.cuda.current_stream()
                 self.emit(sym, *args)
-        self._mute(frame)
+        self._recorder.watcher.mute(frame)
 
     def emit(self, sym: Symbol, *args: Any) -> None:
         recorder = self._recorder
@@ -83,7 +76,7 @@ class Streams:
             raise Untraceable(f"it uses a CUDA stream or event inside a {recorder.builder.scope.name} block")
         recorder.watcher.settings_read |= {current_streams: None, torch.cuda.current_device: None}
         self._used.update((arg, None) for arg in args if isinstance(arg, Stream))
-        is_seen_outside = sym is streams.record and recorder.tensors.snapshot.node_of(args[0])
+        is_seen_outside = sym is streams.record and recorder.snapshot.node_of(args[0])
         if (is_seen_outside or sym.fn in streams.SYNCHRONIZERS) and self._has_written():
             self._after_writes.append((sym, args))
         sym.emit(args, {}, None)
@@ -136,4 +129,4 @@ def _record_stream(recorder: Recorder, call: TorchCall) -> None:
     stream = call.args[1] if call.args[1:] else call.kwargs["s"]
     with torch_internals.dispatch_modes_disabled():
         call.run()
-    recorder.streams.emit(streams.record_stream, recorder.tensors.ref(call.tensors[0]).read(), stream)
+    recorder.streams.emit(streams.record_stream, recorder.tensors.read(call.tensors[0]), stream)

@@ -3,12 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tracecomp import torch_internals
 from tracecomp.ir import Proxy, Size, layout
+from tracecomp.ir.proxy import map_leaves
 from tracecomp.ir.sizes import hint, is_symbolic
 from tracecomp.ops import boundary, differentiation, prims
 from tracecomp.spilling import spill
@@ -16,6 +18,7 @@ from tracecomp.torch_internals.catalogue import is_capturing
 from tracecomp.tracer.errors import NeedsAutograd, Untraceable
 from tracecomp.tracer.recording.memory import Allocation, Input, Ref
 from tracecomp.tracer.recording.overlap import Span, flat_around
+from tracecomp.tracer.watching.found import Found
 from tracecomp.tracer.watching.snapshot import Snapshot
 
 _LEAST_SPILLED_BYTES = 1 << 18
@@ -40,12 +43,11 @@ def check_supported(tensor: torch.Tensor, what: str) -> None:
 
 
 class TensorTable:
-    def __init__(self, snapshot: Snapshot, tracks_grad: bool, spans: dict[int, Span]) -> None:
-        self.snapshot = snapshot
-        self.tracks_grad = tracks_grad
+    def __init__(self, snapshot: Snapshot, full_autograd: bool, spans: dict[int, Span]) -> None:
+        self.snapshot, self.tracks_grad = snapshot, full_autograd or torch.is_grad_enabled()
         self.spans = spans  # of the inputs that are known to overlap, by id
         self._flat_inputs: dict[Span, Input] = {}
-        self.spills = False  # whether large tensors that are put aside leave their device's memory
+        self.spills = full_autograd  # whether large tensors that are put aside leave their device's memory
         self.packs = 0  # how many tensors autograd has saved so far
         self.new_leaves: set[Proxy] = set()
         self.refs = WeakIdKeyDictionary()  # weak, so that intermediates die as they do in eager mode
@@ -61,49 +63,40 @@ class TensorTable:
         node = self.snapshot.node_of(tensor)
         if node is None:
             return tensor
-        with (
-            torch_internals.function_modes_disabled(),
-            torch_internals.dispatch_modes_disabled(),
-            torch_internals.functorch_suspended(),
-        ):
-            if not is_dense_tensor(tensor):  # What is concluded from this call does not hold for dense ones.
-                self.snapshot.guard(
-                    f"{self.snapshot.source.constant(is_dense_tensor)}({node.expression})", node.path
-                )
-            check_supported(tensor, node.path)
-            with torch.inference_mode(tensor.is_inference()):
-                stand_in = tensor.data
-                if tensor.requires_grad:
-                    stand_in = stand_in.requires_grad_() if tensor.is_leaf else with_dummy_history(tensor)
-            proxy = self.snapshot.variables.describe_input(
-                tensor, node.path, node.expression, node.is_argument
-            )
-            proxy.requires_grad = tensor.requires_grad and self.tracks_grad
-            buffer = self.add(stand_in, proxy).buffer
-            buffer.input = self.inputs[id(tensor)] = self.inputs[id(stand_in)] = Input(
-                node, stand_in, proxy, buffer
-            )
-            if id(tensor) in self.spans and not proxy.requires_grad:
-                self._rebase(buffer.input, self.spans[id(tensor)])
+        with torch_internals.function_modes_disabled(), torch_internals.dispatch_modes_disabled():
+            return self._add_input(node)
+
+    @torch_internals.functorch_suspended()
+    def _add_input(self, node: Found) -> torch.Tensor:
+        tensor, snapshot = node.value, self.snapshot
+        if not is_dense_tensor(tensor):  # What is concluded from this call does not hold for dense ones.
+            snapshot.guard(snapshot.source.call(is_dense_tensor, node.expression), node.path)
+        check_supported(tensor, node.path)
+        with torch.inference_mode(tensor.is_inference()):
+            stand_in = tensor.data
+            if tensor.requires_grad:
+                stand_in = stand_in.requires_grad_() if tensor.is_leaf else with_dummy_history(tensor)
+        proxy = snapshot.variables.describe_input(tensor, node.path, node.expression, node.is_argument)
+        proxy.requires_grad = tensor.requires_grad and self.tracks_grad
+        found = Input(node, stand_in, proxy, self.add(stand_in, proxy).buffer)
+        found.buffer.input = self.inputs[id(tensor)] = self.inputs[id(stand_in)] = found
+        if id(tensor) in self.spans and not proxy.requires_grad:
+            self._rebase(found, self.spans[id(tensor)])
         return stand_in
 
     def _rebase(self, found: Input, span: Span) -> None:
         """Makes an input a view of the flat input that covers `span`."""
-        node, source = found.node, self.snapshot.source
+        node, shape, strides = found.node, found.proxy.shape, found.proxy.strides
         offset, length = int(node.value.storage_offset()) - span.start, span.stop - span.start
         if span not in self._flat_inputs:
             memory = flat_around(node.value, offset, length)
-            fetch = f"{source.constant(flat_around)}({node.expression}, {offset}, {length})"
+            fetch = self.snapshot.source.call(flat_around, node.expression, offset, length)
             self.snapshot.add_root(memory, f"the memory of {node.path}", parameter=fetch)
             self._flat_inputs[span] = self.inputs[id(self.stand_in(memory))]
-        flat, proxy = self._flat_inputs[span], found.proxy
+        flat, expected = self._flat_inputs[span], offset * found.proxy.dtype.itemsize
         distance = f"{node.expression}.data_ptr() - {flat.node.expression}.data_ptr()"
-        self.snapshot.guard(
-            f"{distance} != {offset * proxy.dtype.itemsize}", f"the place of {node.path} in memory"
-        )
-        take = functools.partial(
-            boundary.take_strided, shape=proxy.shape, strides=proxy.strides, offset=offset
-        )
+        self.snapshot.guard(f"{distance} != {expected}", f"the place of {node.path} in memory")
+        take = functools.partial(boundary.take_strided, shape=shape, strides=strides, offset=offset)
         self.add_view(found.stand_in, self.ref(flat.stand_in), take)
         found.is_rebased = True
 
@@ -133,6 +126,12 @@ class TensorTable:
             raise Untraceable(reason, "Pass the tensor as an argument")
         return ref
 
+    def read(self, tensor: torch.Tensor) -> Proxy:
+        return self.ref(tensor).read()
+
+    def operands(self, tree: Any, grad_enabled: bool) -> Any:
+        return map_leaves(torch.Tensor, lambda tensor: self.operand(tensor, grad_enabled), tree)
+
     def operand(self, tensor: torch.Tensor, grad_enabled: bool) -> Proxy:
         """The proxy for `tensor`, through which a gradient flows exactly if it would in eager mode."""
         tensor = self.stand_in(tensor)
@@ -142,9 +141,7 @@ class TensorTable:
             if not proxy.requires_grad:
                 return proxy
             constant = prims.stop_gradient(proxy)
-            if (
-                grad_enabled and ref.parent is None
-            ):  # Such as zeros_like(x): a later write may give it a history.
+            if grad_enabled and ref.parent is None:  # As for zeros_like(x), a write may give it a history.
                 ref.rename(constant)
             return constant
         if proxy.requires_grad:
@@ -176,23 +173,17 @@ class TensorTable:
         buffer = self.ref(tensor).buffer
         start, found = buffer.offset, buffer.input
         if found is not None:
-            path, expression = (
-                f"{text}.storage_offset()" for text in (found.node.path, found.node.expression)
-            )
-            start = self.snapshot.variables.number(start, path, expression, is_argument=False)
+            path, fetch = (f"{text}.storage_offset()" for text in (found.node.path, found.node.expression))
+            start = self.snapshot.variables.number(start, path, fetch, is_argument=False)
             found.offset_matters |= not is_symbolic(start)
         return start + self.offset_in_buffer(tensor)
 
     def prepare_write(self, tensor: torch.Tensor, check_saved: bool = True) -> None:
-        buffer = self.ref(tensor).buffer
-        if buffer.frozen:
-            raise Untraceable(f"it writes to {buffer.frozen}", "Write to a clone")
-        if check_saved and self.ref(tensor).is_saved():
-            raise Untraceable(
-                "it writes to a tensor that autograd has saved for backward", "Write to a clone"
-            )
-        found = buffer.input
-        if found is None:
+        ref = self.ref(tensor)
+        saved = check_saved and ref.is_saved() and "a tensor that autograd has saved for backward"
+        if target := ref.buffer.frozen or saved:
+            raise Untraceable(f"it writes to {target}", "Write to a clone")
+        if (found := ref.buffer.input) is None:
             return
         if tensor is found.node.value:
             raise Untraceable(f"it writes to {found.node.path} from code that cannot be seen")
@@ -216,10 +207,3 @@ class TensorTable:
             if found.backup is not None:
                 with torch.inference_mode():  # Also inference tensors can be written to here.
                     found.node.value.data.copy_(found.backup())
-
-    def release(self) -> None:
-        """Lets go of every tensor now: the caller's must not wait for the cycle collector."""
-        for found in self.all_inputs():
-            vars(found).clear()
-        self.inputs.clear()
-        self.refs.clear()

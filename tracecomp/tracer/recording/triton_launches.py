@@ -8,8 +8,7 @@ import inspect
 import sys
 import textwrap
 import traceback
-from collections.abc import Iterator
-from types import CodeType, FrameType, FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 from torch import Tensor
@@ -17,7 +16,7 @@ from torch import Tensor
 from tracecomp import torch_internals
 from tracecomp.ops.aten import aten
 from tracecomp.tracer.errors import Untraceable
-from tracecomp.tracer.knowledge import Code, Instances, know, once_loaded
+from tracecomp.tracer.knowledge.table import Code, Instances, know, once_loaded
 from tracecomp.tracer.recording.recorder import Recorder
 from tracecomp.tracer.watching.watcher import OnReturn
 
@@ -31,10 +30,10 @@ def _triton(module: Any) -> None:
     know(Instances.FIXED, module)
 
 
-def interceptors(recorder: Recorder) -> dict[CodeType, Any]:
+def intercept(recorder: Recorder) -> None:
     module = sys.modules.get("triton.runtime.jit")
-    kinds = module.KernelInterface.__subclasses__() if module else ()
-    return {kind.run.__code__: functools.partial(_on_launch, recorder) for kind in kinds}
+    for kind in module.KernelInterface.__subclasses__() if module else ():
+        recorder.watcher.intercept(functools.partial(_on_launch, recorder), kind.run)
 
 
 def _on_launch(recorder: Recorder, frame: FrameType) -> OnReturn:
@@ -42,15 +41,14 @@ def _on_launch(recorder: Recorder, frame: FrameType) -> OnReturn:
     function = _function_in(frame.f_locals["self"])
     if recorder.observer is None or function is None:
         remedy = "Launch it in an autograd.Function, or in an operator from register_operator"
-        caller = next(
-            f for f, _ in traceback.walk_stack(frame) if f.f_globals.get("__package__") != "triton.runtime"
-        )
+        callers = (each for each, _ in traceback.walk_stack(frame))
+        caller = next(each for each in callers if each.f_globals.get("__package__") != "triton.runtime")
         raise Untraceable("it launches a Triton kernel", remedy, recorder.watcher.user_line(caller))
     given = dict(zip(function.__code__.co_varnames, frame.f_locals["args"])) | frame.f_locals["kwargs"]
     unseen = contextlib.ExitStack()
     unseen.enter_context(torch_internals.function_modes_disabled())
     unseen.enter_context(torch_internals.dispatch_modes_disabled())
-    with unseen, recorder.emitting():
+    with unseen, recorder.emitting(contextlib.nullcontext):
         for name, value in given.items():
             for part in value if isinstance(value, tuple) else [value]:
                 tensor = part if isinstance(part, Tensor) else getattr(part, "base", None)  # of a descriptor
@@ -74,44 +72,38 @@ def _written_parameters(function: FunctionType) -> set[str]:
     nodes: list[Any] = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))))
     written = {name for node in nodes if isinstance(node, ast.Call) for name in _written_by(node, function)}
     flows = [
-        (set().union(*map(_addresses_in, getattr(node, "targets", None) or [node.target])), source)
+        (_addresses_in(*getattr(node, "targets", None) or [node.target]), _addresses_in(source))
         for node in nodes
         if (hasattr(node, "target") or hasattr(node, "targets"))
         and (source := getattr(node, "value", None) or getattr(node, "iter", None))
     ]
-    while (
-        more := {n for targets, source in flows if targets & written for n in _addresses_in(source)} - written
-    ):
+    while more := set().union(*(source for targets, source in flows if targets & written)) - written:
         written |= more
     return written
 
 
-def _written_by(call: ast.Call, caller: FunctionType) -> Iterator[str]:
+def _written_by(call: ast.Call, caller: FunctionType) -> set[str]:
     first, *attributes = ast.unparse(call.func).split(".")
-    callee = functools.reduce(
-        lambda o, name: getattr(o, name, None), attributes, caller.__globals__.get(first)
-    )
+    callee = caller.__globals__.get(first)
+    for attribute in attributes:
+        callee = getattr(callee, attribute, None)
     arguments: dict[Any, ast.expr] = dict(enumerate(call.args))
     arguments |= {keyword.arg: keyword.value for keyword in call.keywords}
     name, helper = getattr(callee, "__name__", [first, *attributes][-1]), _function_in(callee)
     if helper is not None and not helper.__module__.startswith("triton."):
         parameters, written = helper.__code__.co_varnames, _written_parameters(helper)
         is_plain = not any(isinstance(node, ast.Starred) for node in call.args)
-        targets = [
-            n
-            for k, n in arguments.items()
-            if not is_plain or (parameters[k] if type(k) is int else k) in written
-        ]
+        named = {parameters[k] if type(k) is int and is_plain else k: node for k, node in arguments.items()}
+        targets = [node for name, node in named.items() if not is_plain or name in written]
     elif callee is None and not attributes and not hasattr(builtins, first):
         targets = list(arguments.values())  # a function that the kernel is given
     else:
         targets = [call.func, *arguments.values()] if name.startswith(_WRITES) else []
-    return (name for node in targets for name in _addresses_in(node))
+    return _addresses_in(*targets)
 
 
-def _addresses_in(node: ast.AST) -> set[str]:
-    """The names in an expression, but for those that only say where to load from."""
-    if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _READS:
-        return set()
-    own = {node.id} if isinstance(node, ast.Name) else set()
-    return own.union(*map(_addresses_in, ast.iter_child_nodes(node)))
+def _addresses_in(*nodes: ast.AST) -> set[str]:
+    """The names in these expressions, but for those that only say where to load from."""
+    kept = [n for n in nodes if not (isinstance(n, ast.Call) and getattr(n.func, "attr", "") in _READS)]
+    own = {node.id for node in kept if isinstance(node, ast.Name)}
+    return own.union(*(_addresses_in(*ast.iter_child_nodes(node)) for node in kept))

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from tracecomp import torch_internals
+from tracecomp.ir.proxy import tensors_in
 from tracecomp.ops.aten import aten
-from tracecomp.ops.functional import Place
+from tracecomp.ops.functional import Place, argument_at
 from tracecomp.tracer.knowledge import of_operators as facts
 
 
@@ -17,6 +18,10 @@ def written_places(op: Any, args: Any) -> tuple[Place, ...]:
     if op.overloadpacket is aten.batch_norm_update_stats and args[1] is not None:
         return (1, 2)
     return torch_internals.written_arguments(op)
+
+
+def written_tensors(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    return tensors_in([argument_at(args, kwargs, place) for place in written_places(op, args)])
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from tracecomp.ir.proxy import map_leaves, tensors_in
 from tracecomp.tracer.errors import Untraceable
-from tracecomp.tracer.knowledge import Origin, Replaced, know, origins
+from tracecomp.tracer.knowledge.table import Replaced, know
+from tracecomp.tracer.watching.kinds import is_library
 from tracecomp.tracer.watching.watcher import Watcher
 
 
@@ -17,10 +18,8 @@ def _has_only_its_operands(branch: Any) -> bool:
         return False
     code, namespace = branch.__code__, branch.__globals__
     reached = [namespace[name] for name in code.co_names if name in namespace]
-    return not any(type(constant) is types.CodeType for constant in code.co_consts) and all(
-        type(value) is types.ModuleType and origins.origin_of_namespace(vars(value)) is not Origin.USER
-        for value in reached
-    )
+    is_flat = not any(type(constant) is types.CodeType for constant in code.co_consts)
+    return is_flat and all(type(value) is types.ModuleType and is_library(vars(value)) for value in reached)
 
 
 def _cond(watcher: Watcher, _cond: Any, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:

@@ -5,10 +5,10 @@ import functools
 import itertools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from types import CodeType
+from typing import NamedTuple
 
-_GLOBAL_ACCESS = {dis.opmap[name] for name in ("STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")}
+_GLOBAL_ACCESS = {dis.opmap[name] for name in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")}
 _LOAD_GLOBAL, _IMPORT_NAME = dis.opmap["LOAD_GLOBAL"], dis.opmap["IMPORT_NAME"]
 _LOADS_BY_NAME = ("LOAD_ATTR", "LOAD_DEREF", "LOAD_GLOBAL")
 _NAMED_ACCESS = {*dis.hasname, *dis.hasfree} - {dis.opmap.get(name) for name in ("LOAD_CLOSURE", "MAKE_CELL")}
@@ -16,8 +16,7 @@ _MATCH_CLASS, _IS, _LOAD_CONST = (dis.opmap[name] for name in ("MATCH_CLASS", "I
 _FORMAT_FIELD = re.compile(r"\{\w*\.([\w.]+)")
 
 
-@dataclass(frozen=True)
-class CodeFacts:
+class CodeFacts(NamedTuple):
     globals: Sequence[str] = ()
     imports: Sequence[str] = ()
     attributes: Sequence[str] = ()  # with string constants, which may reach getattr
@@ -37,10 +36,8 @@ def facts_about(code: CodeType) -> CodeFacts:
     for opcode, low in zip(raw[::2], raw[1::2]):  # Many times faster than `dis`.
         argument = extension | low
         extension = argument << 8 if opcode == dis.EXTENDED_ARG else 0
-        if opcode == _LOAD_GLOBAL:
-            used_globals[code.co_names[argument >> 1]] = None
-        elif opcode in _GLOBAL_ACCESS:
-            used_globals[code.co_names[argument]] = None
+        if opcode in _GLOBAL_ACCESS:
+            used_globals[code.co_names[argument >> 1 if opcode == _LOAD_GLOBAL else argument]] = None
         elif opcode == _IMPORT_NAME:
             imports.append(code.co_names[argument])
         compares |= opcode == _IS and previous != _LOAD_CONST
@@ -48,17 +45,13 @@ def facts_about(code: CodeType) -> CodeFacts:
     constants = [part for c in code.co_consts for part in (c if type(c) in (tuple, frozenset) else (c,))]
     texts = [text for text in constants if type(text) is str]
     strings = _names_in_strings(texts)
-    reflects = (
-        follows_paths
-        or _MATCH_CLASS in raw[::2]
-        or not {"__dict__", "__getattribute__"}.isdisjoint(code.co_names)
-    )
+    takes_all = _MATCH_CLASS in raw[::2] or not {"__dict__", "__getattribute__"}.isdisjoint(code.co_names)
     return CodeFacts(
         globals=list(used_globals),
         imports=imports,
         attributes=[*code.co_names, *strings, *_writers_taken(code)],
         consumed=[*_consumed_names(code), *strings],
-        reflects=reflects,
+        reflects=follows_paths or takes_all,
         follows_paths=follows_paths,
         looks_up_modules="modules" in code.co_names,
         texts=texts,
@@ -95,12 +88,9 @@ def _consumed_names(code: CodeType) -> Sequence[str]:
     return [
         step.argval
         for step, following in itertools.pairwise(steps_of(code))
-        if step.opcode in _NAMED_ACCESS and not (step.opname in _LOADS_BY_NAME and _loads_append(following))
+        if step.opcode in _NAMED_ACCESS
+        and not (step.opname in _LOADS_BY_NAME and _loads_method(following) and following.argval == "append")
     ]
-
-
-def _loads_append(step: dis.Instruction) -> bool:
-    return _loads_method(step) and step.argval == "append"
 
 
 def _loads_method(step: dis.Instruction) -> bool:

@@ -17,11 +17,12 @@ from torch import Tensor
 
 from tracecomp.ir.sizes import computed, hint, is_symbolic
 from tracecomp.tracer.dynamic import Variables
-from tracecomp.tracer.knowledge import Replaced, know
+from tracecomp.tracer.knowledge.table import Replaced, know
+from tracecomp.tracer.watching.bytecode import steps_of
 from tracecomp.tracer.watching.substitutes import Substitute
 
 _CONVERSIONS = ("__int__", "__float__", "__index__")  # Python checks the type of what these return.
-_PARTS_OF_TYPES = ("LOAD_GLOBAL", "LOAD_ATTR", "BUILD_TUPLE", "PRECALL")
+_PARTS_OF_TYPES = ("LOAD_GLOBAL", "LOAD_ATTR", "BUILD_TUPLE")
 
 
 def _as_number(value: Any) -> Any:
@@ -72,14 +73,7 @@ know(Replaced(functools.partial(_test, lambda number: number != number)), math.i
 know(Replaced(functools.partial(_test, lambda number: abs(number) == math.inf)), math.isinf)
 know(Replaced(functools.partial(_test, lambda number: abs(number) < math.inf)), math.isfinite)
 
-_BUILTINS: dict[Any, Any] = {
-    len: _len,
-    int: _convert,
-    float: _convert,
-    type: _type,
-    min: _extreme,
-    max: _extreme,
-}
+_BUILTINS: Any = {len: _len, int: _convert, float: _convert, type: _type, min: _extreme, max: _extreme}
 _SUBSTITUTES = {fn.__name__: Substitute(fn, by) for fn, by in _BUILTINS.items()}
 
 
@@ -93,10 +87,9 @@ def _use(steps: Sequence[dis.Instruction], at: int) -> str:
         makes_a_class = step.argval == "type" and getattr(next(ends, None), "arg", 1) != 1
         return "inspect" if makes_a_class else "call"  # That takes its module from the caller's frame.
     call = next(itertools.dropwhile(lambda s: s.opname in _PARTS_OF_TYPES, steps[at:]))
-    tests = {
-        _start(s) for s in steps if s.opname == "LOAD_GLOBAL" and s.argval in ("isinstance", "issubclass")
-    }
-    return "isinstance" if call.opname == "CALL" and _start(call) in tests - {None} else "pass"
+    tests = (s for s in steps if s.opname == "LOAD_GLOBAL" and s.argval in ("isinstance", "issubclass"))
+    is_tested = call.opname == "CALL" and _start(call) in filter(None, map(_start, tests))
+    return "isinstance" if is_tested else "pass"
 
 
 def _start(step: dis.Instruction) -> Any:
@@ -107,7 +100,7 @@ def _start(step: dis.Instruction) -> Any:
 
 @functools.lru_cache(4096)
 def _uses_in(code: CodeType) -> dict[str, set[str]]:
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    steps = steps_of(code)
     uses: dict[str, set[str]] = {}
     for at, step in enumerate(steps):
         if step.opname.endswith(("_GLOBAL", "_NAME")) and step.argval in _SUBSTITUTES:
@@ -128,8 +121,7 @@ class CallSites:
 
     def add(self, code: CodeType, names: Container[str]) -> None:
         """`names` are the globals that `code` uses."""
-        history = self.variables.history
-        if history.dynamic is not False and any(name in names for name in _SUBSTITUTES):
+        if self.variables.history.dynamic is not False and any(name in names for name in _SUBSTITUTES):
             # The name is looked up before its argument is worked out, which may read a tensor.
             may_read_a_tensor = any(n in names and _may_call(code, n) for n in ("int", "float", "type"))
             self.watched[code] = may_read_a_tensor or self.variables.may_have_changed

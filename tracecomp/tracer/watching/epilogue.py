@@ -13,11 +13,13 @@ from torch import Size, Tensor
 from tracecomp.ir import SourceLine, Trace
 from tracecomp.ir.sizes import FUNCTIONS, is_symbolic
 from tracecomp.tracer.errors import Untraceable
+from tracecomp.tracer.knowledge.origins import is_importable
 from tracecomp.tracer.modes import as_made_in
 from tracecomp.tracer.watching import kinds, objects
+from tracecomp.tracer.watching.found import Found
 from tracecomp.tracer.watching.objects import MISSING, DictFields
 from tracecomp.tracer.watching.snapshot import Snapshot
-from tracecomp.tracer.watching.source import Source
+from tracecomp.tracer.watching.source import Source, tuple_of
 from tracecomp.tracer.watching.substitutes import Substitute, original_of
 
 
@@ -34,20 +36,14 @@ def _outlives_calls(value: Any) -> bool:
     """Whether it is code or a constant that the rehearsal cannot have made for itself."""
     if isinstance(value, types.BuiltinFunctionType):
         return value.__self__ is None or isinstance(value.__self__, (types.ModuleType, type))
-    if isinstance(value, type):
-        return objects.is_importable(value)
-    if isinstance(value, types.FunctionType):
-        return "<locals>" not in value.__code__.co_qualname or (
-            "<locals>" not in value.__qualname__ and objects.is_importable(value)
-        )
+    if isinstance(value, types.FunctionType) and "<locals>" not in value.__code__.co_qualname:
+        return True
+    if isinstance(value, (type, types.FunctionType)):
+        return is_importable(value)
     return isinstance(value, (types.ModuleType, enum.Enum))
 
 
 _FUNCTION_SLOTS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
-_BUILT_IN_SLOTS: dict[type, list[Any]] = {
-    types.CellType: [vars(types.CellType)["cell_contents"]],
-    types.FunctionType: [vars(types.FunctionType)[name] for name in _FUNCTION_SLOTS],
-}
 
 
 class Epilogue:
@@ -60,6 +56,7 @@ class Epilogue:
         self.source = Source()
         self._place = "returns"
         self.effects: list[str] = []  # what it does besides building the result, in words
+        self.written: set[Found] = set()  # the objects that it stores in
         self.tensors: list[Tensor] = []
         self.fetched = {} if fetched is None else fetched  # the prologue's expressions, with their places
         self._built: dict[int, tuple[Any, str]] = {}
@@ -70,12 +67,10 @@ class Epilogue:
 
     def write_so_far(self, values: tuple[Any, ...], replays: list[Replay]) -> Trace:
         """For the middle of a call. After `values`, it gives all the objects that it has made."""
-        returned = self._write(values, replays)
-        made = "".join(f"{name}, " for _, name in self._built.values() if name.isidentifier())
+        returned, count = self._write(values, replays), len(self.snapshot.variables.sizes.variables)
+        made = tuple_of(name for _, name in self._built.values() if name.isidentifier())
         self.snapshot.note_stored()
-        return self._as_trace(
-            f"*{returned}, ({made})", f"objects[-1][:{len(self.snapshot.variables.sizes.variables)}]"
-        )
+        return self._as_trace(f"*{returned}, {made}", f"objects[-1][:{count}]")
 
     def _write(self, result: Any, replays: list[Replay]) -> str:
         for node, before in self.snapshot.arrays:
@@ -88,8 +83,7 @@ class Epilogue:
         returned = self._value(result)
         self._fill_all()
         for node, items in self.snapshot.changed_containers():
-            self._place = f"stores in {node.path}"
-            self.effects.append(self._place)
+            self._note_store(node)
             if node.is_unread:
                 added = self._items(node.appended_items(items))
                 self.source.statements.append(f"{self._fetch(node.expression)}.extend({added})")
@@ -98,8 +92,7 @@ class Epilogue:
             self._fill_all()
         for store, changes in self.snapshot.changed_fields():
             for key, value in changes.items():
-                self._place = f"stores in {store.node.path}" + (f".{key}" if type(key) is str else "")
-                self.effects.append(self._place)
+                self._note_store(store.node, f".{key}" if type(key) is str else "")
                 self._store(type(store.fields), self._fetch(store.expression), key, value)
                 self._fill_all()
         for replay in replays:
@@ -107,6 +100,11 @@ class Epilogue:
             if owner is not None and (id(owner) in self._built or self.snapshot.node_of(owner)):
                 self._replay(replay)
         return returned
+
+    def _note_store(self, node: Found, suffix: str = "") -> None:
+        self._place = f"stores in {node.path}{suffix}"
+        self.effects.append(self._place)
+        self.written.add(node)
 
     def _as_trace(self, returned: str, size_values: str) -> Trace:
         if (sizes := self.snapshot.variables.sizes).variables:
@@ -121,7 +119,7 @@ class Epilogue:
     def _replay(self, replay: Replay, place: str = "gives autograd") -> None:
         self._place = place
         self.effects.append(f"{place} {getattr(replay.fn, '__name__', 'a function')}")
-        call = f"{self.source.constant(replay.fn)}{self._items(replay.args)}"
+        call = self._call(replay.fn, *replay.args)
         if replay.result is None:
             self._fill_all()
             self.source.statements.append(call)
@@ -139,33 +137,32 @@ class Epilogue:
         return self.fetched.setdefault(expression, len(self.fetched))
 
     def _items(self, items: Any) -> str:
-        return f"({''.join(f'{self._value(item)}, ' for item in items)})"
+        return tuple_of(map(self._value, items))
+
+    def _call(self, fn: Any, *args: Any) -> str:
+        return self.source.call(fn, *map(self._value, args))
 
     def _refill(self, target: str, items: tuple[Any, ...]) -> None:
-        self.source.statements.append(
-            f"{self.source.constant(objects.refill)}({target}, {self._items(items)})"
-        )
+        self.source.statements.append(self.source.call(objects.refill, target, self._items(items)))
 
     def _store(self, fields: type[objects.Fields], owner: str, key: Any, value: Any) -> None:
-        key, item = self._value(key) if type(key) is str else self.source.constant(key), self._value(value)
+        key, item = self.source.literal(key), self._value(value)
         if fields is DictFields and value is not MISSING:
             self.source.statements.append(f"{owner}[{key}] = {item}")
         else:
-            self.source.statements.append(f"{self.source.constant(fields)}({owner}).set({key}, {item})")
+            self.source.statements.append(f"{self.source.call(fields, owner)}.set({key}, {item})")
 
     def _value(self, value: Any) -> str:
         if type(value) is Replay:  # Its result stands for a part of a message.
-            return f"{self.source.constant(value.fn)}{self._items(value.args)}"
+            return self._call(value.fn, *value.args)
         if type(value) is Substitute:
             return self.source.constant(original_of(value))
         if isinstance(value, Tensor):
             value = self.original(value)
         if is_symbolic(value):
             return value.text if value.sizes is self.snapshot.variables.sizes else repr(value.hint)
-        if type(value) in (str, int):
-            return repr(value)
         if objects.is_atom(value) or value is MISSING:
-            return self.source.constant(value)
+            return self.source.literal(value)
         if node := self.snapshot.node_of(value):
             return self._fetch(node.expression)
         if id(value) not in self._built:
@@ -174,68 +171,52 @@ class Epilogue:
 
     def _create(self, value: Any) -> str:
         """Mutable objects start empty and are filled later, so that they may refer to each other."""
-        kind, constant = type(value), self.source.constant
-        if isinstance(value, Tensor):
-            self.tensors.append(value)
-            made = f"tensors[{len(self.tensors) - 1}]"
-            if kind is not Tensor:
-                raise Untraceable(f"it {self._place} a new {kind.__name__}", "Make it beforehand")
-            made = self._in_its_mode(value, made)
-        elif _outlives_calls(value):
-            return constant(value)
-        elif kind is types.BuiltinFunctionType:
-            return self.source.assign(f"getattr{self._items((value.__self__, value.__name__))}")
-        elif kinds.is_wrapper(value):  # Jitted during the call, so it has no traces yet.
-            return self.source.assign(
-                f"{constant(kind)}({self._value(value.__wrapped__)}, {constant(value.options)})"
-            )
-        elif kind is functools.partial:
-            keywords = "".join(f"{key!r}: {self._value(item)}, " for key, item in value.keywords.items())
-            made = self.source.assign(
-                f"{constant(kind)}(*{self._items((value.func, *value.args))}, **{{{keywords}}})"
-            )
-        elif kind is types.FunctionType:
-            made = self._function(value)
-        elif kind is tuple:
-            return self.source.assign(self._items(value))
-        elif kind is Size or kind is vars(torch.return_types).get(kind.__name__):
-            return self.source.assign(f"{constant(kind)}({self._items(value)})")
-        elif kind is types.MethodType:
-            return self.source.assign(f"{constant(kind)}{self._items((value.__func__, value.__self__))}")
-        else:
-            made = self.source.assign(self._empty_instance(value))
+        source = self.source
+        if _outlives_calls(value):
+            return source.constant(value)
+        if kinds.is_wrapper(value):  # Jitted during the call, so it has no traces yet.
+            wrapped = self._value(value.__wrapped__)
+            return source.assign(source.call(type(value), wrapped, source.constant(value.options)))
+        made = self._tensor(value) if isinstance(value, Tensor) else source.assign(self._construct(value))
         self._unfilled.append((value, made))
         return made
 
-    def _in_its_mode(self, tensor: Tensor, made: str) -> str:
-        """The trace runs in the caller's inference mode, whatever blocks the function has."""
+    def _tensor(self, tensor: Tensor) -> str:
+        if type(tensor) is not Tensor:
+            raise Untraceable(f"it {self._place} a new {type(tensor).__name__}", "Make it beforehand")
         if torch.is_inference_mode_enabled() and tensor.grad_fn is not None:
             raise Untraceable(f"it leaves inference mode and {self._place} a tensor that has a history")
+        made = f"tensors[{len(self.tensors)}]"
+        self.tensors.append(tensor)
         if tensor.is_inference() == torch.is_inference_mode_enabled():
             return made
-        return self.source.assign(f"{self.source.constant(as_made_in)}({tensor.is_inference()}, {made})")
+        # The trace runs in the caller's inference mode, whatever blocks the function has.
+        return self.source.assign(self.source.call(as_made_in, tensor.is_inference(), made))
 
-    def _function(self, function: types.FunctionType) -> str:
-        """A closure made during the call gets this call's values."""
-        fixed = map(self.source.constant, (function.__code__, function.__globals__))
-        cells = self._value(function.__closure__)
-        return self.source.assign(
-            f"{self.source.constant(types.FunctionType)}({', '.join(fixed)}, closure={cells})"
-        )
-
-    def _empty_instance(self, value: Any) -> str:
-        kind, constant = type(value), self.source.constant
-        base = objects.native_base(kind)
+    def _construct(self, value: Any) -> str:
+        kind, call, constant = type(value), self.source.call, self.source.constant
         if kind in (list, dict):
             return repr(kind())
-        if kind is types.CellType:
-            return f"{constant(kind)}()"
-        if base in (tuple, frozenset):
-            return f"{base.__name__}.__new__({constant(kind)}, {self._items(base.__iter__(value))})"
+        if kind is tuple:
+            return self._items(value)
+        if kind is Size or kind is vars(torch.return_types).get(kind.__name__):
+            return call(kind, self._items(value))
+        if kind is types.BuiltinFunctionType:
+            return self._call(getattr, value.__self__, value.__name__)
+        if kind is types.MethodType:
+            return self._call(kind, value.__func__, value.__self__)
+        if kind is types.FunctionType:  # A closure made during the call gets this call's values.
+            cells = self._value(value.__closure__)
+            return call(kind, constant(value.__code__), constant(value.__globals__), f"closure={cells}")
+        if kind is functools.partial:
+            keywords = "".join(f"{key!r}: {self._value(item)}, " for key, item in value.keywords.items())
+            return call(kind, *map(self._value, (value.func, *value.args)), f"**{{{keywords}}}")
+        if kind in (types.CellType, collections.defaultdict):
+            return call(kind)
         if kind is collections.deque:
-            return f"{constant(kind)}(maxlen={value.maxlen})"
-        if kind is collections.defaultdict:
-            return f"{constant(kind)}()"
+            return call(kind, f"maxlen={value.maxlen}")
+        if (base := objects.native_base(kind)) in (tuple, frozenset):
+            return f"{base.__name__}.__new__({constant(kind)}, {self._items(base.__iter__(value))})"
         has_fields = objects.instance_dict(value) is not None or objects.slots_of(kind)
         is_plain = base in (dict, list, set, types.SimpleNamespace) or (base is object and has_fields)
         if not is_plain or hasattr(kind, "__del__"):
@@ -256,5 +237,6 @@ class Epilogue:
             owner = self.source.assign(f"object.__getattribute__({target}, '__dict__')")
             for key, member in members.items():
                 self._store(DictFields, owner, key, member)
-        for slot in _BUILT_IN_SLOTS.get(kind) or objects.slots_of(kind).values():
+        is_function = kind is types.FunctionType
+        for slot in map(vars(kind).get, _FUNCTION_SLOTS) if is_function else objects.slots_of(kind).values():
             self._store(objects.DescriptorFields, target, slot, objects.DescriptorFields(value).get(slot))

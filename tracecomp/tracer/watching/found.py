@@ -7,6 +7,7 @@ from typing import Any
 
 from tracecomp.tracer.watching import kinds
 from tracecomp.tracer.watching.objects import MISSING, Fields, items_of, refill, same
+from tracecomp.tracer.watching.source import guard_line
 
 
 @dataclass(eq=False)
@@ -32,6 +33,11 @@ class Found:
         """One of the many dicts and sets that every nn.Module keeps for itself."""
         return self.key in kinds.MODULE_TABLES and type(self.value) in (dict, collections.OrderedDict, set)
 
+    def guard(self, failure: str, path: str) -> None:
+        """Adds a guard at the place in the prologue where this object is fetched."""
+        if (line := guard_line(failure, path)) not in self.later_guards:
+            self.later_guards.append(line)
+
     def appended_items(self, items: tuple[Any, ...]) -> tuple[Any, ...]:
         return items[max(0, len(items) - self.appends + (self.stored_appends or 0)) :]
 
@@ -56,19 +62,11 @@ class Namespace:
         if self.complete:
             owner = self.fields.owner
             now = owner if isinstance(owner, dict) else vars(owner)
-            if (
-                same(tuple(now.values()), tuple(shown.values()))
-                and list(now) == list(shown)
-                and not self.stored
-            ):
+            if not self.stored and same((*now.values(), *now), (*shown.values(), *shown)):
                 return {}
             keys = {**shown, **now, **dict.fromkeys(self.stored)}
-        after = {key: self.fields.get(key) for key in keys}
-        return {
-            key: value
-            for key, value in after.items()
-            if key in self.stored or not same(value, shown.get(key, MISSING))
-        }
+        after = ((key, self.fields.get(key)) for key in keys)
+        return {k: new for k, new in after if k in self.stored or not same(new, shown.get(k, MISSING))}
 
     def restore(self) -> None:
         for key in self.changes() | self.substitutes:

@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
-from tracecomp.tracer.knowledge import Call, Code, Instances, Origin, known, origins, table
+from tracecomp.tracer.knowledge import origins
 from tracecomp.tracer.knowledge.of_python import LRU_CACHE
+from tracecomp.tracer.knowledge.origins import Origin
+from tracecomp.tracer.knowledge.table import Call, Code, Instances, is_bound_by_pybind, known
 from tracecomp.tracer.watching import objects
 from tracecomp.tracer.watching.objects import MISSING
 
@@ -72,14 +74,14 @@ def has_structure(value: Any) -> bool:
     kind = type(value)
     if kind in PARTS or kind in (types.CellType, weakref.ref, types.MappingProxyType) or is_wrapper(value):
         return True
-    if issubclass(kind, (torch.Tensor, tuple)) or (
-        objects.is_numpy(value, "ndarray") and not value.dtype.hasobject
-    ):
+    if objects.is_numpy(value, "ndarray"):
+        return not value.dtype.hasobject
+    if issubclass(kind, (torch.Tensor, tuple)):
         return True
     fixed = kind is object or value is MISSING or value is sys.modules or issubclass(kind, enum.Enum)
     if fixed or not objects.is_plain(kind):
         return False
-    if objects.is_immutable_type(kind):
+    if origins.is_immutable_type(kind):
         return objects.native_base(kind) is not object
     return origins.about_instances(kind) is not Instances.FIXED
 
@@ -117,7 +119,7 @@ def is_unknown_callable(value: Any) -> bool:
     if kind is types.BuiltinFunctionType or kind in _METHODS:
         return known(Call, value) is None and _origin_of_builtin(value) is not Origin.TORCH
     call = next(vars(base)["__call__"] for base in kind.__mro__ if "__call__" in vars(base))
-    in_c = type(call) is types.WrapperDescriptorType or table.is_bound_by_pybind(call)
+    in_c = type(call) is types.WrapperDescriptorType or is_bound_by_pybind(call)
     return in_c and origins.about_instances(kind) in (None, Instances.HIDDEN)
 
 

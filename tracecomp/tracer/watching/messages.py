@@ -15,13 +15,14 @@ from torch import Tensor
 from tracecomp import torch_internals
 from tracecomp.ir.sizes import Symbolic, is_symbolic
 from tracecomp.tracer.errors import Raised, Untraceable
-from tracecomp.tracer.knowledge import Call, Origin, Replaced, know, origins
-from tracecomp.tracer.knowledge.table import present
+from tracecomp.tracer.knowledge.origins import Origin, origin_of_namespace
+from tracecomp.tracer.knowledge.table import Call, Replaced, know, present
 from tracecomp.tracer.watching import kinds, objects, texts
 from tracecomp.tracer.watching.epilogue import Replay
 from tracecomp.tracer.watching.substitutes import refuse
 from tracecomp.tracer.watching.watcher import Watcher
 
+_CALLER = 2  # the depth of the frame that has called a substitute
 _LOGGER_QUESTIONS = ("isEnabledFor", "getEffectiveLevel")
 _LOGGER_EDITS = ("setLevel", "addHandler", "removeHandler")
 _FORMATTERS: dict[type, tuple[str, ...]] = {
@@ -38,11 +39,6 @@ def listen(watcher: Watcher) -> None:
         watcher.snapshot.substitute_methods(cls, names)
 
 
-def _caller() -> FrameType:
-    """Of the substitute for which our caller acts."""
-    return sys._getframe(3)
-
-
 def _is_given_now(watcher: Watcher, *parts: Any) -> bool:
     """What runs as a module is imported, or as a cache is filled, will not run again."""
     if watcher.muted is None and not watcher.open_caches:
@@ -57,17 +53,15 @@ def _is_given_now(watcher: Watcher, *parts: Any) -> bool:
 
 
 def _format(watcher: Watcher, method: Any, value: Any, *spec: str) -> str:
-    frame, text = _caller(), None
-    if watcher.muted is None and not watcher.open_caches and watcher.names_seen is None:
-        with watcher.paused():
-            asker = None if frame.f_code is texts.spell.__code__ else frame
-            if asker is None or method.__name__ == "__format__" or texts.makes_text(asker):
-                function = {"__format__": format, "__repr__": repr, "__str__": str}[method.__name__]
-                text = watcher.texts.placeholder(asker, Replay(function, (_as_now(watcher, value), *spec)))
-    if text is not None:
-        return text
+    frame, name = sys._getframe(_CALLER), method.__name__
     with watcher.paused():
-        if type(value) is Tensor and method.__name__ == "__format__" and not value.ndim:
+        asker = None if frame.f_code is texts.spell.__code__ else frame
+        is_repeated = watcher.muted is None and not watcher.open_caches and watcher.names_seen is None
+        if is_repeated and (asker is None or name == "__format__" or texts.makes_text(asker)):
+            function = {"__format__": format, "__repr__": repr, "__str__": str}[name]
+            if text := watcher.texts.placeholder(asker, Replay(function, (_as_now(watcher, value), *spec))):
+                return text
+        if type(value) is Tensor and name == "__format__" and not value.ndim:
             return format(value.item(), *spec)
         return method(value, *spec)
 
@@ -80,18 +74,14 @@ def _as_now(watcher: Watcher, value: Any) -> Any:
     if is_symbolic(value) or (kind is not tuple and objects.is_atom(value)):
         return value
     if kind is Tensor or kind is torch.nn.Parameter:
-        return _tensor_as_now(watcher, value)
+        with torch_internals.function_modes_disabled():
+            is_old = watcher.snapshot.node_of(value) is not None
+            history = value.grad_fn and (value if is_old else type(value.grad_fn).__name__)
+        return Replay(_lookalike, (value.detach().clone(), kind, value.requires_grad, history))
     if kind not in (tuple, list, dict, torch.Size):
         return objects.MISSING
     items = tuple(_as_now(watcher, item) for item in (value.items() if kind is dict else value))
     return objects.MISSING if any(item is objects.MISSING for item in items) else Replay(kind, (items,))
-
-
-def _tensor_as_now(watcher: Watcher, tensor: Tensor) -> Replay:
-    with torch_internals.function_modes_disabled():
-        is_old = watcher.snapshot.node_of(tensor) is not None
-        history = tensor.grad_fn and (tensor if is_old else type(tensor.grad_fn).__name__)
-    return Replay(_lookalike, (tensor.detach().clone(), type(tensor), tensor.requires_grad, history))
 
 
 def _lookalike(values: Tensor, kind: type, requires_grad: bool, history: Any) -> Tensor:
@@ -125,11 +115,10 @@ def _spelt(watcher: Watcher, value: Any, args: Any = ()) -> Any:
 
 
 def _print(watcher: Watcher, original: Any, /, *values: Any, **options: Any) -> None:
-    frame = _caller()
     if _is_given_now(watcher, *values):
         return original(*values, **options)
     with watcher.paused():
-        watcher.texts.note_message(frame)
+        watcher.texts.note_message(sys._getframe(_CALLER))
         if options.get("file") is None and sys.stdout is not watcher.stdout:
             options["file"] = sys.stdout
         file = options.get("file")
@@ -147,11 +136,10 @@ def _print_again(parts: tuple[str, ...], options: Any) -> None:
 
 def _assert(watcher: Watcher, _original: Any, /, condition: Any, message: Any) -> None:
     """The message of an assertion that holds is never shown, so what it spells out may change."""
-    frame = _caller()
     if not condition:
         watcher.give_up(Raised("one of its assertions fails", "Check the inputs"))
     with watcher.paused():
-        watcher.texts.note_message(frame)
+        watcher.texts.note_message(sys._getframe(_CALLER))
 
 
 # logging
@@ -174,15 +162,12 @@ def _ask_logger(watcher: Watcher, question: Any, *args: Any) -> Any:
 def _log(watcher: Watcher, handle: Any, logger: logging.Logger, record: logging.LogRecord) -> None:
     muted, watcher.muted = watcher.muted, None if _is_from_logging(watcher) else watcher.muted
     try:
-        is_given_now = _is_given_now(watcher, record.msg, record.args)
-        if not is_given_now:
-            watcher.add_message(
-                Replay(functools.partial(_log_again, logger), _parts_of(watcher, logger, record))
-            )
+        if not _is_given_now(watcher, record.msg, record.args):
+            parts = _parts_of(watcher, logger, record)
+            return watcher.add_message(Replay(functools.partial(_log_again, logger), parts))
     finally:
         watcher.muted = muted
-    if is_given_now:
-        handle(logger, record)
+    handle(logger, record)
 
 
 def _parts_of(watcher: Watcher, logger: logging.Logger, record: logging.LogRecord) -> tuple[Any, ...]:
@@ -209,7 +194,7 @@ def _log_again(logger: Any, place: Any, message: Any, function: str, extra: dict
 def _warn(
     watcher: Watcher, warn: Any, message: Any, category: Any = None, stacklevel: int = 1, **more: Any
 ) -> None:
-    frame = _caller()
+    frame = sys._getframe(_CALLER)
     if _is_given_now(watcher, message):
         return warn(message, category, max(1, stacklevel) + 2, **more)
     category = type(message) if isinstance(message, Warning) else category or UserWarning
@@ -236,7 +221,7 @@ def _warn(
 
 def _programs_frames(frame: FrameType | None, stop: FrameType | None = None) -> Iterator[FrameType]:
     while frame is not None and frame is not stop:
-        if origins.origin_of_namespace(frame.f_globals) is not Origin.OURS:
+        if origin_of_namespace(frame.f_globals) is not Origin.OURS:
             yield frame
         frame = frame.f_back
 

@@ -4,10 +4,10 @@ import collections
 import contextvars
 import functools
 import itertools
-import operator
 import sys
 import threading
 import types
+from operator import is_
 from typing import Any
 
 import torch
@@ -47,9 +47,7 @@ def same(left: Any, right: Any) -> bool:
     if kind is not type(right):
         return False
     if kind is tuple:
-        return len(left) == len(right) and (
-            all(map(operator.is_, left, right)) or all(map(same, left, right))
-        )
+        return len(left) == len(right) and (all(map(is_, left, right)) or all(map(same, left, right)))
     if kind in (int, str, bytes, torch.Size):
         return bool(left == right)
     return is_atom(right) and repr(left) == repr(right)
@@ -61,15 +59,6 @@ def is_bare_tuple(value: Any) -> bool:
     if kind is tuple or kind is torch.Size:
         return True
     return issubclass(kind, tuple) and native_base(kind) is tuple and instance_dict(value) is None
-
-
-def is_immutable_type(cls: type) -> bool:
-    return bool(cls.__flags__ & 1 << 8)  # Py_TPFLAGS_IMMUTABLETYPE
-
-
-def is_importable(value: Any) -> bool:
-    """Whether its name leads to this class or function, which then was not made by the call."""
-    return origins.is_importable(value) or (isinstance(value, type) and is_immutable_type(value))
 
 
 def native_base(cls: type) -> type:
@@ -100,11 +89,7 @@ def slots_of(cls: type) -> dict[str, Any]:
 def getters_of(cls: type) -> dict[str, Any]:
     """The public attributes that C code computes for its instances."""
     kinds = (types.GetSetDescriptorType, types.MemberDescriptorType)
-    members = (
-        (name, member)
-        for base in filter(origins.is_written_in_c, cls.__mro__)
-        for name, member in vars(base).items()
-    )
+    members = (item for base in filter(origins.is_written_in_c, cls.__mro__) for item in vars(base).items())
     return {name: member for name, member in members if type(member) in kinds and not name.startswith("_")}
 
 
@@ -190,7 +175,14 @@ def refill(container: Any, items: tuple[Any, ...]) -> None:
     base = container_base(type(container))
     if base is set or issubclass(base, dict):
         keys = items if base is set else items[::2]
-        kept = _remove_other_keys(container, base, keys)
+        kept = 0  # the keys that `keys` begins with, in that order
+        for key in list(base.__iter__(container)):
+            if kept < len(keys) and same(key, keys[kept]):
+                kept += 1
+            elif base is set:
+                base.discard(container, key)
+            else:
+                base.pop(container, key, None)
         if base.__len__(container) != kept:  # A symbolic key has another hash once the rehearsal is over.
             base.clear(container)
         if base is set:
@@ -203,16 +195,3 @@ def refill(container: Any, items: tuple[Any, ...]) -> None:
     else:
         base.clear(container)
         base.extend(container, items)
-
-
-def _remove_other_keys(container: Any, base: Any, keys: tuple[Any, ...]) -> int:
-    """Keeps the keys that `keys` begins with, in that order, and counts them."""
-    kept = 0
-    for key in list(base.__iter__(container)):
-        if kept < len(keys) and same(key, keys[kept]):
-            kept += 1
-        elif base is set:
-            base.discard(container, key)
-        else:
-            base.pop(container, key, None)
-    return kept

@@ -22,9 +22,9 @@ class Observation:
     """Holds the objects that a rehearsal could reach, and describes them as they are at that moment."""
 
     def __init__(self, reached: Iterable[Found]) -> None:
-        self._old = {id(found.value): found for found in reached}
+        self._old = list(reached)
         self._readers: list[tuple[str, Callable[[], Parts]]] = []
-        for found in self._old.values():
+        for found in self._old:
             if found.items is not None:
                 self._readers.append((found.path, functools.partial(_items, found.value)))
             self._readers += [(found.path, functools.partial(_fields, space)) for space in found.stores]
@@ -39,28 +39,24 @@ class Observation:
         table: dict[str, Any] = {}
         pending = collections.deque([("the result", result)])
         pending += [(path + step, part) for path, read in self._readers for step, part in read()]
-        new: dict[int, tuple[str, Any]] = {}
+        named = {id(found.value): (found.path, found.value) for found in self._old}
         while pending:
             path, value = pending.popleft()
             value = original(value) if isinstance(value, torch.Tensor) else value
             value = hint(value) if is_symbolic(value) else original_of(value)
             if not isinstance(value, tuple) and (objects.is_atom(value) or value is MISSING):
                 table[path] = value
-            elif id(value) in self._old and not isinstance(value, tuple):
-                table[path] = f"<{self._old[id(value)].path}>"
-            elif id(value) in new and not isinstance(value, tuple):
-                table[path] = f"<{new[id(value)][0]}>"
+            elif id(value) in named and not isinstance(value, tuple):
+                table[path] = f"<{named[id(value)][0]}>"
             else:
                 if kinds.has_structure(value):
-                    new[id(value)] = path, value
+                    named[id(value)] = path, value
                 is_tensor = isinstance(value, torch.Tensor)
                 table[path] = _copy(value) if is_tensor else f"<a new {type(value).__name__}>"
                 pending += [(path + step, part) for step, part in _parts_of_new(value)]
-        for found in self._old.values():
-            if (
-                type(found.value) in (torch.Tensor, torch.nn.Parameter)
-                and found.value.layout is torch.strided
-            ):
+        for found in self._old:
+            is_tensor = type(found.value) in (torch.Tensor, torch.nn.Parameter)
+            if is_tensor and found.value.layout is torch.strided:
                 table[f"the data of {found.path}"] = _copy(stand_in(found.value)).detach()
         return table
 
@@ -89,9 +85,7 @@ def _parts_of_new(value: Any) -> Parts:
     if isinstance(value, (RemovableHandle, types.CellType)) or not kinds.has_structure(value):
         return []  # A handle has a serial number.
     parts = [*_items(value)] if isinstance(value, tuple) or objects.container_base(type(value)) else []
-    slots = {
-        name: objects.DescriptorFields(value).get(d) for name, d in objects.slots_of(type(value)).items()
-    }
-    return parts + [
-        (f".{name}", part) for name, part in (slots | (objects.instance_dict(value) or {})).items()
-    ]
+    fields = objects.DescriptorFields(value)
+    slots = {name: fields.get(slot) for name, slot in objects.slots_of(type(value)).items()}
+    members = slots | (objects.instance_dict(value) or {})
+    return parts + [(f".{name}", part) for name, part in members.items()]

@@ -16,7 +16,7 @@ from tracecomp.tracer.recording.overlap import InputsOverlap, shared_spans, writ
 from tracecomp.tracer.watching import objects
 from tracecomp.tracer.watching.found import Found
 from tracecomp.tracer.watching.snapshot import Snapshot
-from tracecomp.tracer.watching.source import guard_line
+from tracecomp.tracer.watching.source import guard_line, tuple_of
 
 
 def finish_prologue(
@@ -30,12 +30,11 @@ def finish_prologue(
 
     `written` is None if the rehearsal gave up: the prologue then only tells which calls would too.
     """
-    source = snapshot.source
-    variables, last = snapshot.variables, ""
+    source, variables, last = snapshot.source, snapshot.variables, []
     if variables.expressions:
         source.statements += variables.statements()
         source.constants.update(FUNCTIONS)
-        last = "sizes, "
+        last = ["sizes"]
     for found in inputs:
         _guard_tensor(snapshot, found)
     _guard_distinct(snapshot, written or set())
@@ -45,41 +44,34 @@ def finish_prologue(
         except (TypeError, RuntimeError):
             continue  # It takes arguments.
         if objects.is_atom(value) or type(value) is list:
-            failure = f"{source.constant(getter)}() != {source.constant(value)}"
+            failure = f"{source.call(getter)} != {source.constant(value)}"
             snapshot.guard(failure, f"{getter.__name__}()", value)
-    tensors = source.assign(f"({''.join(f'{_fetch(snapshot, found)}, ' for found in inputs)}{last})")
+    tensors = source.assign(tuple_of([*(_fetch(snapshot, found) for found in inputs), *last]))
     if written is not None and any(found.write_modes for found in inputs) and len(inputs) > 1:
         spans = [(_span(found), bool(found.write_modes)) for found in inputs]
         values = [found.node.value for found in inputs]
         if writes_overlap(values, map_symbolic(hint, spans)):
             raise InputsOverlap(shared_spans(values, [is_written for _, is_written in spans]))
-        check = f"{source.constant(writes_overlap)}({tensors}, {tuple(spans)!r})"
-        snapshot.guard(check, "which inputs share memory")
-    return source.as_trace(
-        "prologue", "args, kwargs", f"{tensors}, ({''.join(f'{e}, ' for e in fetched)}{last})"
-    )
+        snapshot.guard(source.call(writes_overlap, tensors, tuple(spans)), "which inputs share memory")
+    return source.as_trace("prologue", "args, kwargs", f"{tensors}, {tuple_of([*fetched, *last])}")
 
 
 def add_size_guards(prologue: Trace, sizes: Sizes) -> Trace:
     """Those that need a size decided by data are checked by the operator that decides it."""
     *body, result = prologue.bound_symbols
     for condition, guard in sizes.guards.items():
-        if not any(sizes.variables[place].from_data for place in guard.variables):
-            origins = ", ".join(
-                f"{sizes.variables[p].name} = {sizes.variables[p].origin}" for p in sorted(guard.variables)
-            )
-            body.append(
-                result.replace(
-                    args=(guard_line(f"not ({condition})", f"whether {condition}, for {origins},"),)
-                )
-            )
+        variables = [sizes.variables[place] for place in sorted(guard.variables)]
+        if not any(variable.from_data for variable in variables):
+            origins = ", ".join(f"{variable.name} = {variable.origin}" for variable in variables)
+            line = guard_line(f"not ({condition})", f"whether {condition}, for {origins},")
+            body.append(result.replace(args=(line,)))
     return prologue.replace(bound_symbols=[*body, result])
 
 
 def _fetch(snapshot: Snapshot, found: Input) -> str:
     """The trace makes its writes outside the function's `inference_mode` blocks."""
     if found.write_modes and found.node.value.is_inference() and not torch.is_inference_mode_enabled():
-        return f"{snapshot.source.constant(as_made_in)}(False, {found.node.expression})"
+        return snapshot.source.call(as_made_in, False, found.node.expression)
     return found.node.expression
 
 
@@ -116,10 +108,9 @@ def _guard_tensor(snapshot: Snapshot, found: Input) -> None:
         checks["is_inference()"] = f"{name}.is_inference() is not {tensor.is_inference()}"
     if found.offset_matters:
         checks["storage_offset()"] = f"{name}.storage_offset() != {tensor.storage_offset()}"
-    snapshot.seen |= {f"{node.path}.shape": tuple(tensor.shape), f"{node.path}.stride()": tensor.stride()}
-    snapshot.seen |= {
-        f"{node.path}.{name}": getattr(tensor, name) for name in ("dtype", "device", "requires_grad")
-    }
+    seen = {what: getattr(tensor, what) for what in ("dtype", "device", "requires_grad")}
+    seen |= {"shape": tuple(tensor.shape), "stride()": tensor.stride()}
+    snapshot.seen |= {f"{node.path}.{what}": value for what, value in seen.items()}
     node.later_guards[:0] = [guard_line(failure, f"{node.path}.{what}") for what, failure in checks.items()]
 
 
@@ -127,10 +118,9 @@ def _guard_varying_layout(snapshot: Snapshot, found: Input) -> None:
     name, path, proxy = found.node.expression, found.node.path, found.proxy
     snapshot.guard(f"{name}.shape != {proxy.shape}", f"{path}.shape")
     strides = snapshot.source.assign(f"{name}.stride()")
-    differ = [
-        f"{strides}[{dim}] != {proxy.strides[dim]}" for dim, size in enumerate(proxy.shape) if hint(size) > 1
-    ]
-    snapshot.guard(" or ".join(differ) or "False", f"{path}.stride()")
+    dims = (dim for dim, size in enumerate(proxy.shape) if hint(size) > 1)
+    differ = " or ".join(f"{strides}[{dim}] != {proxy.strides[dim]}" for dim in dims)
+    snapshot.guard(differ or "False", f"{path}.stride()")
 
 
 def _guard_distinct(snapshot: Snapshot, written: set[Found]) -> None:

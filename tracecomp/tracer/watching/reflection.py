@@ -14,8 +14,9 @@ import torch
 from tracecomp.ir.proxy import tensors_in
 from tracecomp.ir.sizes import is_symbolic, map_symbolic, pin, varies
 from tracecomp.tracer.errors import Raised, Untraceable
-from tracecomp.tracer.knowledge import InstancesReplaced, Origin, Replaced, know, origins
 from tracecomp.tracer.knowledge.of_python import LRU_CACHE
+from tracecomp.tracer.knowledge.origins import Origin, origin_of_namespace
+from tracecomp.tracer.knowledge.table import InstancesReplaced, Replaced, know
 from tracecomp.tracer.watching import objects
 from tracecomp.tracer.watching.snapshot import Snapshot
 from tracecomp.tracer.watching.substitutes import original_of
@@ -33,7 +34,7 @@ def _identity(watcher: Watcher, _id: Any, value: Any) -> int:
     node = watcher.snapshot.node_of(value)
     if node is not None and watcher.muted is None:
         with watcher.paused():
-            origin = origins.origin_of_namespace(sys._getframe(2).f_globals)
+            origin = origin_of_namespace(sys._getframe(2).f_globals)
             if origin is Origin.USER or (origin is Origin.TORCH and not isinstance(value, torch.Tensor)):
                 watcher.snapshot.pin(node)
     return id(original_of(value))
@@ -77,7 +78,7 @@ def _through_cache(watcher: Watcher, cached: Any, /, *args: Any, **kwargs: Any) 
             is_new = watcher.filled_cache or cache.cache_info().misses != misses
             if is_new and any(isinstance(part, torch.Tensor) for part in _new_parts(snapshot, result)):
                 watcher.filled_cache = cache.__qualname__
-            else:
+            elif snapshot.node_of(result) is None:
                 _adopt(snapshot, cache, result)
     return result
 
@@ -103,9 +104,8 @@ def _on_miss(watcher: Watcher, cache: Any, frame: types.FrameType) -> OnReturn |
         if any(map(is_symbolic, _new_parts(snapshot, result))):
             raise Untraceable(f"it puts a changing number into the cache of {cache.__qualname__}")
         if not objects.same(before, snapshot.changes_so_far()):  # Later calls would not repeat the change.
-            raise Raised(
-                f"{cache.__qualname__} changes Python state as it fills its cache", "Call it beforehand"
-            )
+            reason = f"{cache.__qualname__} changes Python state as it fills its cache"
+            raise Raised(reason, "Call it beforehand")
 
     return check
 
@@ -121,12 +121,10 @@ def _new_parts(snapshot: Snapshot, result: Any) -> Iterator[Any]:
 
 
 def _adopt(snapshot: Snapshot, cache: Any, result: Any) -> None:
-    constant, path = snapshot.source.constant, f"{cache.__qualname__}()"
-    fetch = f"{constant(weakref.ref(result))}()" if isinstance(result, torch.Tensor) else constant(result)
-    failure = f"not {constant(_holds)}({constant(cache)}, {fetch})"
-    if snapshot.node_of(result) is None:
-        snapshot.guard(failure, f"the cache of {cache.__qualname__}")
-        snapshot.add_root(result, path, fetch)
+    source, name = snapshot.source, cache.__qualname__
+    fetch = source.call(weakref.ref(result)) if isinstance(result, torch.Tensor) else source.constant(result)
+    snapshot.guard(f"not {source.call(_holds, source.constant(cache), fetch)}", f"the cache of {name}")
+    snapshot.add_root(result, f"{name}()", fetch)
 
 
 def _holds(cache: Any, result: Any) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from tracecomp.tracer.dynamic import Variables
-from tracecomp.tracer.knowledge import Replaced, known
+from tracecomp.tracer.knowledge.table import Replaced, known
 from tracecomp.tracer.watching import kinds, objects
 from tracecomp.tracer.watching.found import Found, Namespace
 from tracecomp.tracer.watching.objects import MISSING, is_atom, same
@@ -32,7 +32,7 @@ class Snapshot(Walk):
         return shown
 
     def add_result_of(self, fetch: Callable[[], Any]) -> Any:
-        return self.add_root(fetch(), f"{fetch.__qualname__}()", f"{self.source.constant(fetch)}()")
+        return self.add_root(fetch(), f"{fetch.__qualname__}()", self.source.call(fetch))
 
     def add_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """Returns them as the rehearsal is to see them."""
@@ -93,7 +93,7 @@ class Snapshot(Walk):
         key = ask.func, *(value if is_atom(value) else id(value) for value in given)
         if key not in self._asked:
             self._asked.add(key)
-            self.guard_equal(f"{self.source.constant(ask)}()", answer, path)
+            self.guard_equal(self.source.call(ask), answer, path)
 
     def open_whole(self, values: Iterable[Any], through: Container[str] | None) -> None:
         """Counts every attribute as read, on `values` and on all that their items and the names `through`
@@ -121,10 +121,6 @@ class Snapshot(Walk):
             if isinstance(node.value, types.ModuleType) and not kinds.is_library(vars(node.value)):
                 self.add_globals(vars(node.value), [k for k in vars(node.value) if k[:2] != "__"], [])
         self._drain()
-
-    def note_append(self, container: Any) -> None:
-        if node := self.node_of(container):
-            node.appends += 1
 
     def note_comparison(self, names: Sequence[str], values: Iterable[Any]) -> None:
         """Code may ask whether any two of these are the same object."""
@@ -172,12 +168,3 @@ class Snapshot(Walk):
         for node, before in self.arrays:
             if node.value.tobytes() != before.tobytes():
                 node.value[...] = before
-
-    def release(self) -> None:
-        """Breaks our cycles, so that the caller's objects do not wait for the collector."""
-        for node in self.nodes.values():
-            node.stores.clear()
-        self.compared.clear()
-        self._asked.clear()
-        for holder in (self.nodes, self.arrays, self._waiting, self._work, self._unread, self._substitutes):
-            holder.clear()

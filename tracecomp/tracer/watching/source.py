@@ -1,5 +1,6 @@
 """Straight-line Python, as the prologue and the epilogue are written."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from tracecomp.ir import BoundSymbol, Symbol, Trace
@@ -26,6 +27,12 @@ class Source:
             self.constants[self._names[id(value)]] = value
         return self._names[id(value)]
 
+    def literal(self, value: Any) -> str:
+        return repr(value) if type(value) in (str, int) else self.constant(value)
+
+    def call(self, fn: Any, *arguments: Any) -> str:
+        return f"{self.constant(fn)}({', '.join(map(str, arguments))})"
+
     def assign(self, expression: str) -> str:
         if expression.isidentifier():
             return expression
@@ -41,3 +48,7 @@ class Source:
 
 def guard_line(failure: str, path: str) -> str:
     return f"if {failure}: return {path!r}"
+
+
+def tuple_of(expressions: Iterable[str]) -> str:
+    return f"({''.join(f'{expression}, ' for expression in expressions)})"

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tracecomp.tracer.errors import Untraceable
-from tracecomp.tracer.knowledge import InstancesReplaced, Replaced, known
+from tracecomp.tracer.knowledge.table import InstancesReplaced, Replaced, known
 from tracecomp.tracer.watching import kinds
 
 this_thread = threading.local()  # has `watcher` while it rehearses
@@ -86,11 +86,8 @@ def substitute_for(value: Any) -> Any:
 
 def _rewrapped(wrapper: Any) -> Any:
     kind = type(wrapper)
-    parts = (
-        (wrapper.func, *wrapper.args)
-        if kind is functools.partial
-        else (getattr(wrapper, kinds.PARTS[kind][0]),)
-    )
+    first = getattr(wrapper, kinds.PARTS[kind][0])
+    parts = (first, *wrapper.args) if kind is functools.partial else (first,)
     shown = [substitute_for(part) for part in parts]
     if all(map(operator.is_, shown, parts)):
         return wrapper
@@ -121,7 +118,5 @@ def refuse(watcher: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def cannot_repeat(fn: Any) -> Untraceable:
-    return Untraceable(
-        f"it calls {kinds.name_of(fn)}, which a trace cannot repeat",
-        "Move it out of the jitted function, or into one marked with tracecomp.disable",
-    )
+    remedy = "Move it out of the jitted function, or into one marked with tracecomp.disable"
+    return Untraceable(f"it calls {kinds.name_of(fn)}, which a trace cannot repeat", remedy)

@@ -20,6 +20,7 @@ Site = tuple[CodeType, int]  # an instruction, by its position among the code's 
 _PLACEHOLDER = re.compile("\u2983\u2e3a(\\d+)\u2e3a\u2984")  # Rare, and yet `repr` leaves it as it is.
 _CALLS = {"CALL", "CALL_KW", "CALL_FUNCTION_EX"}
 _PUSH_NOTHING = ("STORE_", "POP_", "JUMP", "KW_NAMES", "NOP", "RETURN_", "RAISE_", "LIST_", "DICT_", "SET_")
+_CANNOT_FOLLOW = ("COPY", "SWAP", "FOR_ITER", "YIELD_VALUE")
 _RETURNED = -1
 _plain_sites: set[Site] = set()  # where a rehearsal has found that real text is needed
 
@@ -52,16 +53,12 @@ class Texts:
 
     def follow_into(self, frame: FrameType) -> None:
         """A function of the program's, such as a wrapper of `print`, may have been given a placeholder."""
-        site = site_of(frame.f_back) if frame.f_back else None
-        if site in self.expected:
-            names = {name for name, value in frame.f_locals.items() if self.is_in(value)}
-            passed_on = not names.isdisjoint(frame.f_code.co_cellvars)
-            if (
-                names
-                and not passed_on
-                and self._expect(frame, _loads(frame.f_code, names), self.expected[site])
-            ):
-                self._messages.add(site)
+        if frame.f_back is None or (site := site_of(frame.f_back)) not in self.expected:
+            return
+        names = {name for name, value in frame.f_locals.items() if self.is_in(value)}
+        stays_here = names and names.isdisjoint(frame.f_code.co_cellvars)
+        if stays_here and self._expect(frame, _loads(frame.f_code, names), self.expected[site]):
+            self._messages.add(site)
 
     def note_message(self, frame: FrameType) -> None:
         self._messages.add(site_of(frame))
@@ -74,10 +71,8 @@ class Texts:
 
     def is_in(self, value: Any) -> bool:
         if type(value) in (tuple, dict):  # as `*args` and `**kwargs`
-            return any(
-                type(item) is str and self.is_in(item)
-                for item in (value.values() if type(value) is dict else value)
-            )
+            items = value.values() if type(value) is dict else value
+            return any(type(item) is str and self.is_in(item) for item in items)
         return type(value) is str and bool(self._values) and _PLACEHOLDER.search(value) is not None
 
     def filled(self, text: str) -> Any:
@@ -98,9 +93,7 @@ def makes_text(frame: FrameType) -> bool:
     code, at = site_of(frame)
     step = steps_of(code)[at]
     padded = step.opname == "FORMAT_VALUE" and step.arg & 4  # type: ignore[operator]
-    return not padded and (
-        step.opname in _CALLS or step.opname in ("FORMAT_VALUE", "FORMAT_SIMPLE", "CONVERT_VALUE")
-    )
+    return not padded and step.opname in (*_CALLS, "FORMAT_VALUE", "FORMAT_SIMPLE", "CONVERT_VALUE")
 
 
 def site_of(frame: FrameType) -> Site:
@@ -110,13 +103,10 @@ def site_of(frame: FrameType) -> Site:
 
 def _loads(code: CodeType, names: set[str]) -> list[int]:
     def reads(step: dis.Instruction) -> bool:
-        return "LOAD_FAST" in step.opname and not names.isdisjoint(_variables_of(step))
+        variables = step.argval if type(step.argval) is tuple else (step.argval,)  # Python 3.13 pairs them.
+        return "LOAD_FAST" in step.opname and not names.isdisjoint(variables)
 
     return [at for at, step in enumerate(steps_of(code)) if reads(step)]
-
-
-def _variables_of(step: dis.Instruction) -> tuple[str, ...]:
-    return step.argval if type(step.argval) is tuple else (step.argval,)  # Python 3.13 pairs them.
 
 
 def _consumers(code: CodeType, starts: list[int]) -> set[int] | None:
@@ -124,17 +114,14 @@ def _consumers(code: CodeType, starts: list[int]) -> set[int] | None:
     steps, found, pending = steps_of(code), set(), list(starts)
     for start in pending:
         at = None if steps[start].opname.count("_FAST") > 1 else _consumer(steps, start)
-        step = steps[at or 0]
-        plain = step.opname == "FORMAT_SIMPLE" or (step.opname == "FORMAT_VALUE" and not step.arg)
         if at is None:
             return None
+        step = steps[at]
+        plain = step.opname == "FORMAT_SIMPLE" or (step.opname == "FORMAT_VALUE" and not step.arg)
+        adds = step.opname == "BINARY_OP" and "+" in step.argrepr
         if step.opname in _CALLS or step.opname == "RETURN_VALUE":
             found.add(at if step.opname in _CALLS else _RETURNED)
-        elif (
-            plain
-            or step.opname in ("BUILD_STRING", "LIST_EXTEND")
-            or (step.opname == "BINARY_OP" and "+" in step.argrepr)
-        ):
+        elif plain or adds or step.opname in ("BUILD_STRING", "LIST_EXTEND"):
             pending += {at}.difference(pending)
         elif step.opname == "STORE_FAST":
             pending += set(_loads(code, {step.argval})).difference(pending)
@@ -148,11 +135,7 @@ def _consumer(steps: list[dis.Instruction], start: int) -> int | None:
     above = 0
     for at in _path_from(steps, start):
         name, arg = steps[at].opname, steps[at].arg
-        if (
-            name in ("COPY", "SWAP", "FOR_ITER", "YIELD_VALUE")
-            or "BACKWARD" in name
-            or name.startswith("STORE_FAST_")
-        ):
+        if name in _CANNOT_FOLLOW or "BACKWARD" in name or name.startswith("STORE_FAST_"):
             return None
         effect = -(arg or 0) - 1 if name == "CALL" else dis.stack_effect(steps[at].opcode, arg, jump=False)
         if name in ("LOAD_ATTR", "LOAD_METHOD"):

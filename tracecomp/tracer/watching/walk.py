@@ -27,17 +27,20 @@ from tracecomp.ir.sizes import is_symbolic
 from tracecomp.torch_internals import catalogue
 from tracecomp.tracer.dynamic import Variables
 from tracecomp.tracer.errors import Untraceable
-from tracecomp.tracer.knowledge import Call, Instances, Origin, Prepared, known, origins
+from tracecomp.tracer.knowledge import origins
 from tracecomp.tracer.knowledge.of_python import VIEWS
+from tracecomp.tracer.knowledge.origins import Origin
+from tracecomp.tracer.knowledge.table import Call, Instances, Prepared, known
 from tracecomp.tracer.watching import kinds, objects, substitutes
 from tracecomp.tracer.watching.bytecode import as_value
 from tracecomp.tracer.watching.found import Found, Namespace
-from tracecomp.tracer.watching.objects import MISSING, DescriptorFields, DictFields, Fields, is_atom, same
+from tracecomp.tracer.watching.objects import MISSING, DescriptorFields, DictFields, is_atom, same
 from tracecomp.tracer.watching.source import Source, guard_line
 from tracecomp.tracer.watching.substitutes import Substitute, original_of, substitute_for
 
 MAX_OBJECTS = 500_000
 _MOST_VARYING = 64  # A container of more numbers than this is guarded whole.
+_READ_IN_C = (types.CellType, collections.defaultdict)  # No code names their slots.
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 _DEFAULTS = {name: vars(types.FunctionType)[name] for name in ("__defaults__", "__kwdefaults__")}
 
@@ -105,8 +108,15 @@ class Walk:
 
     def pin(self, node: Found) -> None:
         """Requires this very object, where one just like it would have done."""
-        line = guard_line(f"{node.expression} is not {self.source.constant(node.value)}", node.path)
-        node.later_guards += [] if line in node.later_guards else [line]
+        node.guard(f"{node.expression} is not {self.source.constant(node.value)}", node.path)
+
+    def _guard_is(self, expression: str, value: Any, path: str) -> None:
+        self.guard(f"{expression} is not {self.source.constant(value)}", path)
+
+    def _guard_type(self, node: Found) -> None:
+        """From here on a variable of the prologue holds it."""
+        node.expression = self.source.assign(node.expression)
+        self._guard_is(f"type({node.expression})", type(node.value), f"type({node.path})")
 
     def _drain(self) -> None:
         """A queue replaces recursion, since state can nest deeply."""
@@ -137,18 +147,17 @@ class Walk:
             return
         store.read.add(key)
         name = key if isinstance(key, str) else getattr(key, "__name__", "value")
-        if isinstance(store.fields, DictFields):
-            expression = f"{store.expression}[{self._literal(key)}]"
-        elif isinstance(store.fields, objects.ClassFields):
-            expression = f"{self.source.constant(vars(store.fields.owner))}[{self._literal(key)}]"
+        fields, source = store.fields, self.source
+        if isinstance(fields, DictFields):
+            expression = f"{store.expression}[{source.literal(key)}]"
+        elif isinstance(fields, objects.ClassFields):
+            expression = f"{source.constant(vars(fields.owner))}[{source.literal(key)}]"
         elif key is _CELL_CONTENTS and store.before[key] is not MISSING:
             expression, name = f"{store.expression}.cell_contents", ""
         elif key in _DEFAULTS.values():
             expression = f"{store.expression}.{name}"
         else:
-            expression = (
-                f"{self.source.constant(type(store.fields))}({store.expression}).get({self._literal(key)})"
-            )
+            expression = f"{source.call(type(fields), store.expression)}.get({source.literal(key)})"
         value, suffix = store.before[key], f".{name}" if name else ""
         if store.fields.owner is vars(builtins) and known(Call, value) is not None:  # We call it too.
             return self._guard_identity(Found(value, expression, name, False))
@@ -168,9 +177,9 @@ class Walk:
         if node is not None:
             self.guard(f"{expression} is not {node.expression}", path)
         else:
-            node = Found(value, self.source.assign(expression), path, parent.is_argument, name, tuple(value))
-            self.nodes[id(value)], node.is_unread = node, True
-            self.guard(f"type({node.expression}) is not {self.source.constant(type(value))}", f"type({path})")
+            node = Found(value, expression, path, parent.is_argument, name, tuple(value), is_unread=True)
+            self.nodes[id(value)] = node
+            self._guard_type(node)
             if type(value) is collections.deque:
                 self.guard_equal(f"{node.expression}.maxlen", value.maxlen, f"{path}.maxlen")
             self.source.statements.append(node.later_guards)
@@ -200,14 +209,11 @@ class Walk:
             self._substitutes[id(value)] = shown, value
         return self._substitutes[id(value)][0]
 
-    def _literal(self, value: Any) -> str:
-        return repr(value) if type(value) in (str, int) else self.source.constant(value)
-
     def guard_equal(self, expression: str, value: Any, path: str) -> None:
         constant = self.source.constant(value)
         if type(value) in (bool, type(None)):
             return self.guard(f"{expression} is not {constant}", path, value)
-        differs = f"not {self.source.constant(same)}({expression}, {constant})"
+        differs = f"not {self.source.call(same, expression, constant)}"
         failure = f"{expression} is not {constant} and {differs}" if expression[-1] != ")" else differs
         self.guard(failure, path, value)
 
@@ -226,9 +232,8 @@ class Walk:
                 self.guard(f"{expression} is not {earlier.expression}", path)
             return None
         if len(self.nodes) > MAX_OBJECTS:
-            raise Untraceable(
-                f"it can reach over {MAX_OBJECTS} Python objects, such as {path}", "Pass in less"
-            )
+            reason = f"it can reach over {MAX_OBJECTS} Python objects, such as {path}"
+            raise Untraceable(reason, "Pass in less")
         node = self.nodes[id(value)] = Found(value, expression, path, is_argument, key)
         kind = type(value)
         if node.is_module_table and not value and not is_argument:
@@ -241,14 +246,11 @@ class Walk:
                 prepared.by(value)
             self._visit_function(node)
         elif callable(value) and not known(Call, value) and type(substitute_for(value)) is Substitute:
-            raise Untraceable(
-                f"it can call {kinds.name_of(value)} through {path}, where no call would be seen"
-            )
+            _refuse(f"it can call {kinds.name_of(value)} through {path}, where no call would be seen")
         elif kind in (types.BuiltinFunctionType, types.MethodWrapperType):
             self._visit_builtin(node)
         elif kinds.has_structure(value):
-            node.expression = self.source.assign(expression)
-            self.guard(f"type({node.expression}) is not {self.source.constant(kind)}", f"type({path})")
+            self._guard_type(node)
             self._visit_structure(node)
         else:
             self._guard_identity(node)
@@ -257,7 +259,7 @@ class Walk:
 
     def _visit_substitute(self, original: Any, expression: str, path: str) -> None:
         constant = self.source.constant
-        failure = f"{constant(substitutes.differs)}({expression}, {constant(original)})"
+        failure = self.source.call(substitutes.differs, expression, constant(original))
         self.guard(f"{expression} is not {constant(original)} and {failure}", path)
         owner = original.__self__ if type(original) is types.MethodType else None
         if owner is not None and substitute_for(owner) is owner and kinds.has_structure(owner):
@@ -273,27 +275,28 @@ class Walk:
         function, constant = node.value, self.source.constant
         if node.is_argument:  # A lambda is a new object on each call.
             node.expression = self.source.assign(node.expression)
-            self.guard(f"{node.expression}.__globals__ is not {constant(function.__globals__)}", node.path)
-            self.guard(f"{node.expression}.__code__ is not {constant(function.__code__)}", node.path)
+            self._guard_is(f"{node.expression}.__globals__", function.__globals__, node.path)
+            self._guard_is(f"{node.expression}.__code__", function.__code__, node.path)
             self._guard_if_named(node, "__name__")
         else:
             self._guard_identity(node)
 
         def on_entry() -> None:
-            for place, (name, cell) in enumerate(
-                zip(function.__code__.co_freevars, function.__closure__ or ())
-            ):
+            for place, name in enumerate(function.__code__.co_freevars):
+                cell = function.__closure__[place]
                 fetch = f"{node.expression}.__closure__[{place}]" if node.is_argument else constant(cell)
                 if name != "__class__":
                     self._visit(cell, fetch, name, node.is_argument, name)
-            defaults = {d: d.__get__(function) for d in _DEFAULTS.values() if d.__get__(function) is not None}
-            if not kinds.is_library(function.__globals__):
-                self._add_store(node, DescriptorFields(function), defaults, read_now=True)
-                self.guard(f"{node.expression}.__code__ is not {constant(function.__code__)}", node.path)
+            if is_watched:
+                defaults = {d: held for d in _DEFAULTS.values() if (held := d.__get__(function)) is not None}
+                fields = DescriptorFields(function)
+                self._watch(Namespace(node, fields, node.expression, defaults), read_now=True)
+                self._guard_is(f"{node.expression}.__code__", function.__code__, node.path)
 
+        is_watched = not kinds.is_library(function.__globals__)
         self.function_codes.add(function.__code__)
         self._when(function.__code__, on_entry)
-        if not kinds.is_library(function.__globals__):
+        if is_watched:
             self._visit_attributes(node)
 
     def _visit_builtin(self, node: Found) -> None:
@@ -320,7 +323,7 @@ class Walk:
                     self._when(name, functools.partial(self.add_globals, vars(value), [name], []))
         elif kind is contextvars.ContextVar:
             fields = objects.ContextFields(value)
-            self._add_store(node, fields, {None: fields.get(None)}, read_now=True)
+            self._watch(Namespace(node, fields, node.expression, {None: fields.get(None)}), read_now=True)
             with contextlib.suppress(LookupError):
                 self._visit_part(node, contextvars.Context().run(value.get), "'s default")
         elif kinds.is_output(value):  # A direct call of these gives an event, but one that C makes does not.
@@ -335,7 +338,7 @@ class Walk:
             self._visit_part(node, gc.get_referents(value)[0], "'s dict")
         elif issubclass(kind, weakref.ref):
             follow = weakref.ref.__call__
-            self._child(node, follow(value), f"{self.source.constant(follow)}({node.expression})", "()")
+            self._child(node, follow(value), self.source.call(follow, node.expression), "()")
         elif kind in (operator.attrgetter, operator.methodcaller):
             self.add_names(re.findall(r"\w+", repr(value)))
         elif not issubclass(kind, (enum.Enum, int, float, str)) and kinds.hides_changes(value):
@@ -372,7 +375,7 @@ class Walk:
                 self._when(name, refuse)
         elif kinds.has_fixed_members(cls):
             if patches := {name: member for name, member in members.items() if kinds.is_patch(member)}:
-                self._add_store(node, objects.ClassFields(cls), patches)
+                self._watch(Namespace(node, objects.ClassFields(cls), node.expression, patches))
             for base in cls.__bases__:
                 self._visit_part(node, base, "")
         else:
@@ -380,10 +383,10 @@ class Walk:
 
     def _visit_members(self, node: Found) -> None:
         cls, members = node.value, vars(node.value)
-        self.guard(
-            f"len({self.source.constant(members)}) != {len(members)}", f"the attributes of {node.path}"
-        )
-        store = self._add_store(node, objects.ClassFields(cls), dict(members), complete=True)
+        failure = f"len({self.source.constant(members)}) != {len(members)}"
+        self.guard(failure, f"the attributes of {node.path}")
+        store = Namespace(node, objects.ClassFields(cls), node.expression, dict(members), complete=True)
+        self._watch(store)
         store.read.add(catalogue.MODULE_CALL_OVERRIDE)  # Ours comes and goes, and is idle in a rehearsal.
         for name, member in members.items():  # Python and torch call some methods with no code naming them.
             function = member.__func__ if type(member) in (staticmethod, classmethod) else member
@@ -395,10 +398,7 @@ class Walk:
 
     def _visit_structure(self, node: Found) -> None:
         value, kind, name = node.value, type(node.value), node.expression
-        if kind is types.CellType:
-            fields = DescriptorFields(value)
-            self._add_store(node, fields, {_CELL_CONTENTS: fields.get(_CELL_CONTENTS)}, read_now=True)
-        elif kind is weakref.ref:
+        if kind is weakref.ref:
             self._child(node, value(), f"{name}()", "()")
         elif objects.is_numpy(value, "ndarray"):
             self.arrays.append((node, value.copy()))
@@ -424,12 +424,11 @@ class Walk:
         if base is not types.MappingProxyType:
             node.items = objects.items_of(value)
         exact, keys, values = type(value) is base, tuple(base.keys(value)), tuple(base.values(value))
+        subject = f"the keys of {node.path}"
         if exact and all(type(key) is str for key in keys):
-            self.guard(
-                f"tuple({name}) != {constant(keys)}" if keys else name, f"the keys of {node.path}", keys
-            )
+            self.guard(f"tuple({name}) != {constant(keys)}" if keys else name, subject, keys)
         else:
-            self.guard_equal(f"tuple({constant(base)}.keys({name}))", keys, f"the keys of {node.path}")
+            self.guard_equal(f"tuple({constant(base)}.keys({name}))", keys, subject)
         whole = f"tuple({constant(base)}.values({name}))"
         if len(values) > _MOST_VARYING and is_atom(values):
             return self.guard_equal(whole, values, node.path)
@@ -437,7 +436,7 @@ class Walk:
         for key in keys:
             if not is_atom(key):
                 self._visit_part(node, key, "'s key")
-            literal = self._literal(key)
+            literal = self.source.literal(key)
             fetch = f"{name}[{literal}]" if exact else f"dict.__getitem__({name}, {literal})"
             places.append((key, fetch, f"[{key!r:.40}]" if is_atom(key) else f"[key {len(places)}]"))
         self._visit_items(node, base, values, places, whole)
@@ -459,9 +458,7 @@ class Walk:
     def _visit_items(self, node: Found, base: Any, items: Any, places: list[Any], whole: str) -> None:
         """`places` has each item's key, expression and the end of its path. `whole` fetches all of them."""
         if base in (list, dict, collections.OrderedDict) or (base is collections.deque and not node.appends):
-            shown = [
-                self._shown(item, node.path + end, fetch) for item, (_, fetch, end) in zip(items, places)
-            ]
+            shown = [self._shown(item, node.path + end, get) for item, (_, get, end) in zip(items, places)]
             if not all(map(operator.is_, shown, items)):
                 for (key, _, _), item in zip(places, shown):
                     base.__setitem__(node.value, key, item)
@@ -476,55 +473,37 @@ class Walk:
         value, kind = node.value, type(node.value)
         if slots := objects.slots_of(kind):
             fields = DescriptorFields(value)
-            store = self._add_store(node, fields, {slot: fields.get(slot) for slot in slots.values()})
-            is_dict = issubclass(kind, collections.defaultdict)  # C code calls its factory.
+            store = Namespace(node, fields, node.expression, {d: fields.get(d) for d in slots.values()})
+            self._watch(store, read_now=issubclass(kind, _READ_IN_C))
             for slot, held in store.before.items():  # No watched code names what we keep on a jitted module.
-                if is_dict or (origins.origin_of_class(type(held)) is Origin.OURS and held is not MISSING):
+                if held is not MISSING and origins.origin_of_class(type(held)) is Origin.OURS:
                     self._read(store, slot)
         members = objects.instance_dict(value)
         if members is None or members is value:  # A dict may serve as its own attributes.
             return
         fetch = f"{node.expression}.__dict__"
         if type(kind.__getattribute__) is types.FunctionType:
-            fetch = f"{self.source.constant(objects.instance_dict)}({node.expression})"
-        if not members:
-            self.guard(fetch, f"the attributes of {node.path}")
-        elif issubclass(kind, torch.nn.Module) and not node.is_argument:
-            fetch = self.source.assign(fetch)
-            self.guard(f"len({fetch}) != {len(members)}", f"the attributes of {node.path}")
-        else:
-            fetch = self.source.assign(fetch)
-            names = self.source.constant(tuple(members))  # Their order shows through `vars`.
-            self.guard(f"tuple({fetch}) != {names}", f"the attributes of {node.path}")
+            fetch = self.source.call(objects.instance_dict, node.expression)
+        failure = fetch = self.source.assign(fetch) if members else fetch
+        if members and issubclass(kind, torch.nn.Module) and not node.is_argument:
+            failure = f"len({fetch}) != {len(members)}"
+        elif members:  # Their order shows through `vars`.
+            failure = f"tuple({fetch}) != {self.source.constant(tuple(members))}"
+        self.guard(failure, f"the attributes of {node.path}")
         # Plumbing, such as a stored `torch.autocast`, reads its own attributes unwatched.
         whole = not issubclass(kind, (torch.nn.Module, torch.Tensor)) and kinds.is_plumbing(kind)
-        self._add_store(node, DictFields(members), dict(members), fetch, complete=True, read_now=whole)
+        self._watch(Namespace(node, DictFields(members), fetch, dict(members), complete=True), read_now=whole)
 
-    def _add_store(
-        self,
-        node: Found,
-        fields: Fields,
-        before: dict[Any, Any],
-        expression: str | None = None,
-        complete: bool = False,
-        read_now: bool = False,
-    ) -> Namespace:
-        store = Namespace(node, fields, expression or node.expression, before, complete)
-        node.stores.append(store)
-        for key in before:
+    def _watch(self, store: Namespace, read_now: bool = False) -> None:
+        store.node.stores.append(store)
+        for key, held in store.before.items():
             name = key if isinstance(key, str) else getattr(key, "__name__", "")
-            if (
-                node.is_argument
-                and type(held := before[key]) is list
-                and held
-                and not kinds.has_structure(held[0])
-            ):
+            if store.node.is_argument and type(held) is list and held and not kinds.has_structure(held[0]):
                 self.payloads.add(name)
             if read_now:
                 self._read(store, key)
             elif name not in ("__dict__", "__weakref__", "__doc__", "__module__", "__annotations__"):
                 self._when(name, functools.partial(self._read, store, key))
-        return store
 
 
 def _refuse(reason: str) -> None:

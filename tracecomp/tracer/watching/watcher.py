@@ -1,13 +1,12 @@
 """A profile hook that follows the rehearsal's Python: what it can read, and what it must not do."""
 
-import dataclasses
 import functools
 import inspect
 import sys
 import warnings
 from collections.abc import Callable
 from types import CodeType, FrameType, ModuleType
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.autograd.function import FunctionCtx
@@ -16,8 +15,10 @@ from tracecomp import torch_internals
 from tracecomp.ir import SourceLine
 from tracecomp.torch_internals import catalogue
 from tracecomp.tracer.errors import Raised, Untraceable
-from tracecomp.tracer.knowledge import Call, Code, Origin, Reads, Switches, known, origins, table
-from tracecomp.tracer.modes import autocast_state, set_autocast_state
+from tracecomp.tracer.knowledge import origins, table
+from tracecomp.tracer.knowledge.of_torch import AUTOCAST
+from tracecomp.tracer.knowledge.origins import Origin
+from tracecomp.tracer.knowledge.table import Call, Code, Reads, Switches, known
 from tracecomp.tracer.watching.bytecode import CodeFacts, facts_about
 from tracecomp.tracer.watching.call_sites import CallSites
 from tracecomp.tracer.watching.epilogue import Replay
@@ -33,11 +34,7 @@ _UNSEEN_APPLY = (
 )
 
 OnReturn = Callable[[Any], None]
-
-
-class Interceptor(Protocol):
-    def __call__(self, frame: FrameType) -> OnReturn | None:
-        """Runs before the frame's first line, and may ask to be given its result."""
+Interceptor = Callable[[FrameType], OnReturn | None]  # runs before a frame, and may ask for its result
 
 
 class _Module(NamedTuple):
@@ -98,8 +95,7 @@ class Watcher:
             raise Raised("another profiler is running", "Make the first call outside it")
         table.enter_loaded_modules()
         # C++ turns these off with no event, as for a Function, so their first setter may find them changed.
-        self.switched.update({Switches(get, put): get() for get, put in catalogue.GRAD_SWITCHES})
-        self.switched[Switches(autocast_state, set_autocast_state)] = autocast_state()
+        self.switched = {Switches(get, put): get() for get, put in (*catalogue.GRAD_SWITCHES, AUTOCAST)}
         self.base, this_thread.watcher = sys._getframe(), self
         sys.setprofile(self.on_event)
         try:
@@ -136,6 +132,12 @@ class Watcher:
     def paused(self) -> _Pause:
         """For a substitute's own work, in the middle of the program."""
         return _Pause(self)
+
+    def intercept(self, interceptor: Interceptor, *functions: Any) -> None:
+        self.interceptors.update((function.__code__, interceptor) for function in functions)
+
+    def mute(self, frame: FrameType) -> None:
+        self.muted = frame
 
     def trusts_caller(self) -> bool:
         """Whether the code that has called a substitute may call any C function."""
@@ -184,10 +186,8 @@ class Watcher:
         if module is None:
             with self.paused():
                 layers = any(package is torch.nn.modules for package in origins.enclosing(namespace))
-                module = _Module(
-                    namespace, origins.origin_of_namespace(namespace), origins.trust_in(namespace), layers
-                )
-                self._modules[id(namespace)] = module
+                origin, trust = origins.origin_of_namespace(namespace), origins.trust_in(namespace)
+                module = self._modules[id(namespace)] = _Module(namespace, origin, trust, layers)
         return module
 
     def on_event(self, frame: FrameType, event: str, arg: Any) -> None:
@@ -246,21 +246,18 @@ class Watcher:
             return
         if code is _CUDNN_FLAGS:  # A generator: entered to set the flags, and again to put them back.
             self.cudnn_blocks ^= {id(frame)}
-            self.muted = frame
-            return
+            return self.mute(frame)
         facts = self._facts.get(key := (code, id(frame.f_globals)))
         if facts is None:
             if self._module_of(frame).trust is Code.MUTED:
-                self.muted = frame
-                return
+                return self.mute(frame)
             facts = self._facts[key] = self._first_entry(frame)
         if self._lines.names.get(code) and self.failure is None:
             self._lines.follow(frame, self.on_event)
-        if facts.reflects:
-            through = None if facts.follows_paths else facts.attributes
-            self.snapshot.open_whole(
-                _values_in(frame) if facts.follows_paths else frame.f_locals.values(), through
-            )
+        if facts.reflects and facts.follows_paths:
+            self.snapshot.open_whole(_values_in(frame), None)
+        elif facts.reflects:
+            self.snapshot.open_whole(frame.f_locals.values(), facts.attributes)
         if self.texts.expected and self._module_of(frame).trust < Code.PLUMBING:
             self.texts.follow_into(frame)
         if facts.compares_identity and self._module_of(frame).origin is Origin.USER:
@@ -271,11 +268,8 @@ class Watcher:
             self.names_seen.update(facts.attributes, code.co_freevars)
         elif _is_in_a_function(frame):
             raise Untraceable(*_UNSEEN_APPLY)
-        if (
-            code in self.interceptors
-            and self.failure is None
-            and (on_return := self.interceptors[code](frame))
-        ):
+        interceptor = self.interceptors.get(code)
+        if interceptor and self.failure is None and (on_return := interceptor(frame)):
             self._returns.append((frame, on_return))
 
     def _first_entry(self, frame: FrameType) -> CodeFacts:
@@ -303,7 +297,7 @@ class Watcher:
                 raise Untraceable(f"it calls {code.co_qualname}, whose closure cannot be reached to guard it")
         snapshot.substitute_builtins(frame.f_globals, facts.globals)
         if frame.f_globals is vars(torch.nn.modules.module):  # It spells out the names that it looks up.
-            return dataclasses.replace(facts, reflects=False)
+            return facts._replace(reflects=False)
         return facts
 
     def _add_modules_named_in(self, frame: FrameType, facts: CodeFacts) -> None:
@@ -319,7 +313,8 @@ class Watcher:
             return
         module = self._module_of(frame)
         if call is Call.APPENDS:
-            self.snapshot.note_append(builtin.__self__)
+            if node := self.snapshot.node_of(builtin.__self__):
+                node.appends += 1
         elif call is Call.REFLECTS:
             if module.trust < Code.PLUMBING:
                 self.snapshot.open_whole(_values_in(frame), frame.f_code.co_names)
@@ -353,9 +348,8 @@ def _is_function(owner: Any) -> bool:
 
 def _is_in_a_function(frame: FrameType) -> bool:
     """Catches an `apply` that C code has called, for which there is no event."""
-    if torch_internals.forward_ad_enabled() or torch.is_inference_mode_enabled():
-        return False
-    return any(issubclass(type(value), FunctionCtx) for value in frame.f_locals.values())
+    values = frame.f_locals.values() if torch_internals.in_a_function() else ()
+    return any(issubclass(type(value), FunctionCtx) for value in values)
 
 
 def _values_in(frame: FrameType) -> list[Any]:
