@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from tracecomp import torch_internals
 from tracecomp.ir.proxy import tensors_in
 from tracecomp.ops.functional import argument_at
-from tracecomp.tracer.recording.unseen_writes import written_places
+from tracecomp.tracer.knowledge.of_operators import written_places
 
 
 @cached

@@ -4,7 +4,9 @@ A rehearsal leaves no mark, so it never runs such an island. It goes on with an 
 returned before, and each call checks the real result against that, as the prologue checks inputs.
 """
 
+import collections
 import functools
+import operator
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,9 +26,11 @@ from tracecomp.tracer.knowledge.table import Switches
 from tracecomp.tracer.recording import data_sizes
 from tracecomp.tracer.recording.recorder import Recorder
 from tracecomp.tracer.recording.tensors import is_dense_tensor, with_dummy_history
-from tracecomp.tracer.watching import objects
+from tracecomp.tracer.watching import kinds, objects
 from tracecomp.tracer.watching.epilogue import Epilogue
-from tracecomp.tracer.watching.places import Places
+from tracecomp.tracer.watching.objects import MISSING, DescriptorFields
+from tracecomp.tracer.watching.snapshot import Snapshot
+from tracecomp.tracer.watching.source import tuple_of
 
 this_thread = threading.local()  # `log` is that of the running call, if its function has islands
 _KEPT_VALUES = 4096
@@ -113,6 +117,48 @@ class Island:
     modes: dict[Switches, Any]
     inference_mode: bool
     form: Form
+
+
+_Row = tuple[Any, ...]  # a path, the expression that fetches its owner, a getter and a setter
+
+
+def _field(path: str, owner: str, fields: type[objects.Fields], key: Any) -> _Row:
+    fast = operator.methodcaller("get", key, MISSING)
+    get = fast if fields is objects.DictFields else lambda holder: fields(holder).get(key)
+    return path, owner, get, lambda holder, value: fields(holder).set(key, value)
+
+
+class Places:
+    """Where a trace reads or stores to Python's state. A cached call looks there, through what it fetched."""
+
+    def __init__(self, snapshot: Snapshot, epilogue: Epilogue) -> None:
+        rows: list[_Row] = []
+        for node in snapshot.nodes.values():
+            is_idle = node.is_module_table and type(node.value) in (collections.OrderedDict, set)  # of hooks
+            if node.items is not None and not is_idle and (node.appends or not node.is_unread):
+                path = None if node.is_unread else node.path  # None for a list that the trace only appends to
+                rows.append((path, node.expression, objects.items_of, objects.refill))
+            if node.uses_grad:
+                rows.append(_field(f"{node.path}.grad", node.expression, DescriptorFields, Tensor.grad))
+            if type(node.value) is not dict or not kinds.is_library(node.value):
+                for store in node.stores:
+                    for key in store.read | store.changes().keys():
+                        name = getattr(key, "__name__", key)
+                        path = node.path if name in (None, "cell_contents") else f"{node.path}.{name}"
+                        rows.append(_field(path, store.expression, type(store.fields), key))
+        self.paths, owners, self._getters, self._setters = ([row[at] for row in rows] for at in range(4))
+        self._place = epilogue.place_of(tuple_of(owners))
+
+    def read(self, fetched: Sequence[Any]) -> list[Any]:
+        return list(map(operator.call, self._getters, fetched[self._place]))
+
+    def stores(
+        self, fetched: Sequence[Any], now: list[Any], wanted: list[Any]
+    ) -> dict[int, Callable[[], None]]:
+        """Those that would turn one reading into the other, by the number of their place."""
+        pairs, owners = enumerate(zip(now, wanted)), fetched[self._place]
+        changed = [at for at, (old, new) in pairs if old is not new and not objects.same(old, new)]
+        return {at: functools.partial(self._setters[at], owners[at], wanted[at]) for at in changed}
 
 
 class IslandRecorder:

@@ -20,20 +20,18 @@ from tracecomp.spilling import trim_heap
 from tracecomp.tracer import errors
 from tracecomp.tracer.dynamic import SizeHistory, Variables
 from tracecomp.tracer.errors import Raised, Untraceable
-from tracecomp.tracer.islands import IslandRecorder
+from tracecomp.tracer.islands import IslandRecorder, Places
 from tracecomp.tracer.modes import RandomState
 from tracecomp.tracer.recording import func_transforms, triton_launches
 from tracecomp.tracer.recording.autograd_parts import AutogradParts
 from tracecomp.tracer.recording.captured import without_launching
-from tracecomp.tracer.recording.commit import commit
+from tracecomp.tracer.recording.memory import commit
 from tracecomp.tracer.recording.module_calls import ModuleCalls, group_calls
 from tracecomp.tracer.recording.operators import BORROWED
-from tracecomp.tracer.recording.overlap import InputsOverlap, Span
 from tracecomp.tracer.recording.recorder import Recorder
-from tracecomp.tracer.recording.tensors import TensorTable
+from tracecomp.tracer.recording.tensors import InputsOverlap, Span, TensorTable
 from tracecomp.tracer.watching import messages
 from tracecomp.tracer.watching.epilogue import Epilogue
-from tracecomp.tracer.watching.places import Places
 from tracecomp.tracer.watching.prologue import add_size_guards, finish_prologue
 from tracecomp.tracer.watching.snapshot import Snapshot
 from tracecomp.tracer.watching.watcher import Watcher

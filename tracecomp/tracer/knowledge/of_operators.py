@@ -9,6 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tracecomp import torch_internals
+from tracecomp.ir.proxy import tensors_in
+from tracecomp.ops.functional import Place, argument_at
+
 aten = torch.ops.aten
 
 
@@ -84,6 +88,10 @@ RETURN_LENGTHS = packets("_scaled_dot_product_flash_attention", "_scaled_dot_pro
 TAKE_NO_SIZES = {aten.detach.default, aten.detach_.default, aten.clone.default}
 # In parts, these would take a trace for each length of the sequence.
 RECURRENT = packets("lstm", "gru", "rnn_tanh", "rnn_relu")
+UPSAMPLERS = packets(
+    *(f"{name}{dims}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for dims in (1, 2, 3)),
+    *("upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"),
+)
 SHAPED_AS_OPERANDS = packets("rand_like", "randn_like", "randint_like", "bernoulli")
 PLACE_OF_SHAPE = {
     **dict.fromkeys((aten.rand.default, aten.rand.generator, aten.randn.default, aten.randn.generator), 0),
@@ -99,3 +107,18 @@ TAKE_ANY_NUMBER = packets(
     *("bernoulli_", "native_dropout", "_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"),
     "_amp_update_scale_",
 )
+
+
+# Writes, declared or not
+
+
+def written_places(op: Any, args: Any) -> tuple[Place, ...]:
+    if op.overloadpacket in BATCH_NORMS and args[5] and args[3] is not None:
+        return (3, 4)
+    if op.overloadpacket is aten.batch_norm_update_stats and args[1] is not None:
+        return (1, 2)
+    return torch_internals.written_arguments(op)
+
+
+def written_tensors(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    return tensors_in([argument_at(args, kwargs, place) for place in written_places(op, args)])

@@ -7,18 +7,9 @@ import torch
 
 from tracecomp.ir import sizes
 from tracecomp.torch_internals import catalogue
+from tracecomp.tracer.knowledge import table
 from tracecomp.tracer.knowledge.origins import Origin
-from tracecomp.tracer.knowledge.table import (
-    Call,
-    Code,
-    Instances,
-    Reads,
-    Switches,
-    c_functions,
-    know,
-    once_loaded,
-    present,
-)
+from tracecomp.tracer.knowledge.table import Call, Code, Instances, Reads, Switches, c_functions, know
 from tracecomp.tracer.modes import autocast_state, set_autocast_state
 
 # Modules
@@ -31,12 +22,12 @@ know(Code.MUTED, sizes)
 know(Instances.FIXED, _OURS, torch.backends)
 know(Code.PLUMBING, torch.overrides, torch.nn.functional, torch.functional, torch.amp.autocast_mode)
 know(Code.PLUMBING, torch.autograd, torch.utils.checkpoint, torch.compiler, torch.jit, torch.fx)
-know(Code.TRUSTED, *present(torch.autograd, "grad_mode", "forward_ad", "function", "graph", "profiler"))
+know(Code.TRUSTED, *table.present(torch.autograd, "grad_mode", "forward_ad", "function", "graph", "profiler"))
 know(Code.PLUMBING, torch.nn.Module.__init__.__code__)  # It names every table of a module, but reads none.
 know(Code.TRUSTED, torch.cuda.get_device_properties.__code__)  # Autocast asks. They never change.
 for _level, _names in ((Code.PLUMBING, catalogue.PLUMBING), (Code.TRUSTED, catalogue.TRUSTED)):
-    once_loaded(*_names)(functools.partial(know, _level))
-once_loaded(*catalogue.OPERATOR_OBJECTS)(functools.partial(know, Instances.FIXED))
+    table.once_loaded(*_names)(functools.partial(know, _level))
+table.once_loaded(*catalogue.OPERATOR_OBJECTS)(functools.partial(know, Instances.FIXED))
 
 # Objects
 
@@ -56,7 +47,7 @@ know(Call.LOOKS_FOR_MODES, torch.overrides.has_torch_function)
 for _get in catalogue.getters():
     know(Reads(_get), _get)
 know(Reads(catalogue.float32_precisions), *catalogue.PRECISION_GETTERS)
-know(Reads(catalogue.is_capturing), *present(torch.Stream, "is_capturing"))
+know(Reads(catalogue.is_capturing), *table.present(torch.Stream, "is_capturing"))
 
 AUTOCAST = Switches(autocast_state, set_autocast_state)
 _AUTOCAST_CACHE = torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled

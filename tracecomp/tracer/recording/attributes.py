@@ -29,9 +29,8 @@ FIXED_METADATA = spellings(
     *("is_sparse", "is_sparse_csr", "has_names", "names", "result_type"),
 )
 FROM_PROXY: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys(
-        spellings("shape", "size"), lambda a, dim=None: torch.Size(a.shape) if dim is None else a.shape[dim]
-    ),
+    **dict.fromkeys(spellings("shape"), lambda a: torch.Size(a.shape)),
+    Tensor.size: lambda a, dim=None: torch.Size(a.shape) if dim is None else a.shape[dim],
     **dict.fromkeys(spellings("numel", "nelement"), lambda input: input.numel()),
     **dict.fromkeys(spellings("nbytes"), lambda a: a.numel() * a.dtype.itemsize),
     **dict.fromkeys(spellings("is_same_size"), lambda input, other: input.shape == other.shape),

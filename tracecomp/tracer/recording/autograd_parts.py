@@ -25,12 +25,12 @@ from tracecomp.ops.whole_calls import autocast_now
 from tracecomp.torch_internals import storage_id
 from tracecomp.tracer.dynamic import pin_sizes
 from tracecomp.tracer.errors import Untraceable
+from tracecomp.tracer.knowledge.of_operators import written_tensors
 from tracecomp.tracer.knowledge.origins import is_importable
 from tracecomp.tracer.recording.memory import Input, Ref
 from tracecomp.tracer.recording.operators import is_among
 from tracecomp.tracer.recording.recorder import Recorder
 from tracecomp.tracer.recording.tensors import check_supported
-from tracecomp.tracer.recording.unseen_writes import written_tensors
 from tracecomp.tracer.watching.objects import is_atom, same
 from tracecomp.tracer.watching.watcher import OnReturn
 
@@ -158,8 +158,10 @@ class AutogradParts:
         if "new_frame" in options:
             if self.recorder.keeps_saved:
                 self._saving.__exit__()
-            if self._close_scope(frame) and torch.is_grad_enabled():
-                self._check_block_left_python_alone()
+            runs_again = self._close_scope(frame) and torch.is_grad_enabled()
+            if runs_again and not same(self._state_before_checkpoint, self.snapshot.changes_so_far()):
+                reason = "a checkpointed block changes Python state, and would do so again in backward"
+                raise Untraceable(reason)
             return None
         if options["context_fn"] is not torch_checkpoint.noop_context_fn:
             raise Untraceable("it calls checkpoint with a context_fn", "Use memory_budget= instead")
@@ -169,11 +171,6 @@ class AutogradParts:
         self._is_reentrant = False
         # An inner backward must not run the block again, so the rehearsal keeps what the block saves.
         return (lambda _: self._saving.__enter__()) if self.recorder.keeps_saved else None
-
-    def _check_block_left_python_alone(self) -> None:
-        before, self._state_before_checkpoint = self._state_before_checkpoint, ()
-        if not same(before, self.snapshot.changes_so_far()):
-            raise Untraceable("a checkpointed block changes Python state, and would do so again in backward")
 
     def _on_backward(self, frame: FrameType) -> None:
         if self.recorder.observer is None and not torch_internals.backward_reaches_modes():
@@ -361,9 +358,8 @@ class _FunctionCall:
         return lent
 
     def _emit(self, result: Any) -> None:
-        dirty = [
-            i for i, a in enumerate(self.args) if isinstance(a, Tensor) and storage_id(a) in self.written
-        ]
+        tensors = ((place, arg) for place, arg in enumerate(self.args) if isinstance(arg, Tensor))
+        dirty = [place for place, tensor in tensors if storage_id(tensor) in self.written]
         if sum(storage_id(tensor) in self.written for tensor in self.given) != len(dirty):
             raise Untraceable(f"{self.name} writes to a tensor in a keyword or a list")
         fresh: dict[int, tuple[Tensor, Proxy]] = {}

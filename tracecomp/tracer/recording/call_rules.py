@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from types import FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,10 +19,14 @@ from tracecomp.ir.sizes import hint, hints, is_symbolic, map_symbolic, simplest
 from tracecomp.ops import prims
 from tracecomp.ops.dtypes import is_differentiable
 from tracecomp.tracer.dynamic import pin_sizes
+from tracecomp.tracer.errors import Untraceable
 from tracecomp.tracer.knowledge import of_operators as facts
+from tracecomp.tracer.knowledge.table import Replaced, know
 from tracecomp.tracer.recording import data_sizes
 from tracecomp.tracer.recording.handlers import TorchCall, handles
 from tracecomp.tracer.recording.tensors import with_dummy_history
+from tracecomp.tracer.watching.kinds import is_library
+from tracecomp.tracer.watching.watcher import Watcher
 
 if TYPE_CHECKING:
     from tracecomp.tracer.recording.recorder import Recorder
@@ -168,3 +172,35 @@ def call_custom_symbol(recorder: Recorder, sym: Symbol, args: Any, kwargs: Any) 
         if promised != got:
             raise InvalidTrace(f"the shape rule of {sym} promises {promised}, but its function returns {got}")
         return map_leaves(Tensor, adopt, result)
+
+
+# In eager mode `torch.cond` calls Dynamo. A rehearsal takes one branch, and guards the predicate.
+
+
+def _has_only_its_operands(branch: Any) -> bool:
+    if type(branch) is not FunctionType or branch.__closure__ or branch.__defaults__:
+        return False
+    code, namespace = branch.__code__, branch.__globals__
+    reached = [namespace[name] for name in code.co_names if name in namespace]
+    is_flat = not any(type(constant) is CodeType for constant in code.co_consts)
+    return is_flat and all(type(value) is ModuleType and is_library(vars(value)) for value in reached)
+
+
+def _cond(watcher: Watcher, _cond: Any, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+    """Torch gives zeros, and not None, as the gradient of what only the other branch uses."""
+    taken, other = (true_fn, false_fn) if pred else (false_fn, true_fn)
+    if not (isinstance(pred, Tensor) and torch.is_grad_enabled()):
+        return taken(*operands)
+    with watcher.paused():
+        if not _has_only_its_operands(other):
+            reason = "a branch of its torch.cond may use tensors that are not among the operands"
+            raise Untraceable(reason, "Pass them as operands, or write an `if`")
+    result = taken(*operands)
+    for operand in tensors_in(operands):
+        if operand.requires_grad:
+            zero = operand.unsqueeze(0)[:0].sum()
+            result = map_leaves(Tensor, lambda t: t + zero.to(t) if t.is_floating_point() else t, result)  # noqa: B023
+    return result
+
+
+know(Replaced(_cond), torch.cond)

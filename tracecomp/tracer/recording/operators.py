@@ -20,11 +20,11 @@ from tracecomp.ops.normalization import decompose_batch_norm
 from tracecomp.tracer.dynamic import like_observed, pin_sizes
 from tracecomp.tracer.errors import Raised, Untraceable
 from tracecomp.tracer.knowledge import of_operators as facts
+from tracecomp.tracer.knowledge.of_operators import written_places
 from tracecomp.tracer.recording import data_sizes
 from tracecomp.tracer.recording.argument_guards import guard_arguments
 from tracecomp.tracer.recording.memory import Piece, Ref
 from tracecomp.tracer.recording.tensors import TensorTable, check_supported
-from tracecomp.tracer.recording.unseen_writes import Blanks, written_places
 
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)  # cuDNN adds scratch memory
 CURRENT_GPU = torch.device("cuda")
@@ -55,14 +55,16 @@ class OperatorRecorder:
         self.cut = "detach"  # what a `detach` means. In most torch functions it is autograd's own.
         self.operands: dict[int, Proxy] = {}  # of the user's call, by tensor id
         self.consumed: set[int] = set()
-        self.blanks: Blanks | None = None  # set while a torch function runs that is no factory itself
+        # While a torch function runs that is no factory itself: by storage, the CPU tensors that it has
+        # allocated, and that no operator has touched since.
+        self.blanks: dict[int, Tensor] | None = None
         self.reads_pointers = False  # whether that function has filled a tensor with no operator
         self.exact: tuple[Any, Any, Any] | None = None  # the next operator, with its symbolic arguments
         self._is_exact = False
 
     def begin_call(self, fn: Any, operands: dict[int, Proxy]) -> None:
         self.operands, self.cut, self.reads_pointers = operands, facts.CUTS.get(fn, ""), False
-        self.blanks = None if fn in facts.BLANK_FACTORIES else Blanks()
+        self.blanks = None if fn in facts.BLANK_FACTORIES else {}
         self.consumed.clear()
 
     def end_call(self) -> None:
@@ -84,7 +86,9 @@ class OperatorRecorder:
         result = self._record(op, args, kwargs, grad_enabled)
         is_blank = op.overloadpacket in facts.BLANKS and torch_internals.returns_new_tensors(op)
         if self.blanks is not None and is_blank and result.is_cpu:
-            self.blanks.add(result)
+            with torch_internals.dispatch_modes_disabled():
+                _bytes_of(result).zero_()
+            self.blanks[torch_internals.storage_id(result)] = result
         return result
 
     def record_whole(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
@@ -97,10 +101,13 @@ class OperatorRecorder:
 
     def keep_filled_blanks(self, among: list[Tensor] | None = None) -> None:
         """What C++ has written through a pointer follows from its arguments, so it is kept as a constant."""
-        for tensor in self.blanks.filled(among) if self.blanks else ():
-            with torch_internals.dispatch_modes_disabled():
-                self.tensors.add(tensor, _constant_for(tensor))
-            self.reads_pointers = True
+        blanks = self.blanks or {}
+        for key in list(blanks if among is None else map(torch_internals.storage_id, among)):
+            if (tensor := blanks.pop(key, None)) is not None and tensor.numel():
+                with torch_internals.dispatch_modes_disabled():
+                    if _bytes_of(tensor).max():
+                        self.tensors.add(tensor, _constant_for(tensor))
+                        self.reads_pointers = True
 
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
         return run_operator(op, *(map_symbolic(hint, (args, kwargs)) if self._is_exact else (args, kwargs)))
@@ -367,6 +374,10 @@ def is_among(tensor: Tensor, others: Iterable[Any]) -> bool:
 
 def _has_numbers(result: Any) -> bool:
     return any(isinstance(x, (int, float, complex)) for x in (result if type(result) is tuple else (result,)))
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
 
 
 def _are_plain(tensors: list[Tensor]) -> bool:

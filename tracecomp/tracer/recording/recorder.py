@@ -29,7 +29,6 @@ from tracecomp.tracer.recording.operators import CURRENT_GPU, OperatorRecorder, 
 from tracecomp.tracer.recording.shadows import ShadowCall
 from tracecomp.tracer.recording.streams import Streams
 from tracecomp.tracer.recording.tensors import TensorTable
-from tracecomp.tracer.recording.unseen_writes import written_tensors
 from tracecomp.tracer.watching.watcher import Watcher
 
 MAX_TRACE_LENGTH = 100_000
@@ -69,7 +68,7 @@ class Recorder:
     def emitting(self, modes: Any = torch_internals.function_modes_disabled) -> Iterator[None]:
         """For our own code, in the middle of the user's."""
         hook = sys.getprofile()
-        sys.setprofile(None)
+        sys.setprofile(None)  # `paused` would cost three more events for each operator.
         try:
             if hook is not None:
                 self.builder.source = self.watcher.user_line()
@@ -123,7 +122,7 @@ class Recorder:
             if self.observer is not None:
                 self.observer(op, args, kwargs)
             self.operators.note_generators((*args, *kwargs.values()))
-            for target in written_tensors(op, args, kwargs):
+            for target in facts.written_tensors(op, args, kwargs):
                 if self.tensors.find(target) is not None:
                     self.tensors.prepare_write(target)
             return run_operator(op, args, kwargs)

@@ -27,8 +27,6 @@ from tracecomp.tracer.errors import Raised, Untraceable
 from tracecomp.tracer.knowledge import of_operators as facts
 from tracecomp.tracer.recording.argument_guards import map_arguments
 from tracecomp.tracer.recording.handlers import map_parts
-from tracecomp.tracer.recording.size_calls import RESTATED_OPERATORS
-from tracecomp.tracer.recording.unseen_writes import written_tensors
 
 if TYPE_CHECKING:
     from tracecomp.tracer.recording.recorder import Recorder
@@ -191,7 +189,7 @@ class ShadowCall(torch_internals.DispatchMode):
         pack, unpack = torch_internals.top_saved_tensor_hooks()
 
         def observe(*call: Any) -> None:
-            if not old.isdisjoint(map(storage_id, written_tensors(*call))):
+            if not old.isdisjoint(map(storage_id, facts.written_tensors(*call))):
                 raise Untraceable(f"{op} writes to an operand, which its schema does not say")
 
         def note_saved(tensor: Tensor) -> Any:
@@ -211,8 +209,50 @@ class ShadowCall(torch_internals.DispatchMode):
 
 
 def _in_parts(op: Any, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    result = RESTATED_OPERATORS[op](*args, **kwargs) if op in RESTATED_OPERATORS else NotImplemented
+    result = _RESTATED[op](*args, **kwargs) if op in _RESTATED else NotImplemented
     if result is not NotImplemented:
         return result
     args, kwargs = map_arguments(op, lambda kind, n: pin(n) if kind == "float" else n, args, kwargs)
     return kernel(*args, **kwargs)
+
+
+# Composites that would pin a symbolic number in C++, restated. NotImplemented lets torch's own run.
+
+
+def _dropout(a: Tensor, p: float, train: bool, in_place: bool, by_channel: bool) -> Any:
+    if not (train and 0 < p < 1 and a.numel() and (a.ndim >= 2 if by_channel else is_symbolic(p))):
+        return NotImplemented
+    if a.is_cuda and not (in_place or by_channel):
+        return torch.native_dropout(a, p, train)[0]
+    noise = a.new_empty((*a.shape[:2], *[1] * (a.ndim - 2))) if by_channel else torch.empty_like(a)
+    noise.bernoulli_(1 - p).div_(1 - p)
+    return a.mul_(noise) if in_place else a * noise
+
+
+def _batch_norm(a: Tensor, *arguments: Any) -> Any:
+    *tensors, training, momentum, eps, _cudnn = arguments
+    sizes = (tensor.numel() for tensor in tensors if tensor is not None)
+    if not (is_symbolic(momentum) and a.numel() and all(size == a.shape[1] for size in sizes)):
+        return NotImplemented
+    return aten.native_batch_norm.default(a, *tensors, training, momentum, float(eps))[0]
+
+
+def _upsample(plain: Any, a: Tensor, sizes: Any, *arguments: Any) -> Any:
+    *options, factors = arguments
+    if (sizes is None) == (factors is None) or len(sizes or factors) != a.ndim - 2:
+        return NotImplemented
+    if sizes is None:
+        pairs = zip(a.shape[2:], factors)
+        sizes = [size * int(by) if by.is_integer() else math.trunc(size * by) for size, by in pairs]
+    return plain(a, sizes, *options, *(factors or ()))
+
+
+_RESTATED: dict[Any, Callable[..., Any]] = {
+    aten.dropout.default: functools.partial(_dropout, in_place=False, by_channel=False),
+    aten.dropout_.default: functools.partial(_dropout, in_place=True, by_channel=False),
+    aten.feature_dropout.default: functools.partial(_dropout, in_place=False, by_channel=True),
+    aten.feature_dropout_.default: functools.partial(_dropout, in_place=True, by_channel=True),
+    aten.batch_norm.default: _batch_norm,
+}
+for _packet in facts.UPSAMPLERS:
+    _RESTATED[_packet.vec] = functools.partial(_upsample, _packet.default)

@@ -1,11 +1,14 @@
 """The table of the real tensors in a rehearsal, and the stand-ins that keep the caller's own untouched."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tracecomp import torch_internals
@@ -15,28 +18,27 @@ from tracecomp.ir.sizes import hint, is_symbolic
 from tracecomp.ops import boundary, differentiation, prims
 from tracecomp.spilling import spill
 from tracecomp.torch_internals.catalogue import is_capturing
-from tracecomp.tracer.errors import NeedsAutograd, Untraceable
+from tracecomp.tracer.errors import NeedsAutograd, Raised, Untraceable
 from tracecomp.tracer.recording.memory import Allocation, Input, Ref
-from tracecomp.tracer.recording.overlap import Span, flat_around
 from tracecomp.tracer.watching.found import Found
 from tracecomp.tracer.watching.snapshot import Snapshot
 
 _LEAST_SPILLED_BYTES = 1 << 18
 
 
-def with_dummy_history(tensor: torch.Tensor) -> torch.Tensor:
+def with_dummy_history(tensor: Tensor) -> Tensor:
     """The same data in a tensor that requires grad and, not being a leaf, may be written to."""
     with torch.inference_mode(False):
         return differentiation.with_new_history(tensor.data)
 
 
-def is_dense_tensor(tensor: torch.Tensor) -> bool:
+def is_dense_tensor(tensor: Tensor) -> bool:
     hollow = tensor.is_meta or torch_internals.is_zero_tensor(tensor)
     return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized or hollow)
 
 
-def check_supported(tensor: torch.Tensor, what: str) -> None:
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+def check_supported(tensor: Tensor, what: str) -> None:
+    if type(tensor) not in (Tensor, torch.nn.Parameter):
         raise Untraceable(f"{what} is a {type(tensor).__name__}, a tensor subclass", "Pass plain tensors")
     if not is_dense_tensor(tensor):
         raise Untraceable(f"{what} is sparse, nested, quantized or without memory", "Use dense tensors")
@@ -56,7 +58,7 @@ class TensorTable:
     def all_inputs(self) -> list[Input]:
         return list(dict.fromkeys(self.inputs.values()))
 
-    def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+    def stand_in(self, tensor: Tensor) -> Tensor:
         """What operators run on: for one of the caller's tensors, its data without its history."""
         if id(tensor) in self.inputs:
             return self.inputs[id(tensor)].stand_in
@@ -67,7 +69,7 @@ class TensorTable:
             return self._add_input(node)
 
     @torch_internals.functorch_suspended()
-    def _add_input(self, node: Found) -> torch.Tensor:
+    def _add_input(self, node: Found) -> Tensor:
         tensor, snapshot = node.value, self.snapshot
         if not is_dense_tensor(tensor):  # What is concluded from this call does not hold for dense ones.
             snapshot.guard(snapshot.source.call(is_dense_tensor, node.expression), node.path)
@@ -100,39 +102,39 @@ class TensorTable:
         self.add_view(found.stand_in, self.ref(flat.stand_in), take)
         found.is_rebased = True
 
-    def original(self, tensor: torch.Tensor) -> torch.Tensor:
+    def original(self, tensor: Tensor) -> Tensor:
         found = self.inputs.get(id(tensor))
         return tensor if found is None else found.node.value
 
-    def add(self, tensor: torch.Tensor, proxy: Proxy) -> Ref:
+    def add(self, tensor: Tensor, proxy: Proxy) -> Ref:
         ref = self.refs[tensor] = Ref(Allocation(proxy, int(tensor.storage_offset())))
         if layout.overlaps_itself(proxy.shape, proxy.strides):
             ref.buffer.frozen = "a tensor whose elements share memory"
         return ref
 
     def add_view(
-        self, tensor: torch.Tensor, parent: Ref, take: Callable[[Proxy], Proxy] | None, cut: str = ""
+        self, tensor: Tensor, parent: Ref, take: Callable[[Proxy], Proxy] | None, cut: str = ""
     ) -> Ref:
         ref = self.refs[tensor] = Ref(parent.buffer, parent, take, cut, piece=parent.piece)
         return ref
 
-    def find(self, tensor: torch.Tensor) -> Ref | None:
+    def find(self, tensor: Tensor) -> Ref | None:
         return self.refs.get(self.stand_in(tensor))
 
-    def ref(self, tensor: torch.Tensor) -> Ref:
+    def ref(self, tensor: Tensor) -> Ref:
         ref = self.find(tensor)
         if ref is None:
             reason = "it uses a tensor of unknown origin, such as a cache or another thread"
             raise Untraceable(reason, "Pass the tensor as an argument")
         return ref
 
-    def read(self, tensor: torch.Tensor) -> Proxy:
+    def read(self, tensor: Tensor) -> Proxy:
         return self.ref(tensor).read()
 
     def operands(self, tree: Any, grad_enabled: bool) -> Any:
-        return map_leaves(torch.Tensor, lambda tensor: self.operand(tensor, grad_enabled), tree)
+        return map_leaves(Tensor, lambda tensor: self.operand(tensor, grad_enabled), tree)
 
-    def operand(self, tensor: torch.Tensor, grad_enabled: bool) -> Proxy:
+    def operand(self, tensor: Tensor, grad_enabled: bool) -> Proxy:
         """The proxy for `tensor`, through which a gradient flows exactly if it would in eager mode."""
         tensor = self.stand_in(tensor)
         ref = self.ref(tensor)
@@ -161,7 +163,7 @@ class TensorTable:
             ref.buffer.frozen = "a tensor that it has made require grad"
         return leaf
 
-    def offset_in_buffer(self, tensor: torch.Tensor) -> Size:
+    def offset_in_buffer(self, tensor: Tensor) -> Size:
         ref = self.ref(tensor)
         observed, sizes = int(tensor.storage_offset()) - ref.buffer.offset, self.snapshot.variables.sizes
         if sizes.variables and hint(offset := ref.offset()) == observed:
@@ -169,7 +171,7 @@ class TensorTable:
         sizes.pin_all()  # It may follow from any of them.
         return observed
 
-    def storage_offset(self, tensor: torch.Tensor) -> Size:
+    def storage_offset(self, tensor: Tensor) -> Size:
         buffer = self.ref(tensor).buffer
         start, found = buffer.offset, buffer.input
         if found is not None:
@@ -178,7 +180,7 @@ class TensorTable:
             found.offset_matters |= not is_symbolic(start)
         return start + self.offset_in_buffer(tensor)
 
-    def prepare_write(self, tensor: torch.Tensor, check_saved: bool = True) -> None:
+    def prepare_write(self, tensor: Tensor, check_saved: bool = True) -> None:
         ref = self.ref(tensor)
         saved = check_saved and ref.is_saved() and "a tensor that autograd has saved for backward"
         if target := ref.buffer.frozen or saved:
@@ -191,7 +193,7 @@ class TensorTable:
         if found.backup is None:
             found.backup = self.put_aside(found.node.value.data, will_change=True)
 
-    def put_aside(self, tensor: torch.Tensor, will_change: bool = False) -> Callable[[], torch.Tensor]:
+    def put_aside(self, tensor: Tensor, will_change: bool = False) -> Callable[[], Tensor]:
         """Rehearsing a whole step would otherwise need more memory than running it, checkpointed or not."""
         with torch_internals.dispatch_modes_disabled():
             if tensor.is_cuda and is_capturing():  # Inside a capture, nothing writes to it.
@@ -207,3 +209,54 @@ class TensorTable:
             if found.backup is not None:
                 with torch.inference_mode():  # Also inference tensors can be written to here.
                     found.node.value.data.copy_(found.backup())
+
+
+# Inputs that share memory while one is written. They are recorded as views of one flat input.
+
+
+class Span(NamedTuple):
+    """A run of elements in a storage."""
+
+    storage: int
+    start: int
+    stop: int
+
+
+class InputsOverlap(Raised):
+    """The call is rehearsed again, now that the span around each of those inputs is known."""
+
+    def __init__(self, spans: dict[int, Span]) -> None:
+        super().__init__("it writes to a tensor that shares memory with another input", "Pass a clone")
+        self.spans = spans  # by the id of the tensor
+
+
+def writes_overlap(tensors: Sequence[Tensor], spans: Sequence[tuple[int, bool]]) -> bool:
+    """Whether a tensor that is written shares bytes with another. Each span is (bytes, is written)."""
+    end_of_any = end_of_written = 0
+    for start, (size, written) in sorted(zip(map(Tensor.data_ptr, tensors[: len(spans)]), spans)):
+        if size and start < (end_of_any if written else end_of_written):
+            return True
+        end_of_any = max(end_of_any, start + size)
+        end_of_written = max(end_of_written, start + size) if written else end_of_written
+    return False
+
+
+def shared_spans(tensors: Sequence[Tensor], written: Sequence[bool]) -> dict[int, Span]:
+    """Leaves out the storages that nothing writes to, and those that one flat tensor cannot stand for."""
+    groups: dict[int, list[Tensor]] = {}
+    for tensor in filter(Tensor.numel, tensors):
+        groups.setdefault(torch_internals.storage_id(tensor), []).append(tensor)
+    spans = {}
+    for storage in {torch_internals.storage_id(tensor) for tensor, flag in zip(tensors, written) if flag}:
+        group = groups.get(storage, [])
+        alike = all(t.dtype is group[0].dtype and not (t.is_neg() or t.is_conj()) for t in group)
+        if len(group) > 1 and alike:
+            start = min(int(t.storage_offset()) for t in group)
+            stop = max(int(t.storage_offset()) + layout.extent(t.shape, t.stride()) for t in group)
+            spans.update(dict.fromkeys(map(id, group), Span(storage, start, stop)))
+    return spans
+
+
+def flat_around(tensor: Tensor, before: int, length: int) -> Tensor:
+    """`length` elements of the storage of `tensor`, starting `before` elements in front of it."""
+    return torch.as_strided(tensor.detach(), (length,), (1,), int(tensor.storage_offset()) - before)

@@ -12,7 +12,7 @@ from tracecomp.ir import Trace, layout
 from tracecomp.ir.sizes import FUNCTIONS, Sizes, hint, map_symbolic
 from tracecomp.tracer.modes import as_made_in
 from tracecomp.tracer.recording.memory import Input
-from tracecomp.tracer.recording.overlap import InputsOverlap, shared_spans, writes_overlap
+from tracecomp.tracer.recording.tensors import InputsOverlap, shared_spans, writes_overlap
 from tracecomp.tracer.watching import objects
 from tracecomp.tracer.watching.found import Found
 from tracecomp.tracer.watching.snapshot import Snapshot

@@ -54,7 +54,7 @@ class Walk:
         self.function_codes: set[types.CodeType] = set()
         self.seen: dict[str, Any] = {}  # what each guard expects, by its path, if that is an atom
         self._substitutes: dict[int, tuple[Any, Any]] = {}
-        self.payloads: set[str] = set()  # names of arguments' lists that seldom come twice; see lines.py
+        self.payloads: set[str] = set()  # names of arguments' lists that seldom come twice; see `Lines`
         self._names: set[str] = set()
         self._consumed: set[str] = set()  # names that code uses for more than calling `append`
         self._unread: dict[str, list[Found]] = collections.defaultdict(list)  # by the names that lead to them

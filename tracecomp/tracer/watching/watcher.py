@@ -19,10 +19,9 @@ from tracecomp.tracer.knowledge import origins, table
 from tracecomp.tracer.knowledge.of_torch import AUTOCAST
 from tracecomp.tracer.knowledge.origins import Origin
 from tracecomp.tracer.knowledge.table import Call, Code, Reads, Switches, known
-from tracecomp.tracer.watching.bytecode import CodeFacts, facts_about
+from tracecomp.tracer.watching.bytecode import CodeFacts, Lines, facts_about
 from tracecomp.tracer.watching.call_sites import CallSites
 from tracecomp.tracer.watching.epilogue import Replay
-from tracecomp.tracer.watching.lines import Lines
 from tracecomp.tracer.watching.snapshot import Snapshot
 from tracecomp.tracer.watching.substitutes import cannot_repeat, this_thread
 from tracecomp.tracer.watching.texts import Texts
