@@ -747,6 +747,10 @@ class Counts(collections.defaultdict):
     pass
 
 
+class Partial(functools.partial):
+    pass
+
+
 def named(name):
     def function(): ...
 
@@ -762,6 +766,8 @@ def lookalikes():
         "key of a dict": (lambda a: table.get(a, 1), Key(), key),
         "tensor as a key": (lambda a: table.get(a, 1), torch.ones(1), tensor),
         "factory": (lambda a: a["new"], *map(collections.defaultdict, (int, lambda: 2, lambda: 3))),
+        "room in a deque": (lambda a: a.maxlen, collections.deque([1], 2), collections.deque([1], 3)),
+        "subclass of partial": (lambda a: a(1), Partial(operator.add, 1), Partial(operator.add, 2)),
         "name of a function": (lambda a: len(a.__name__), named("a"), named("bc")),
         "functions with one code": (lambda a: int(a is F.max_pool2d), F.max_pool1d, F.max_pool2d),
         "order of attributes": (lambda a: next(iter(vars(a).values())), space(a=1, b=2), space(b=2, a=1)),

@@ -117,6 +117,8 @@ class Walk:
         """From here on a variable of the prologue holds it."""
         node.expression = self.source.assign(node.expression)
         self._guard_is(f"type({node.expression})", type(node.value), f"type({node.path})")
+        if issubclass(type(node.value), collections.deque):
+            self.guard_equal(f"{node.expression}.maxlen", node.value.maxlen, f"{node.path}.maxlen")
 
     def _drain(self) -> None:
         """A queue replaces recursion, since state can nest deeply."""
@@ -180,8 +182,6 @@ class Walk:
             node = Found(value, expression, path, parent.is_argument, name, tuple(value), is_unread=True)
             self.nodes[id(value)] = node
             self._guard_type(node)
-            if type(value) is collections.deque:
-                self.guard_equal(f"{node.expression}.maxlen", value.maxlen, f"{path}.maxlen")
             self.source.statements.append(node.later_guards)
         self._unread[name].append(node)
 
@@ -406,8 +406,7 @@ class Walk:
             fetch = f"({name}.shape, {name}.strides, str({name}.dtype), {name}.tobytes())"
             self.guard_equal(fetch, contents, node.path)
         elif kind in kinds.PARTS:
-            for part in kinds.PARTS[kind]:
-                self._child(node, getattr(value, part), f"{name}.{part}", f".{part}")
+            self._visit_named(node, kinds.PARTS[kind])
         elif kinds.is_wrapper(value):
             self._child(node, value.__wrapped__, f"{name}.__wrapped__", "")
         else:
@@ -415,8 +414,14 @@ class Walk:
                 self._visit_mapping(node)
             elif issubclass(kind, (list, tuple, collections.deque, set, frozenset)):
                 self._visit_sequence(node)
+            elif issubclass(kind, functools.partial):
+                self._visit_named(node, kinds.PARTS[functools.partial])
             self._visit_attributes(node)
             self._visit_part(node, kind, "")
+
+    def _visit_named(self, node: Found, names: Iterable[str]) -> None:
+        for name in names:
+            self._child(node, getattr(node.value, name), f"{node.expression}.{name}", f".{name}")
 
     def _visit_mapping(self, node: Found) -> None:
         value, name, constant = node.value, node.expression, self.source.constant
