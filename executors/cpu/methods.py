@@ -47,7 +47,9 @@ SUMMED_BMM = Symbol(
 )
 RELAYOUT = dataclasses.replace(prims.copy, module="blocked", kind=Kind.CALL)
 INDEX_ADD = _own(indexing.index_add, "scattering")
-ATTENTION = {sym: _own(sym, "blocked") for sym in (cpu_attention, cpu_attention_backward)}
+ATTENTION: dict[Symbol, Symbol] = {
+    sym: _own(sym, "blocked") for sym in (cpu_attention, cpu_attention_backward)
+}
 _METHODS = ("blocked", "depthwise", "winograd")
 FORWARD = {method: _own(convolution, method) for method in _METHODS}
 BACKWARD = {method: _own(convolution_backward, method) for method in _METHODS}

@@ -20,7 +20,7 @@ from tracecomp.ir.proxy import map_leaves
 from tracecomp.ir.sizes import Sizes, is_symbolic
 from tracecomp.ops import prims
 from tracecomp.runtime.pipeline import Entry
-from tracecomp.tracer.recording.overlap import writes_overlap
+from tracecomp.tracer.recording.tensors import writes_overlap
 from tracecomp.transforms.cleanup import DELETE, free_after_last_use
 from tracecomp.transforms.ownership import Bases
 from tracecomp.transforms.quantize import quantized

@@ -8,7 +8,7 @@ from typing import Any
 
 from tracecomp.ir import SourceLine
 from tracecomp.runtime.function import JittedFunction
-from tracecomp.tracer.knowledge import Origin, origins
+from tracecomp.tracer.knowledge.origins import Origin, origin_of_namespace
 from tracecomp.tracer.watching import objects
 
 
@@ -26,7 +26,7 @@ def line_of_store(function: JittedFunction, args: Any, kwargs: Any) -> SourceLin
 
     def follow(frame: FrameType, event: str, _arg: Any) -> Any:
         nonlocal line, seen
-        if event == "call" and origins.origin_of_namespace(frame.f_globals) is not Origin.USER:
+        if event == "call" and origin_of_namespace(frame.f_globals) is not Origin.USER:
             return None
         before, seen = seen, readers[0]()
         if running and not objects.same(before, seen):
