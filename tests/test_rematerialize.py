@@ -32,6 +32,26 @@ def test_a_pointwise_chain_saves_only_its_input():
     assert saved_by(jit(lambda x: (x.sin().cos() * x.tanh()).sigmoid().sum()), x, free=[x])[1] == []
 
 
+def test_a_recurrent_state_is_saved_rather_than_recomputed_from_the_first_turn():
+    def fn(state, weight):
+        for _ in range(12):
+            state = state + (state @ weight).sin()
+        return state
+
+    args = leaf(4, 8), leaf(8, 8) / 20
+    result, saved = saved_by(jit(fn), *args, free=args)
+    assert 12 + 8 < len(saved) < 2 * 12  # Each product, and all but the first states.
+    torch.testing.assert_close(*(torch.autograd.grad(r.sum(), args) for r in (result, fn(*args))))
+
+
+def test_a_pooled_value_is_not_recomputed_from_the_larger_one():
+    def fn(x, weight):
+        return F.max_pool2d((x @ weight).sin(), 3, 2, 1).sin()
+
+    args = leaf(2, 8, 8), leaf(8, 8)
+    assert (2, 4, 4) in [t.shape for t in saved_by(jit(fn), *args, free=args)[1]]
+
+
 def test_the_cut_takes_the_sum_rather_than_its_terms():
     args = [leaf(64) + 0 for _ in range(4)]
     assert size(saved_by(jit(lambda a, b, c, d: (a + b + c + d).cos().cos()), *args)[1]) == 64 * 4

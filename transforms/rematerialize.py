@@ -1,7 +1,8 @@
 """Chooses what forward saves: the fewest bytes from which cheap work can give all that backward reads."""
 
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import graphlib
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 
@@ -11,8 +12,11 @@ from tracecomp.transforms.dce import live_part
 from tracecomp.transforms.flatten import to_primitives
 from tracecomp.transforms.simplify import Producers
 
+Operands = dict[Proxy, list[Proxy] | None]  # None: it cannot be recomputed
+
 _CHEAP = (Kind.POINTWISE, Kind.VIEW, Kind.INDEXING, Kind.FACTORY)
 _SMALLEST_SAVED_REDUCTION = 4  # A result this many times smaller than its operand is worth keeping.
+_LONGEST_CHAIN = 2  # of calls' operands that are recomputed one from another
 
 
 def _is_cheap(bsym: BoundSymbol | None) -> bool:
@@ -76,7 +80,7 @@ def choose_saved(
     """
     read, early = _values_read(backward)
     sinks = _saveable([*read, *in_reach], producers, early)
-    operands: dict[Proxy, list[Proxy] | None] = {}  # None: it cannot be recomputed
+    operands: Operands = {}
     pending = list(sinks)
     for proxy in pending:
         if proxy not in operands:
@@ -85,14 +89,30 @@ def choose_saved(
             operands[proxy] = _saveable(producers[proxy].inputs, producers, early) if cheap else None
             pending += operands[proxy] or ()
     costs = {proxy: proxy.nbytes * (2 if proxy in must_copy else 1) + 1 for proxy in operands}
-    certain = {proxy for proxy in sinks if operands[proxy] is None} | (operands.keys() & set(free))
-    cut = certain | _minimum_cut(_without_known(operands, certain), costs, set(sinks))
+
+    def solve() -> set[Proxy]:
+        certain = {proxy for proxy in sinks if operands[proxy] is None} | (operands.keys() & set(free))
+        return certain | _minimum_cut(_without_known(operands, certain), costs, set(sinks))
+
+    cut = solve()
+    for_calls = [p for bsym in backward.bound_symbols if bsym.sym.kind is Kind.CALL for p in bsym.inputs]
+    if chained := _deep_in_chains(operands, cut, set(_saveable(for_calls, producers, early)) & set(sinks)):
+        operands |= dict.fromkeys(chained)
+        cut = solve()
     return _reached(sinks, operands, cut)
 
 
-def _without_known(
-    operands: Mapping[Proxy, list[Proxy] | None], known: set[Proxy]
-) -> dict[Proxy, list[Proxy]]:
+def _deep_in_chains(operands: Operands, cut: set[Proxy], links: set[Proxy]) -> list[Proxy]:
+    """As a recurrent state is. Backward wants the last link first, so it would hold them all anyway."""
+    graph = {proxy: () if proxy in cut else sources or () for proxy, sources in operands.items()}
+    depths: dict[Proxy, int] = {}
+    for proxy in graphlib.TopologicalSorter(graph).static_order():
+        is_recomputed_link = proxy in links and proxy not in cut
+        depths[proxy] = max((depths[source] for source in graph[proxy]), default=0) + is_recomputed_link
+    return [proxy for proxy in links - cut if depths[proxy] > _LONGEST_CHAIN]
+
+
+def _without_known(operands: Operands, known: set[Proxy]) -> dict[Proxy, list[Proxy]]:
     """The part of the graph that depends on what might not be saved. Its sources have no operands."""
     users: dict[Proxy, list[Proxy]] = {proxy: [] for proxy in operands}
     for proxy, sources in operands.items():
@@ -151,9 +171,7 @@ def _solve(problem: tuple[tuple[int, bool, tuple[int, ...]], ...]) -> list[int]:
     return [value for value in range(len(problem)) if 2 * value in before and 2 * value + 1 in after]
 
 
-def _reached(
-    sinks: list[Proxy], operands: Mapping[Proxy, list[Proxy] | None], cut: set[Proxy]
-) -> list[Proxy]:
+def _reached(sinks: list[Proxy], operands: Operands, cut: set[Proxy]) -> list[Proxy]:
     saved, pending, seen = [], list(sinks), set(sinks)
     for proxy in pending:
         if proxy in cut:
