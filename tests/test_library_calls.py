@@ -143,6 +143,39 @@ def test_recurrent_weight_gradient_is_few_products_and_its_turns_share_kernels()
     )
 
 
+@pytest.mark.parametrize(
+    ("order", "products"),
+    [(range(20), 2), (range(19, -1, -1), 20), (range(0, 20, 2), 10), ([0, 1, 2, 3, 4, 6, 7, 8, 9, 12], 3)],
+)
+def test_a_cell_multiplies_neighbouring_inputs_at_once(order, products):
+    def fn(inputs, weight, bias):
+        state = 0
+        for at in order:
+            state = (F.linear(inputs[at], weight, bias) + state).tanh()
+        return state
+
+    jitted = matches_eager(fn, *[(leaf(20, 3, 8), leaf(5, 8) / 3, leaf(5)) for _ in range(2)])
+    assert steps(tracecomp.last_traces(jitted)).count("aten.addmm") <= products
+
+
+def test_products_of_slices_stay_apart_if_they_are_returned_or_a_write_parts_them():
+    def returned(inputs, weight):
+        return [row @ weight for row in inputs]
+
+    def written(inputs, weight):
+        total = 0
+        for row in inputs:
+            total = total + row @ weight
+            inputs.mul_(1.5)
+        return total
+
+    for fn in (returned, written):
+        args = torch.randn(8, 3, 4), torch.randn(4, 4)
+        got, want = (each(args[0].clone(), args[1]) for each in (tracecomp.jit(fn, fallback="error"), fn))
+        torch.testing.assert_close(got, want)
+        assert [t.untyped_storage().nbytes() for t in got] == [t.untyped_storage().nbytes() for t in want]
+
+
 def test_dropout_draws_eager_masks():
     jitted = matches_eager(lambda x: F.dropout(F.dropout(x, 0.1).T, 0.6), (leaf(101, 67),), (leaf(101, 67),))
     assert steps(tracecomp.last_traces(jitted)).count("vectorized.bernoulli_mask") == 2

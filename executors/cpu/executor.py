@@ -27,9 +27,10 @@ from tracecomp.ir import BoundSymbol, Trace
 from tracecomp.ir.sizes import Sizes, naming
 from tracecomp.ops import prims
 from tracecomp.transforms.library_calls import rewrite_library_calls, widen_emulated_halves
-from tracecomp.transforms.loops import keep_slices_outside, merge_summed_products
+from tracecomp.transforms.loops import keep_slices_outside, merge_products_of_slices, merge_summed_products
 
 _REWRITES = (
+    merge_products_of_slices,
     choose_int8_products,
     fuse_vector_products,
     widen_emulated_halves,
