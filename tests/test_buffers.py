@@ -13,9 +13,10 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+import tracecomp
 from tracecomp.executors.cpu import buffers
 
-LARGE = buffers.POOLED_BYTES // 4
+LARGE = 2**18  # floats: a megabyte, which comes from the pool
 
 
 def vector(count):
@@ -62,6 +63,13 @@ def test_the_result_is_what_empty_strided_gives(shape, strides, dtype):
     with torch.device("meta"), FlopCounterMode(display=False):
         result = allocate()
     assert describe(result) == describe(torch.empty_strided(shape, strides, dtype=dtype))
+
+
+def test_idle_memory_is_given_back_before_a_call_is_recorded():
+    warmed(LARGE)
+    assert buffers.idle_bytes() > 0
+    tracecomp.jit(torch.sin)(torch.ones(3))
+    assert buffers.idle_bytes() == 0
 
 
 def test_a_loop_takes_no_page_faults():

@@ -134,7 +134,7 @@ void *pool_open(struct allocator *inner, byte_count least_bytes) {
 int pool_release(void) {
   if (!lock()) return 0;
   shrink_to(0);
-  pool.most_busy[0] = pool.most_busy[1] = 0;
+  pool.most_busy[0] = pool.most_busy[1] = pool.trimmed_at = 0;
   pthread_mutex_unlock(pool.mutex);
   return 1;
 }

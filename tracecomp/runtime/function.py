@@ -16,6 +16,7 @@ import torch
 from tracecomp import torch_internals
 from tracecomp.collector import collector_paused
 from tracecomp.executors.base import logger
+from tracecomp.executors.cpu.buffers import release_buffers
 from tracecomp.executors.foreign import is_users_mistake
 from tracecomp.ir import Effect, InvalidTrace
 from tracecomp.ops.prims import GuardFailed
@@ -266,6 +267,7 @@ class JittedFunction:
 
     def _compile_with(self, history: SizeHistory, mode: CallMode, args: Any, kwargs: Any) -> Entry:
         recording, net, start = None, Net(self.name), time.perf_counter()
+        release_buffers()  # The rehearsal runs torch's operators, which cannot use them.
         try:
             with collector_paused():
                 recording = self.rehearse(args, kwargs, net.note, history)
