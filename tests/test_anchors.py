@@ -119,6 +119,19 @@ def test_narrow_weights_are_read_as_they_are(dtype, rows):
     assert len(calls(jitted)) == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float32])
+def test_a_few_rows_meet_a_deep_weight_of_any_height(dtype, takeovers):
+    def fn(x, weight, bias):
+        return F.linear(x, weight.float(), bias).relu()
+
+    def call(rows, height):
+        weight = (torch.randn(height, 208) * 30).to(dtype)
+        return torch.randn(rows, 240)[:, :208], weight, torch.randn(height)
+
+    jitted = matches_eager(fn, *(call(rows, 97 + rows) for rows in range(2, 27)), dynamic=True)
+    assert len(calls(jitted)) == 1 and not takeovers
+
+
 @pytest.mark.parametrize("width", [5, 64])
 def test_messages_are_gathered_scaled_and_added_in_one_call(width, monkeypatch):
     def fn(x, sources, targets, weights):

@@ -80,9 +80,6 @@ def builder_of(name: str) -> Any:
     return exported_as(start, lambda: functools.partial(_as_it_is, start()))
 
 
-exported_as(builder_of, lambda: None)  # Constructors call it, and an export holds finished objects.
-
-
 def _as_it_is(future: Future[Library | BuildError]) -> Future[Library | BuildError]:
     return future
 

@@ -3,7 +3,7 @@
  * Each task takes a rectangle of the result, and shares nothing. It packs a block of `b` into panels that stay in
  * the cache, and passes `a` over them a strip of rows at a time. No packed copy outlives the call.
  * For a convolution, a row of `a` is the patch that one pixel of the result reads. */
-#include "int8_product.h"
+#include "dot_products.h"
 #include "products.h"
 #include "vector.h"
 
@@ -32,7 +32,7 @@ struct scratch { f32 *panels, *strip, *wide, *turned; };
   }
 #define LOAD_bf16 load_bf16
 #define LOAD_f16 load_f16
-#define LOAD_i8(p) (__builtin_prefetch(p + STRIP * from_row), load_codes(p))
+#define LOAD_i8(p) (__builtin_prefetch(p + 2 * TILE_ROWS(PANEL) * from_row, 0, 2), load_codes(p))
 #define WIDE_bf16
 #define WIDE_f16
 #define WIDE_i8 f32_from_i8
@@ -108,13 +108,14 @@ static void multiply_rectangle(const struct product *p, const struct scratch *s,
   int a_stays = !p->taps && !a_type && p->a.column <= 4 * LINE && (p->a.row % 1024 || columns < 8 * LANES);
   int b_stays = !p->taps && !b_type && p->b.column == 1 && p->b.row && columns % LANES == 0;
   b_stays &= p->b.row <= 4 * LINE || (rows.end - rows.first <= STRIP && p->b.row <= 16 * LINE);
+  i64 strip = a_type == INT8 ? TILE_ROWS(PANEL) : STRIP; /* Widened codes are used up while in the nearest cache. */
   for (i64 term = 0; term < p->terms; term++)
     for (i64 k = 0; k < p->depth; k += p->step) {
       i64 count = LESSER(p->step, p->depth - k), depth = count * GREATER(p->taps, 1);
       i64 b_at = (batch + term) * p->b.batch + k * p->b.row + column * p->b.column;
       if (!b_stays) pack_panels(p, s, b_at, count, columns);
-      for (i64 row = rows.first; row < rows.end; row += STRIP) {
-        i64 height = LESSER(STRIP, rows.end - row), a_at = (batch + term) * p->a.batch + row * p->a.row + k * p->a.column;
+      for (i64 row = rows.first; row < rows.end; row += strip) {
+        i64 height = LESSER(strip, rows.end - row), a_at = (batch + term) * p->a.batch + row * p->a.row + k * p->a.column;
         struct matrices a = {s->strip, 0, round_up(depth, LINE) | LINE, 1};
         if (a_stays) a = p->a, a.data += a_at;
         else if (p->taps) gather_patches(p->given, a.data, a.row, row, height, k, count);
@@ -133,7 +134,9 @@ static void multiply_rectangle(const struct product *p, const struct scratch *s,
 
 INLINE int suits_dot_products(const struct product *p) {
   int are_rows = p->a.column == 1 && p->b.row == 1 && p->depth % LANES == 0 && !p->taps && p->terms == 1;
-  return are_rows && p->given->a.type == INT8 && p->given->b.type == FLOAT32 && p->columns <= MOST_DOTTED;
+  int has_types = (p->given->a.type == INT8 || p->given->a.type == FLOAT32) && p->given->b.type == FLOAT32;
+  /* Each result ends in a sum across lanes, which only a deep product repays. */
+  return are_rows && has_types && p->columns <= 4 * DOT_INPUTS && p->depth >= 8 * p->columns;
 }
 
 static void write_rectangle(const struct product *p, const struct scratch *s, i64 batch, struct range rows,
@@ -143,7 +146,8 @@ static void write_rectangle(const struct product *p, const struct scratch *s, i6
   for (i64 row = rows.first; row < rows.end; row += TURNED_ROWS, c += TURNED_ROWS) {
     i64 height = LESSER(TURNED_ROWS, rows.end - row), width = round_up(columns, LANES);
     if (suits_dot_products(p)) {
-      dot_products(height, columns, p->depth, (const i8 *)p->a.data + batch * p->a.batch + row * p->a.row, p->a.row,
+      i64 type = p->given->a.type, at = (batch * p->a.batch + row * p->a.row) * (type == INT8 ? 1 : sizeof(f32));
+      dot_products(height, columns, p->depth, (const char *)p->a.data + at, p->a.row, type,
                    p->b.data + batch * p->b.batch + column * p->b.column, p->b.column, c, p->out.column);
     } else {
       multiply_rectangle(p, s, batch, (struct range){row, row + height}, column, columns, s->turned, width);

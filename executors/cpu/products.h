@@ -81,10 +81,11 @@ INLINE i64 tile_width(i64 columns) {
 }
 
 #ifdef TC_AVX /* Otherwise GCC may load a vector again for each of its uses. */
-#define HOLD(v, x) if (v < VECTORS) __asm__("" : "+v"(x));
+#define KEEP(x) __asm__("" : "+v"(x));
 #else
-#define HOLD(v, x)
+#define KEEP(x)
 #endif
+#define HOLD(v, x) if (v < VECTORS) { KEEP(x) }
 #define EACH_ROW(F) F(0) F(1) F(2) F(3) F(4) F(5) F(6) F(7)
 /* Rows past the end repeat the last one. */
 #define START_ROW(r)                                                                                  \
