@@ -89,7 +89,7 @@ def _silu_slope(g: Proxy, a: Proxy) -> Proxy:
     return g * gate * (1 + a * (1 - gate))
 ```
 
-A decomposition returns `NotImplemented` for arguments that it does not handle. It checks data, such as
+A decomposition calls `decline_if` for arguments that it does not handle. It checks data, such as
 indices, with `prims.require`. A rule reads only the arguments and results that torch's own formula saves,
 and emits nothing that has an effect. Give each new rule a case in `tests/test_gradcheck.py`, which fails
 otherwise, and run `python docs/make_operators.py`.

@@ -7,7 +7,7 @@ from typing import Any
 
 from tracecomp.ir import Proxy
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import Rule, aten, composite, gradient, symbol_for
+from tracecomp.ops.aten import Rule, aten, composite, decline_if, gradient, symbol_for
 from tracecomp.ops.dtypes import Number, as_number
 from tracecomp.ops.lang import scaled, where
 from tracecomp.ops.pointwise import elementwise, slope
@@ -102,8 +102,7 @@ def _elu_slope(g: Proxy, a: Proxy, alpha: Number = 1, scale: Number = 1, input_s
 def _elu_backward(
     g: Proxy, alpha: Number, scale: Number, input_scale: Number, is_result: bool, a: Proxy
 ) -> Proxy:
-    if is_result:
-        return NotImplemented
+    decline_if(is_result)
     return lang.convert(_elu_slope(lang.widen(g), lang.widen(a), alpha, scale, input_scale), g.dtype)
 
 

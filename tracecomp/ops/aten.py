@@ -35,6 +35,16 @@ class ShapeRuleMismatch(Exception):
     """A decomposition disagrees with what the operator really returned. This is a bug of ours."""
 
 
+class _Declined(Exception):
+    pass
+
+
+def decline_if(condition: object) -> None:
+    """For a decomposition that does not handle its arguments. What it has emitted is dropped."""
+    if condition:
+        raise _Declined
+
+
 class HostNumbers(enum.Enum):
     """What an operator on CUDA tensors does with a 0-dim CPU tensor among its operands."""
 
@@ -82,22 +92,25 @@ class AtenSymbol(Symbol):
 
         `observed` is what the operator really returned; the outputs take its strides.
         """
-        operands = proxies_in((args, kwargs))
-        if self.decomposition is None or not _primitives_can_hold(operands, (*args, *kwargs.values())):
+        try:
+            return self.expand(args, kwargs, observed) if self.decomposition else NotImplemented
+        except _Declined:
             return NotImplemented
+
+    def expand(self, args: Sequence[Any], kwargs: dict[str, Any], observed: Any = None) -> Any:
+        """As `decompose`, inside another decomposition, which is declined if this one is."""
+        assert self.decomposition is not None
+        operands = proxies_in((args, kwargs))
+        decline_if(not _primitives_can_hold(operands, (*args, *kwargs.values())))
         is_mixed = any(p.device != operands[0].device for p in operands)
         if is_mixed and self.host_numbers is not HostNumbers.AS_GIVEN:
-            return self._decompose_with_host_numbers(args, kwargs, observed)
+            return self._expand_with_host_numbers(args, kwargs, observed)
         # A decomposition may leave an empty operand out, and so its gradient.
         takes_empty = observed is None or self.has_gradient_rule or self.aliases
-        if any(
-            p.requires_grad and not (self.has_derivative and (takes_empty or p.numel())) for p in operands
-        ):
-            return NotImplemented
+        for proxy in operands:
+            decline_if(proxy.requires_grad and not (self.has_derivative and (takes_empty or proxy.numel())))
         with current_builder().nested() as subsymbols:
             output = self.decomposition(*args, **kwargs)
-            if output is NotImplemented:
-                return NotImplemented
             if observed is not None:
                 output = self._match(output, observed)
             taken = set(operands)
@@ -110,13 +123,12 @@ class AtenSymbol(Symbol):
             output = map_proxies(own, output)
         return self.emit(args, kwargs, output, subsymbols) if subsymbols else output
 
-    def _decompose_with_host_numbers(self, args: Sequence[Any], kwargs: dict[str, Any], observed: Any) -> Any:
+    def _expand_with_host_numbers(self, args: Sequence[Any], kwargs: dict[str, Any], observed: Any) -> Any:
         """Moves the 0-dim CPU operands first, so that composites and gradient rules see one device."""
         on_device = [p for p in proxies_in((args, kwargs)) if p.shape or p.device.type != "cpu"]
         device = on_device[0].device
         devices = {p.device for p in on_device} | {tensor.device for tensor in tensors_in(observed)}
-        if device.type != "cuda" or len(devices) > 1:
-            return NotImplemented
+        decline_if(device.type != "cuda" or len(devices) > 1)
         dtype = result_type(*args[:2]) if self.host_numbers is HostNumbers.EXACT else None
 
         def moved(proxy: Proxy) -> Proxy:
@@ -127,9 +139,7 @@ class AtenSymbol(Symbol):
 
         with current_builder().nested() as emitted:
             args, kwargs = map_proxies(moved, (args, kwargs))
-            output = self.decompose(args, kwargs, None if dtype in HALVES else observed)
-            if output is NotImplemented:
-                return NotImplemented
+            output = self.expand(args, kwargs, None if dtype in HALVES else observed)
             if dtype in HALVES:
                 output = lang.convert(output, dtype)
                 output = output if observed is None else self._match(output, observed)
@@ -195,7 +205,7 @@ def register(*targets: Any, **fields: Any) -> None:
 
 
 def composite(*overloads: Any) -> Callable[[Rule], Rule]:
-    """Registers a decomposition, which returns NotImplemented for arguments that it does not handle.
+    """Registers a decomposition, which calls `decline_if` for arguments that it does not handle.
 
     It gets the arguments as torch's dispatcher passes them, already validated, and need not match strides.
     """

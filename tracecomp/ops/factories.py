@@ -8,27 +8,27 @@ import torch
 
 from tracecomp.ir import Proxy, Size, layout
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import HostNumbers, aten, composite, gradient, register
+from tracecomp.ops.aten import HostNumbers, aten, composite, decline_if, gradient, register
 from tracecomp.ops.dtypes import STORED, Number, Operand, result_type
 
 _CPU = torch.device("cpu")
 
 
 def _placement(options: dict[str, Any], dtype: torch.dtype, device: torch.device = _CPU) -> Any:
-    """The dtype and device that a factory's options ask for, or None if primitives cannot make that."""
+    """The dtype and device that a factory's options ask for. It declines what primitives cannot make."""
     dtype, device = options.get("dtype") or dtype, torch.device(options.get("device") or device)
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
     plain = options.get("layout") in (None, torch.strided) and not options.get("pin_memory")
     known = device == _CPU or device.type == "cuda"
-    return (dtype, device) if plain and known and dtype in STORED else None
+    decline_if(not (plain and known and dtype in STORED))
+    return dtype, device
 
 
 def _full(shape: Sequence[Size], value: Number, like: Proxy | None = None, **options: Any) -> Proxy:
     defaults = (result_type(value), _CPU) if like is None else (like.dtype, like.device)
-    if (placement := _placement(options, *defaults)) is None:
-        return NotImplemented
-    return prims.full(tuple(shape), lang.stored(value, placement[0]), *placement)
+    dtype, device = _placement(options, *defaults)
+    return prims.full(tuple(shape), lang.stored(value, dtype), dtype, device)
 
 
 def _register_fills(value: float, plain: Any, new: Any, like: Any) -> None:
@@ -45,7 +45,8 @@ _register_fills(1.0, aten.ones.default, aten.new_ones, aten.ones_like)
 
 @composite(aten.empty_strided.default)
 def _empty_strided(shape: Sequence[Size], strides: Sequence[Size], **options: Any) -> Proxy:
-    return NotImplemented if layout.overlaps_itself(shape, strides) else _full(shape, 0.0, **options)
+    decline_if(layout.overlaps_itself(shape, strides))
+    return _full(shape, 0.0, **options)
 
 
 @composite(aten.scalar_tensor.default)
@@ -59,12 +60,9 @@ composite(aten.new_empty_strided.default)(lambda a, *rest, **more: _empty_stride
 @composite(aten.arange.start, aten.arange.start_step)
 def _arange(start: Number, end: Number, step: Number = 1, **options: Any) -> Proxy:
     natural = result_type(start, end, step)
-    placement = _placement(options, natural)
-    if placement is None or (natural.is_floating_point and not placement[0].is_floating_point):
-        return NotImplemented
-    dtype, device = placement
-    if start % 1 or step % 1:  # As in `linspace`, the last bit is the kernel's own, and may decide an index.
-        return NotImplemented
+    dtype, device = _placement(options, natural)
+    decline_if(natural.is_floating_point and not dtype.is_floating_point)
+    decline_if(start % 1 or step % 1)  # The last bit is the kernel's own, and may decide an index.
     if natural.is_floating_point:
         values = lang.convert(prims.iota(math.ceil((end - start) / step), device), torch.float64)
     else:
@@ -78,18 +76,16 @@ composite(aten.arange.default)(lambda end, **options: _arange(0, end, **options)
 
 @composite(aten.eye.default, aten.eye.m)
 def _eye(rows: Size, columns: Size | None = None, **options: Any) -> Proxy:
-    placement = _placement(options, torch.get_default_dtype())
-    if placement is None:
-        return NotImplemented
-    dtype, device = placement
+    dtype, device = _placement(options, torch.get_default_dtype())
     row = lang.unsqueeze(prims.iota(rows, device), 1)
     return lang.convert(row == prims.iota(rows if columns is None else columns, device), dtype)
 
 
-def _can_move(a: Proxy, device: torch.device, non_blocking: bool) -> bool:
+def _moved(a: Proxy, device: torch.device, non_blocking: bool) -> Proxy:
     """The other copies are left to torch, whose autograd gives each side's backward its own stream."""
     routes = [("cpu", "cuda")] if a.requires_grad else [("cpu", "cuda"), ("cuda", "cpu")]
-    return a.device == device or (not non_blocking and (a.device.type, device.type) in routes)
+    decline_if(a.device != device and (non_blocking or (a.device.type, device.type) not in routes))
+    return lang.moved(a, device)
 
 
 _FILLS = (aten.fill.Scalar, aten.fill_.Scalar, aten.fill.Tensor, aten.fill_.Tensor, aten.zero_.default)
@@ -101,9 +97,7 @@ register(*_COPIES, host_numbers=HostNumbers.AS_GIVEN)
 def _copy(a: Proxy, source: Operand = 0, non_blocking: bool = False) -> Proxy:
     if not isinstance(source, Proxy):
         return lang.full_like(a, source)
-    if not _can_move(source, a.device, non_blocking):
-        return NotImplemented
-    source = lang.squeeze(lang.moved(source, a.device), range(source.ndim - a.ndim))
+    source = lang.squeeze(_moved(source, a.device, non_blocking), range(source.ndim - a.ndim))
     return lang.expand(lang.convert(source, a.dtype), a.shape)
 
 
@@ -128,10 +122,8 @@ def clone(a: Proxy, *, memory_format: torch.memory_format | None = None) -> Prox
 
 @composite(aten._to_copy.default)
 def _to_copy(a: Proxy, *, memory_format: torch.memory_format | None = None, **options: Any) -> Proxy:
-    placement = _placement(options, a.dtype, a.device)
-    if placement is None or not _can_move(a, placement[1], options.get("non_blocking", False)):
-        return NotImplemented
-    a = lang.moved(a, placement[1])
-    if placement[0] is not a.dtype and memory_format in (None, torch.preserve_format):
-        return prims.convert(a, placement[0])
-    return clone(lang.convert(a, placement[0]), memory_format=memory_format)
+    dtype, device = _placement(options, a.dtype, a.device)
+    a = _moved(a, device, options.get("non_blocking", False))
+    if dtype is not a.dtype and memory_format in (None, torch.preserve_format):
+        return prims.convert(a, dtype)
+    return clone(lang.convert(a, dtype), memory_format=memory_format)

@@ -13,8 +13,8 @@ def _register(name: str, variants: str, plain: Any, keyword: str = "", place: in
         results = []
         for row in zip(*[arg if isinstance(arg, (list, tuple)) else [arg] * count for arg in args]):
             given = (row[:place], {keyword: row[place]}) if keyword and len(row) > place else (row, kwargs)
-            results.append(symbol_for(plain).decompose(*given))
-        return NotImplemented if any(result is NotImplemented for result in results) else tuple(results)
+            results.append(symbol_for(plain).expand(*given))
+        return tuple(results)
 
     overloads = [getattr(getattr(aten, f"_foreach_{name}"), variant) for variant in variants.split()]
     register(*overloads, decomposition=decomposition, host_numbers=HostNumbers.AS_GIVEN)

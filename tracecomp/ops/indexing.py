@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tracecomp.ir import Proxy, Shape, Size, Symbol
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import HostNumbers, aten, composite, gradient, library, register
+from tracecomp.ops.aten import HostNumbers, aten, composite, decline_if, gradient, library, register
 from tracecomp.ops.dtypes import Number, Operand, as_number
 from tracecomp.ops.lang import where
 from tracecomp.ops.prim_gradients import scatter_add
@@ -58,14 +58,13 @@ def _vector(index: Proxy) -> Proxy:
 
 @composite(aten.index_select.default)
 def _index_select(a: Proxy, dim: int, index: Proxy) -> Proxy:
-    if not a.ndim or not a.numel():
-        return NotImplemented
+    decline_if(not a.ndim or not a.numel())
     return lang.take(a, dim % a.ndim, _checked(_vector(index), a.shape[dim]))
 
 
 def _write_slices(write: Symbol, a: Proxy, dim: int, index: Proxy, source: Proxy, alpha: Number = 1) -> Proxy:
-    if not a.ndim or not a.numel() or source.ndim != a.ndim or (alpha != 1 and not a.dtype.is_floating_point):
-        return NotImplemented
+    decline_if(not a.ndim or not a.numel() or source.ndim != a.ndim)
+    decline_if(alpha != 1 and not a.dtype.is_floating_point)
     return write(a, dim % a.ndim, _checked(_vector(index), a.shape[dim]), lang.scaled(source, alpha))
 
 
@@ -89,13 +88,13 @@ def _take(a: Proxy, index: Proxy) -> Proxy:
 register(aten.index.Tensor, aten.index_put.default, host_numbers=HostNumbers.AS_GIVEN)
 
 
-def _subscripts(a: Proxy, indices: Sequence[Proxy | None]) -> tuple[list[int], int, Proxy] | None:
+def _subscripts(a: Proxy, indices: Sequence[Proxy | None]) -> tuple[list[int], int, Proxy]:
     """For `a[indices]`: an order that puts the indexed dimensions side by side, where they then start, and
-    checked positions in those dimensions merged. None for masks, whose result has a size that data decide.
+    checked positions in those dimensions merged. It declines masks, for which data decide the result's size.
     """
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
-    if not (given and a.numel() and all(i.dtype in _INDEX_TYPES and i.numel() for i in given.values())):
-        return None
+    decline_if(not (given and a.numel()))
+    decline_if(any(index.dtype not in _INDEX_TYPES or not index.numel() for index in given.values()))
     dims = list(given)
     others = [dim for dim in range(a.ndim) if dim not in given]
     start = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
@@ -112,9 +111,7 @@ def _merged(a: Proxy, start: int, indices: Sequence[Proxy | None]) -> Proxy:
 
 @composite(aten.index.Tensor, aten._unsafe_index.Tensor)
 def _index(a: Proxy, indices: Sequence[Proxy | None]) -> Proxy:
-    if (found := _subscripts(a, indices)) is None:
-        return NotImplemented
-    order, start, positions = found
+    order, start, positions = _subscripts(a, indices)
     return lang.take(_merged(lang.permute(a, order), start, indices), start, positions)
 
 
@@ -127,9 +124,8 @@ def _index_put(a: Proxy, indices: Sequence[Proxy | None], values: Proxy, accumul
         mask = lang.reshape(mask, mask.shape + (1,) * (a.ndim - before - mask.ndim))
         value = lang.reshape(values, ())
         return where(mask, a + value if accumulate else value, a)
-    if a.dtype is not values.dtype or (found := _subscripts(a, indices)) is None:
-        return NotImplemented
-    order, start, positions = found
+    decline_if(a.dtype is not values.dtype)
+    order, start, positions = _subscripts(a, indices)
     permuted = lang.permute(a, order)
     merged = _merged(permuted, start, indices)
     shape = lang.resized(merged.shape, start, *positions.shape)
@@ -154,8 +150,7 @@ def _are_regular(a: Proxy, index: Proxy) -> bool:
 
 @composite(aten.gather.default)
 def _gather(a: Proxy, dim: int, index: Proxy, *, sparse_grad: bool = False) -> Proxy:
-    if sparse_grad or not _are_regular(a, index):
-        return NotImplemented
+    decline_if(sparse_grad or not _are_regular(a, index))
     dim %= a.ndim
     return prims.gather(_cropped(a, index.shape, dim), dim, _checked(index, a.shape[dim], RuntimeError))
 
@@ -164,8 +159,7 @@ scatter = Symbol("scatter", torch.scatter, scatter_add.meta, "kernels")
 
 
 def _write_elements(write: Symbol, a: Proxy, dim: int, index: Proxy, source: Operand) -> Proxy:
-    if not _are_regular(a, index) or (isinstance(source, Proxy) and source.shape != index.shape):
-        return NotImplemented
+    decline_if(not _are_regular(a, index) or (isinstance(source, Proxy) and source.shape != index.shape))
     dim, index = dim % a.ndim, _checked(index, a.shape[dim], RuntimeError)
     source = source if isinstance(source, Proxy) else as_number(source, a.dtype)
     if write is scatter and index.shape == lang.resized(a.shape, dim, 1):  # One a row, as in a one-hot code.
@@ -192,8 +186,7 @@ for _write in (scatter, scatter_add):
 def _embedding(
     weight: Proxy, index: Proxy, padding: Size = -1, by_frequency: bool = False, sparse: bool = False
 ) -> Proxy:
-    if sparse or weight.ndim != 2:
-        return NotImplemented
+    decline_if(sparse or weight.ndim != 2)
     lang.require_within(index, 0, weight.shape[0], IndexError, "index out of range in self")
     return lang.take(weight, 0, index)
 

@@ -7,7 +7,7 @@ import torch
 
 from tracecomp.ir import Proxy
 from tracecomp.ops import lang
-from tracecomp.ops.aten import aten, composite, gradient, library, needs_grad
+from tracecomp.ops.aten import aten, composite, decline_if, gradient, library, needs_grad
 from tracecomp.ops.dtypes import Number
 from tracecomp.ops.lang import scaled, transpose
 from tracecomp.ops.pointwise import promoted
@@ -81,8 +81,7 @@ def _dot_gradient(g: Proxy, out: Proxy, a: Proxy, b: Proxy) -> tuple[Proxy, Prox
 @composite(aten.addr.default)
 def _addr(a: Proxy, left: Proxy, right: Proxy, *, beta: Number = 1, alpha: Number = 1) -> Proxy:
     dtype, (a, left, right) = promoted(a, left, right)
-    if beta == 0 or not dtype.is_floating_point:
-        return NotImplemented
+    decline_if(beta == 0 or not dtype.is_floating_point)
     return lang.convert(scaled(a, beta) + scaled(lang.unsqueeze(left, 1), alpha) * right, dtype)
 
 

@@ -9,7 +9,7 @@ import torch
 from tracecomp.ir import Proxy, Size
 from tracecomp.ops import lang, prims
 from tracecomp.ops.activations import log_sigmoid
-from tracecomp.ops.aten import aten, completed, composite, gradient
+from tracecomp.ops.aten import aten, completed, composite, decline_if, gradient
 from tracecomp.ops.lang import scaled, where, widen
 from tracecomp.ops.pointwise import promoted
 
@@ -32,8 +32,7 @@ def _class_weights(weight: Proxy | None, labels: Proxy) -> Proxy | None:
 
 @composite(*_NLL_LOSSES)
 def _nll_loss(a: Proxy, target: Proxy, weight: Proxy | None, reduction: int, ignored: Size) -> Any:
-    if not a.numel():
-        return NotImplemented
+    decline_if(not a.numel())
     dim, labels = _labels(a, target)
     counted = labels != ignored
     valid = ~counted | ((labels >= 0) & (labels < a.shape[dim]))
@@ -113,8 +112,7 @@ def _mse_loss_backward(g: Proxy, a: Proxy, target: Proxy, reduction: int) -> Pro
 
 @composite(aten.soft_margin_loss.default)
 def _soft_margin_loss(a: Proxy, target: Proxy, reduction: int = _MEAN) -> Proxy:
-    if a.shape != target.shape or a.dtype is not target.dtype:
-        return NotImplemented
+    decline_if(a.shape != target.shape or a.dtype is not target.dtype)
     return _reduced(prims.log1p(prims.exp(-widen(a) * widen(target))), reduction, a.dtype)
 
 
@@ -122,8 +120,7 @@ def _soft_margin_loss(a: Proxy, target: Proxy, reduction: int = _MEAN) -> Proxy:
 def _binary_cross_entropy(
     a: Proxy, target: Proxy, weight: Proxy | None = None, reduction: int = _MEAN
 ) -> Proxy:
-    if a.shape != target.shape:
-        return NotImplemented
+    decline_if(a.shape != target.shape)
     p, target = widen(a), widen(target)
     for name, values in (("input", p), ("target", target)):
         prims.require(
@@ -146,8 +143,7 @@ def _binary_cross_entropy_gradient(
 def _cross_entropy_of_logits(
     a: Proxy, target: Proxy, weight: Any = None, positive: Any = None, reduction: int = _MEAN
 ) -> Proxy:
-    if any(other is not None and other.dtype is not a.dtype for other in (target, weight, positive)):
-        return NotImplemented
+    decline_if(any(other is not None and other.dtype is not a.dtype for other in (target, weight, positive)))
     emphasis = None if positive is None else (positive - 1) * target + 1
     losses = (1 - target) * a - scaled(lang.convert(log_sigmoid(widen(a)), a.dtype), emphasis)
     return _reduced(widen(scaled(losses, weight)), reduction, a.dtype)

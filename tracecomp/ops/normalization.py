@@ -9,7 +9,7 @@ import torch
 
 from tracecomp.ir import Proxy, Shape, Size, Symbol, map_proxies
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import aten, composite, gradient, needs_grad, symbol_for
+from tracecomp.ops.aten import aten, composite, decline_if, gradient, needs_grad, symbol_for
 from tracecomp.ops.lang import scaled, widen
 from tracecomp.ops.reductions import count, reduced_dims
 
@@ -17,8 +17,7 @@ from tracecomp.ops.reductions import count, reduced_dims
 
 
 def _softmax(in_logs: bool, a: Proxy, dim: int, half_to_float: bool) -> Proxy:
-    if not a.dtype.is_floating_point:
-        return NotImplemented  # Torch takes integers if there are none.
+    decline_if(not a.dtype.is_floating_point)  # Torch takes integers if there are none.
     dims, wide = reduced_dims(a, dim), widen(a)
     shifted = wide - lang.reduce(prims.amax, wide, dims) if a.numel() else wide
     weights = prims.exp(shifted)
@@ -34,8 +33,7 @@ composite(aten._log_softmax.default)(functools.partial(_softmax, True))
 @composite(aten._safe_softmax.default)
 def _safe_softmax(a: Proxy, dim: int, dtype: torch.dtype | None = None) -> Proxy:
     """A row that is masked throughout gives zeros."""
-    if not a.numel():
-        return NotImplemented
+    decline_if(not a.numel())
     dims, dtype = reduced_dims(a, dim), dtype or a.dtype
     a = widen(lang.convert(a, dtype))
     peak = lang.reduce(prims.amax, a, dims)
@@ -122,8 +120,7 @@ def _layer_dims(a: Proxy, normalized: Sequence[Size]) -> tuple[Shape, range]:
 
 @composite(aten.native_layer_norm.default)
 def _layer_norm(a: Proxy, normalized: Sequence[Size], weight: Any, bias: Any, eps: float) -> Any:
-    if not a.numel():
-        return NotImplemented
+    decline_if(not a.numel())
     result, mean, rstd, _ = _normalize(a, weight, bias, eps, *_layer_dims(a, normalized))
     return result, *(lang.convert(x, _statistics_type(a, weight, bias)) for x in (mean, rstd))
 
@@ -151,8 +148,7 @@ def _grouped(a: Proxy, groups: int) -> tuple[Proxy, Shape, range]:
 def _group_norm(
     a: Proxy, weight: Any, bias: Any, batch: Size, channels: Size, area: Size, groups: int, eps: float
 ) -> Any:
-    if not a.numel() or a.shape[:2] != (batch, channels):
-        return NotImplemented
+    decline_if(not a.numel() or a.shape[:2] != (batch, channels))
     grouped, shape, dims = _grouped(a, groups)
     result, mean, rstd, _ = _normalize(grouped, weight, bias, eps, shape, dims)
     dtype = _statistics_type(a, weight, bias) if a.device.type == "cpu" else a.dtype
@@ -182,8 +178,7 @@ def _batch_norm_functional(
     a: Proxy, weight: Any, bias: Any, means: Any, variances: Any, training: bool, momentum: float, eps: float
 ) -> Any:
     """The result, the batch's mean and inverse deviation, and the new running statistics."""
-    if not a.numel():
-        return NotImplemented
+    decline_if(not a.numel())
     shape, dims = _channel_dims(a)
     dtype, known = _statistics_type(a, weight, bias, means), () if training else (means, variances)
     result, mean, rstd, variance = _normalize(a, weight, bias, eps, shape, dims, *known)
@@ -207,10 +202,8 @@ def _batch_norm_functional(
 def _batch_norm(
     a: Proxy, weight: Any, bias: Any, means: Any, variances: Any, training: bool, *rest: Any
 ) -> Any:
-    if training and (means is not None or variances is not None):
-        return NotImplemented  # These calls write to the running statistics.
-    outs = _batch_norm_functional(a, weight, bias, means, variances, training, *rest)
-    return outs if outs is NotImplemented else outs[:3]
+    decline_if(training and (means is not None or variances is not None))  # These calls write to them.
+    return _batch_norm_functional(a, weight, bias, means, variances, training, *rest)[:3]
 
 
 @Symbol.running(module="kernels")
@@ -234,8 +227,7 @@ def decompose_batch_norm(args: Sequence[Any], results: Sequence[torch.Tensor], r
 def _cudnn_batch_norm(
     a: Proxy, weight: Proxy, bias: Any, means: Any, variances: Any, training: bool, *rest: Any
 ) -> Any:
-    if training or not a.numel():
-        return NotImplemented  # Only cuDNN knows the size of its scratch memory: see `decompose_batch_norm`.
+    decline_if(training)  # Only cuDNN knows the size of its scratch memory: see `decompose_batch_norm`.
     result = _batch_norm_functional(a, weight, bias, means, variances, training, *rest)[0]
     return result, *(lang.full_like(a, 0, (0,), dtype) for dtype in (weight.dtype, weight.dtype, torch.uint8))
 
@@ -263,8 +255,7 @@ def _batch_norm_gradient(
 @composite(aten._fused_rms_norm.default)
 def _rms_norm(a: Proxy, normalized: Sequence[Size], weight: Proxy | None, eps: float | None) -> Any:
     """What `rms_norm` calls on a GPU. On the CPU torch breaks it down itself."""
-    if not a.numel():
-        return NotImplemented
+    decline_if(not a.numel())
     shape, dims = _layer_dims(a, normalized)
     wide = widen(a)
     rstd = prims.rsqrt(lang.mean(wide * wide, dims) + (torch.finfo(wide.dtype).eps if eps is None else eps))

@@ -15,7 +15,7 @@ import torch
 from tracecomp import torch_internals
 from tracecomp.ir import Proxy, layout
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import Rule, aten, composite
+from tracecomp.ops.aten import Rule, aten, composite, decline_if
 from tracecomp.ops.dtypes import HALVES, computed_in
 from tracecomp.ops.lang import where
 
@@ -40,10 +40,10 @@ def _fused_step(*overloads: Any, kinds: int) -> Callable[[Rule], Rule]:
         for place, old in enumerate(zip(*filter(None, written))):
             shape, strides, dtype = old[0].shape, old[0].strides, computed_in(old[0].dtype)
             alike = all(x.shape == shape and layout.same_layout(shape, x.strides, strides) for x in old)
-            if not alike or not layout.is_dense(shape, strides):
-                return NotImplemented  # Torch's kernels pair elements by their place in memory.
-            if update is _sgd and old[0].dtype in HALVES and old[0].device.type == "cpu":
-                return NotImplemented  # Before torch 2.14 that kernel does not follow the formula.
+            # Torch's kernels pair elements by their place in memory.
+            decline_if(not alike or not layout.is_dense(shape, strides))
+            # Before torch 2.14 that kernel does not follow the formula.
+            decline_if(update is _sgd and old[0].dtype in HALVES and old[0].device.type == "cpu")
             x, g, *state = (lang.convert(value, dtype) for value in old)
             g = g if scale is None else g / _single(scale, dtype)
             precise = torch.float64 if x.device.type == "cpu" else dtype  # for a step size, as in torch

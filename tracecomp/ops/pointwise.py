@@ -10,13 +10,14 @@ import torch
 from tracecomp.ir import Proxy, Symbol
 from tracecomp.ir.sizes import is_symbolic
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import HostNumbers, Rule, aten, composite, gradient, needs_grad, register
+from tracecomp.ops.aten import HostNumbers, Rule, aten, composite, decline_if, gradient, needs_grad, register
 from tracecomp.ops.dtypes import HALVES, Number, Operand, as_number, float_type, result_type
 from tracecomp.ops.lang import gradient_for, scaled, where
 
 
 def promoted(*operands: Any, to_float: bool = False) -> tuple[torch.dtype, list[Any]]:
     """The common dtype, and the operands as eager's kernel sees them: rounded to it, and then widened."""
+    decline_if(not any(isinstance(operand, Proxy) for operand in operands))
     dtype = result_type(*[operand for operand in operands if operand is not None])
     dtype = float_type(dtype) if to_float else dtype
 
@@ -36,13 +37,9 @@ def elementwise(*overloads: Any, arity: int = 1, to_float: bool = False) -> Call
 
     def decorate(formula: Rule) -> Rule:
         def decomposition(*args: Any, **kwargs: Any) -> Any:
-            if not any(isinstance(arg, Proxy) for arg in args[:arity]):
-                return NotImplemented
             dtype, operands = promoted(*args[:arity], to_float=to_float)
             result = formula(*operands, *args[arity:], **kwargs)
-            if result is NotImplemented or result.dtype is torch.bool:
-                return result
-            return lang.convert(result, dtype)
+            return result if result.dtype is torch.bool else lang.convert(result, dtype)
 
         composite(*overloads)(decomposition)
         return formula
@@ -107,8 +104,7 @@ slope(aten.special_entr.default)(lambda g, a: g * -(1 + prims.log(a)))
 
 @elementwise(aten.round.decimals)
 def _round_decimals(a: Proxy, *, decimals: int) -> Proxy:
-    if not a.dtype.is_floating_point:
-        return NotImplemented
+    decline_if(not a.dtype.is_floating_point)
     factor = 10.0 ** abs(decimals)
     return prims.round(a / factor) * factor if decimals < 0 else prims.round(a * factor) / factor
 
@@ -164,7 +160,8 @@ def _is_cpu(*operands: Operand) -> bool:
 def _with_exact_scalar(a: Operand, b: Operand, to_float: bool = False) -> tuple[torch.dtype, list[Any]]:
     """As `promoted`, for the kernels that do not round a scalar second operand to half precision."""
     dtype = result_type(a, b)
-    if dtype not in HALVES or (isinstance(b, Proxy) and (b.numel() != 1 or not _is_cpu(b))):
+    has_tensor = isinstance(a, Proxy) or isinstance(b, Proxy)
+    if dtype not in HALVES or not has_tensor or (isinstance(b, Proxy) and (b.numel() != 1 or not _is_cpu(b))):
         return promoted(a, b, to_float=to_float)
     first = lang.widen(lang.convert(a, dtype)) if isinstance(a, Proxy) else lang.stored(a, dtype)
     second = lang.convert(b, torch.float32) if isinstance(b, Proxy) else as_number(b, torch.float64)
@@ -172,8 +169,6 @@ def _with_exact_scalar(a: Operand, b: Operand, to_float: bool = False) -> tuple[
 
 
 def _linear(combine: Callable[..., Proxy], a: Operand, b: Operand, alpha: Number = 1) -> Proxy:
-    if not isinstance(a, Proxy) and not isinstance(b, Proxy):
-        return NotImplemented
     dtype, (first, second) = promoted(a, b) if _is_cpu(a, b) else _with_exact_scalar(a, b)
     alpha = lang.stored(alpha, dtype) if _is_cpu(a, b) else as_number(alpha, dtype)
     second = scaled(second, alpha)
@@ -188,8 +183,6 @@ composite(*both("rsub"))(lambda a, b, alpha=1: _linear(lang.sub, b, a, alpha))
 
 @composite(*both("mul"))
 def _mul(a: Operand, b: Operand) -> Proxy:
-    if not isinstance(a, Proxy) and not isinstance(b, Proxy):
-        return NotImplemented
     dtype, operands = _with_exact_scalar(a, b)
     return lang.convert(lang.mul(*operands), dtype)
 
@@ -247,10 +240,7 @@ def _floor_divide(a: Operand, b: Operand) -> Proxy:
 
 @composite(*both("div"), aten.div.Tensor_mode, aten.div.Scalar_mode)
 def _div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Proxy:
-    if not isinstance(a, Proxy) and not isinstance(b, Proxy):
-        return NotImplemented
-    if rounding_mode and result_type(a, b) in HALVES:
-        return NotImplemented  # Where these kernels round depends on the operands' sizes.
+    decline_if(rounding_mode and result_type(a, b) in HALVES)  # Where those kernels round depends on sizes.
     dtype, (a, b) = _with_exact_scalar(a, b, to_float=rounding_mode is None)
     if rounding_mode is None:
         return lang.convert(lang.div(a, b), dtype)
@@ -318,8 +308,7 @@ def _pow_of_number(a: Proxy, exponent: Number) -> Proxy:
     if exponent in (3, -2) and a.dtype in HALVES and (a.dtype is torch.bfloat16 or not _is_cpu(a)):
         return a * a * a if exponent == 3 else 1 / (a * a)  # These kernels round after each step.
     dtype, (a, held) = promoted(a, exponent)
-    if dtype is torch.bool:
-        return NotImplemented
+    decline_if(dtype is torch.bool)
     if exponent in (0, 0.5, -0.5) or exponent in _SMALL_POWERS:
         return lang.convert(power(a, exponent), dtype)
     return lang.convert(lang.pow(a, held) if isinstance(held, Proxy) else power(a, held), dtype)
@@ -348,7 +337,8 @@ def _pow_slope(g: Proxy, a: Proxy, exponent: Number) -> Proxy:
 
 @elementwise(aten.pow.Tensor_Tensor, aten.pow.Scalar, arity=2)
 def _pow(a: Operand, b: Operand) -> Proxy:
-    return NotImplemented if result_type(a, b) is torch.bool else lang.pow(a, b)
+    decline_if(result_type(a, b) is torch.bool)
+    return lang.pow(a, b)
 
 
 @gradient(aten.pow.Scalar)

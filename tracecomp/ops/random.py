@@ -6,7 +6,7 @@ import torch
 
 from tracecomp.ir import Effect, Proxy, Shape, Symbol
 from tracecomp.ops import lang
-from tracecomp.ops.aten import aten, composite, gradient, library
+from tracecomp.ops.aten import aten, composite, decline_if, gradient, library
 
 
 def _mask_shape(shape: Shape, strides: Shape, probability: float, device: torch.device) -> Proxy:
@@ -22,15 +22,13 @@ def bernoulli_mask(shape: Shape, strides: Shape, probability: float, device: Any
 def _bernoulli(a: Proxy, probability: float = 0.5, *, generator: Any = None) -> Proxy:
     """The draws do not depend on the dtype, but for float64 on CUDA. So the mask can be kept in one byte."""
     is_known = a.device.type == "cpu" or (a.device.type == "cuda" and a.dtype is not torch.float64)
-    if generator is not None or not is_known:
-        return NotImplemented
+    decline_if(generator is not None or not is_known)
     return lang.convert(bernoulli_mask(a.shape, a.strides, probability, a.device), a.dtype)
 
 
 @composite(aten.native_dropout_backward.default)
 def _dropout_backward(g: Proxy, mask: Proxy, scale: float) -> Proxy:
-    if not g.dtype.is_floating_point:
-        return NotImplemented
+    decline_if(not g.dtype.is_floating_point)
     wide = lang.widen(g)
     return lang.convert(wide * lang.convert(mask, wide.dtype) * scale, g.dtype)
 

@@ -9,7 +9,7 @@ import torch
 
 from tracecomp.ir import Proxy, Size, map_proxies
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import aten, composite, gradient, symbol_for
+from tracecomp.ops.aten import aten, composite, decline_if, gradient, symbol_for
 from tracecomp.ops.factories import clone
 from tracecomp.ops.lang import where
 from tracecomp.ops.views import diagonal_length, slice_range
@@ -24,8 +24,7 @@ def _common_type(tensors: Sequence[Proxy]) -> torch.dtype:
 @composite(aten.cat.default)
 def _cat(tensors: Sequence[Proxy], dim: int = 0) -> Proxy:
     dtype = _common_type(tensors)
-    if not any(tensor.numel() for tensor in tensors):
-        return NotImplemented
+    decline_if(not any(tensor.numel() for tensor in tensors))
     joined = [lang.convert(tensor, dtype) for tensor in tensors if tensor.numel()]
     return lang.cat(joined, dim % joined[0].ndim)
 
@@ -89,8 +88,7 @@ _derive("select", aten.select.int, _select_scatter)
 @composite(aten.diagonal_scatter.default)
 def diagonal_scatter(a: Proxy, source: Proxy, offset: int = 0, first: int = 0, second: int = 1) -> Proxy:
     first, second = first % a.ndim, second % a.ndim
-    if not a.numel() or not diagonal_length(a.shape[first], a.shape[second], offset):
-        return NotImplemented
+    decline_if(not a.numel() or not diagonal_length(a.shape[first], a.shape[second], offset))
     # The diagonal runs along the rows, and the mask picks its column.
     rows = lang.pad(lang.convert(source, a.dtype), source.ndim - 1, max(-offset, 0), 0)
     rows = lang.pad(rows, source.ndim - 1, 0, a.shape[first] - rows.shape[-1])
@@ -174,14 +172,13 @@ def _pixel_unshuffle(a: Proxy, factor: int) -> Proxy:
 
 @composite(aten.channel_shuffle.default)
 def _channel_shuffle(a: Proxy, groups: int) -> Proxy:
-    if not a.numel():
-        return NotImplemented  # Torch returns a view.
+    decline_if(not a.numel())  # Torch returns a view.
     grouped = lang.reshape(a, lang.resized(a.shape, 1, groups, a.shape[1] // groups))
     return lang.reshape(lang.transpose(grouped, 1, 2), a.shape)
 
 
 def _copy_of(view: Any, *args: Any, **kwargs: Any) -> Any:
-    views = symbol_for(view).decompose(args, kwargs)
+    views = symbol_for(view).expand(args, kwargs)
     return map_proxies(functools.partial(clone, memory_format=torch.contiguous_format), views)
 
 
@@ -207,8 +204,8 @@ def _constant_pad(a: Proxy, amounts: Sequence[Size], value: Any = 0) -> Proxy:
     requires_grad = a.requires_grad
     for dim, before, after in _paddings(a, amounts):
         kept = lang.narrow(a, dim, max(-before, 0), a.shape[dim] + min(before, 0) + min(after, 0))
-        if requires_grad and kept is not a and not kept.numel():
-            return NotImplemented  # It is all cut away, but still gets a gradient.
+        # It is all cut away, but still gets a gradient.
+        decline_if(requires_grad and kept is not a and not kept.numel())
         a = lang.pad(kept, dim, max(before, 0), max(after, 0), value)
     return a
 
@@ -222,8 +219,7 @@ def _edge_pad(reflects: bool, a: Proxy, amounts: Sequence[Size]) -> Proxy:
         edge = lang.narrow(a, dim, a.shape[dim] - 1 if at_end else 0, 1)
         return [lang.expand(edge, lang.resized(a.shape, dim, length))]
 
-    if not a.numel():
-        return NotImplemented
+    decline_if(not a.numel())
     for dim, before, after in _paddings(a, amounts):
         padded = lang.cat([*border(dim, before, False), a, *border(dim, after, True)], dim)
         a = lang.narrow(padded, dim, max(-before, 0), a.shape[dim] + before + after)

@@ -9,7 +9,7 @@ import torch
 
 from tracecomp.ir import Proxy, Size, Symbol
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import aten, composite, gradient, symbol_for
+from tracecomp.ops.aten import aten, composite, decline_if, gradient, symbol_for
 from tracecomp.ops.dtypes import HALVES, Number, computed_in, float_type
 from tracecomp.ops.lang import where
 from tracecomp.ops.pointwise import power
@@ -134,8 +134,7 @@ for _prim, _name, _logic in ((prims.amax, "max", aten.any), (prims.amin, "min", 
 
 @composite(aten.logsumexp.default)
 def _logsumexp(a: Proxy, dims: Dims, keepdim: bool = False) -> Proxy:
-    if not a.numel():
-        return NotImplemented
+    decline_if(not a.numel())
     dtype, dims = float_type(a.dtype), reduced_dims(a, dims)
     a = lang.convert(a, computed_in(dtype))
     peak = lang.reduce(prims.amax, a, dims)
@@ -159,8 +158,8 @@ def _freedom(a: Proxy, dims: Sequence[int], correction: Number | None = None, **
 def _spread(root: bool, with_mean: bool, a: Proxy, dims: Dims = None, **options: Any) -> Any:
     """The variance or its root."""
     dims = reduced_dims(a, dims)
-    if (freedom := _freedom(a, dims, **options)) <= 0 or not a.numel():
-        return NotImplemented  # Torch warns about these.
+    freedom = _freedom(a, dims, **options)
+    decline_if(freedom <= 0 or not a.numel())  # Torch warns about these.
     # On the CPU torch accumulates float32 in float64, so that the squares neither overflow nor vanish.
     exact = a.dtype is torch.float32 and a.device.type == "cpu"
     wide = lang.convert(a, torch.float64) if exact else lang.widen(a)
@@ -208,8 +207,7 @@ _SPECIAL_NORMS: dict[float, Callable[[Proxy, Sequence[int]], Proxy]] = {
 def _vector_norm(
     a: Proxy, order: Any = 2, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Proxy:
-    if not a.numel():
-        return NotImplemented
+    decline_if(not a.numel())
     order, dtype, dims = 2 if order is None else order, dtype or a.dtype, reduced_dims(a, dims)
     a = lang.convert(a, computed_in(dtype))
     if order != 0 and count(a, dims) == 1:
@@ -249,4 +247,4 @@ def _vector_norm_gradient(
 
 @composite(aten.dist.default)
 def _dist(a: Proxy, b: Proxy, order: Number = 2) -> Proxy:
-    return symbol_for(aten.linalg_vector_norm.default).decompose((a - b, order), {})
+    return symbol_for(aten.linalg_vector_norm.default).expand((a - b, order), {})

@@ -7,7 +7,7 @@ from typing import Any
 from tracecomp.ir import Proxy, Size, layout
 from tracecomp.ir.sizes import hint
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import aten, composite, gradient
+from tracecomp.ops.aten import aten, composite, decline_if, gradient
 
 _TO_THE_END = 2**62
 
@@ -115,8 +115,7 @@ def _diagonal(a: Proxy, offset: int = 0, first: int = 0, second: int = 1) -> Pro
     a = lang.permute(a, [*(dim for dim in range(a.ndim) if dim not in (first, second)), first, second])
     *batch, rows, columns = a.shape
     length, merged = diagonal_length(rows, columns, offset), (*batch, rows * columns)
-    if not length or layout.view_strides(a.shape, a.strides, merged) is None:
-        return NotImplemented
+    decline_if(not length or layout.view_strides(a.shape, a.strides, merged) is None)
     start = offset if offset >= 0 else -offset * columns
     return lang.narrow(lang.reshape(a, merged), len(batch), start, length, columns + 1)
 
@@ -124,13 +123,11 @@ def _diagonal(a: Proxy, offset: int = 0, first: int = 0, second: int = 1) -> Pro
 @composite(aten.unfold.default)
 def _unfold(a: Proxy, dim: int, size: Size, step: int) -> Proxy:
     """Only windows that do not overlap are a view that the primitives can take."""
-    if not a.ndim or not size:
-        return NotImplemented
+    decline_if(not a.ndim or not size)
     dim %= a.ndim
     count = (a.shape[dim] - size) // step + 1
     step = step if count > 1 else size
-    if step < size or count * step > a.shape[dim]:
-        return NotImplemented
+    decline_if(step < size or count * step > a.shape[dim])
     blocks = lang.reshape(lang.narrow(a, dim, 0, count * step), lang.resized(a.shape, dim, count, step))
     windows = lang.narrow(blocks, dim + 1, 0, size)
     return lang.permute(windows, [*range(dim + 1), *range(dim + 2, windows.ndim), dim + 1])
