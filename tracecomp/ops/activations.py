@@ -1,13 +1,13 @@
-"""Activation functions, their gradients, and the backward operators that torch's own formulas call."""
+"""Activation functions and gates, their gradients, and the backward operators that torch's formulas call."""
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tracecomp.ir import Proxy
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import Rule, aten, composite, decline_if, gradient, symbol_for
+from tracecomp.ops.aten import Rule, aten, completed, composite, decline_if, gradient, symbol_for
 from tracecomp.ops.dtypes import Number, as_number
 from tracecomp.ops.lang import scaled, where
 from tracecomp.ops.pointwise import elementwise, slope
@@ -190,3 +190,35 @@ def _glu_gradient(g: Proxy, out: Proxy, a: Proxy, dim: int = -1) -> Proxy:
     gate = prims.sigmoid(gate)
     gated = lang.widen(g) * gate
     return lang.cat([lang.convert(x, a.dtype) for x in (gated, gated * (1 - gate) * value)], dim % a.ndim)
+
+
+# The gates of LSTM and GRU cells are one operator each on CUDA. The CPU spells them out itself.
+
+
+def _gates(count: int, from_input: Proxy, from_hidden: Proxy, biases: Sequence[Any]) -> list[Sequence[Proxy]]:
+    """Each gate's share of the two products, with their biases added."""
+    pairs = zip((from_input, from_hidden), completed(biases, None, None))
+    totals = [lang.widen(x) if bias is None else lang.widen(x) + lang.widen(bias) for x, bias in pairs]
+    return [lang.pieces(total, 1, [total.shape[1] // count] * count) for total in totals]
+
+
+def _rounded(like: Proxy, *values: Proxy) -> tuple[Proxy, ...]:
+    return tuple(lang.convert(value, like.dtype) for value in values)
+
+
+@composite(aten._thnn_fused_lstm_cell.default)
+def _lstm_cell(from_input: Proxy, from_hidden: Proxy, cell: Proxy, *biases: Any) -> tuple[Proxy, ...]:
+    """The last result is what torch's own backward would read."""
+    sums = [a + b for a, b in zip(*_gates(4, from_input, from_hidden, biases))]
+    enter, forget, leave = (prims.sigmoid(sums[place]) for place in (0, 1, 3))
+    new = prims.tanh(sums[2])
+    state = forget * lang.widen(cell) + enter * new
+    return _rounded(cell, leave * prims.tanh(state), state, lang.cat([enter, forget, new, leave], 1))
+
+
+@composite(aten._thnn_fused_gru_cell.default)
+def _gru_cell(from_input: Proxy, from_hidden: Proxy, hidden: Proxy, *biases: Any) -> tuple[Proxy, ...]:
+    given, kept = _gates(3, from_input, from_hidden, biases)
+    reset, keep = (prims.sigmoid(given[place] + kept[place]) for place in (0, 1))
+    new, old = prims.tanh(given[2] + reset * kept[2]), lang.widen(hidden)
+    return _rounded(hidden, new + keep * (old - new), lang.cat([reset, keep, new, old, kept[2]], 1))

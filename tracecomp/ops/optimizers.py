@@ -1,6 +1,6 @@
-"""Torch's fused optimizer steps, and the gradient scaler's operators.
+"""What optimizers call: torch's fused steps, the gradient scaler's operators, and operators on lists.
 
-Each composite returns new values for all the arguments that its schema says are written to.
+A composite of the first two kinds returns new values for all that its schema says is written to.
 """
 
 import functools
@@ -15,7 +15,7 @@ import torch
 from tracecomp import torch_internals
 from tracecomp.ir import Proxy, layout
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import Rule, aten, composite, decline_if
+from tracecomp.ops.aten import HostNumbers, Rule, aten, composite, decline_if, register, symbol_for
 from tracecomp.ops.dtypes import HALVES, computed_in
 from tracecomp.ops.lang import where
 
@@ -57,13 +57,13 @@ def _fused_step(*overloads: Any, kinds: int) -> Callable[[Rule], Rule]:
         columns = iter(zip(*rows))
         return *(next(columns) if tensors else () for tensors in written), steps if writes_steps else ()
 
-    def register(update: Rule) -> Rule:
+    def decorate(update: Rule) -> Rule:
         for overload in overloads:
             writes_steps = 2 + kinds in torch_internals.written_arguments(overload)  # It only says so.
             composite(overload)(functools.partial(decomposition, update, writes_steps))
         return update
 
-    return register
+    return decorate
 
 
 def _decayed(g: Proxy, x: Proxy, weight_decay: float) -> Proxy:
@@ -124,3 +124,42 @@ def _update_scale(
     grown, shrunk = (lang.convert(precise * factor, scale.dtype) for factor in (growth, backoff))
     scale = where(failed, shrunk, where(is_due & (abs(grown) < math.inf), grown, scale))
     return scale, where(failed | is_due, 0, streak + 1)
+
+
+# An operator on lists is its plain operator on every tensor.
+
+
+def _foreach(name: str, variants: str, plain: Any, keyword: str = "", place: int = 0) -> None:
+    """`plain` takes the argument at `place` under the name `keyword`."""
+
+    def decomposition(*args: Any, **kwargs: Any) -> Any:
+        count = next(len(arg) for arg in args if isinstance(arg, (list, tuple)))
+        results = []
+        for row in zip(*[arg if isinstance(arg, (list, tuple)) else [arg] * count for arg in args]):
+            given = (row[:place], {keyword: row[place]}) if keyword and len(row) > place else (row, kwargs)
+            results.append(symbol_for(plain).expand(*given))
+        return tuple(results)
+
+    overloads = [getattr(getattr(aten, f"_foreach_{name}"), variant) for variant in variants.split()]
+    register(*overloads, decomposition=decomposition, host_numbers=HostNumbers.AS_GIVEN)
+
+
+for _name in (
+    *("abs", "neg", "sign", "ceil", "floor", "round", "trunc", "frac", "reciprocal", "sqrt", "rsqrt", "max"),
+    *("exp", "expm1", "log", "log10", "log1p", "log2", "erf", "erfc", "sigmoid", "zero_", "copy_"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
+):
+    _foreach(_name, "default", getattr(aten, _name).default)
+for _name in ("add", "mul", "div"):
+    _foreach(_name, "Scalar List ScalarList Tensor", getattr(aten, _name).Tensor)
+_foreach("sub", "Scalar List ScalarList", aten.sub.Tensor)
+for _name in ("maximum", "minimum", "clamp_min", "clamp_max"):
+    _foreach(_name, "Scalar List ScalarList", getattr(aten, _name).default)
+for _name in ("addcmul", "addcdiv"):
+    _foreach(_name, "Scalar ScalarList", getattr(aten, _name).default, "value", 3)
+_foreach("lerp", "Scalar ScalarList", aten.lerp.Scalar)
+_foreach("lerp", "List", aten.lerp.Tensor)
+_foreach("pow", "Scalar ScalarList", aten.pow.Tensor_Scalar)
+_foreach("pow", "List", aten.pow.Tensor_Tensor)
+_foreach("pow", "ScalarAndTensor", aten.pow.Scalar)
+_foreach("norm", "Scalar", aten.linalg_vector_norm.default, "dtype", 2)

@@ -1,4 +1,4 @@
-"""Sums, extremes, moments and norms."""
+"""Sums, extremes, moments, norms and sorting."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,10 +9,12 @@ import torch
 
 from tracecomp.ir import Proxy, Size, Symbol
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import aten, composite, decline_if, gradient, symbol_for
+from tracecomp.ops.aten import aten, composite, decline_if, gradient, library, symbol_for
 from tracecomp.ops.dtypes import HALVES, Number, computed_in, float_type
+from tracecomp.ops.indexing import scatter
 from tracecomp.ops.lang import where
 from tracecomp.ops.pointwise import power
+from tracecomp.ops.rearranging import flip
 
 Dims = int | Sequence[int] | None
 
@@ -248,3 +250,39 @@ def _vector_norm_gradient(
 @composite(aten.dist.default)
 def _dist(a: Proxy, b: Proxy, order: Number = 2) -> Proxy:
     return symbol_for(aten.linalg_vector_norm.default).expand((a - b, order), {})
+
+
+# Running sums and sorting, which torch's kernels compute
+
+
+@library(aten.cumsum.default, torch.cumsum)
+def cumsum(a: Proxy, dim: int, *, dtype: torch.dtype | None = None) -> Proxy:
+    exact = not (a.dtype.is_floating_point or a.dtype.is_complex)
+    return a.like(a.shape, dtype or (torch.int64 if exact else a.dtype))
+
+
+@gradient(cumsum)
+def _cumsum_gradient(g: Proxy, out: Proxy, a: Proxy, dim: int, *, dtype: torch.dtype | None = None) -> Proxy:
+    return flip(cumsum(flip(lang.convert(g, a.dtype), [dim]), dim), [dim])
+
+
+def _sort_shapes(a: Proxy, *_: Any, **options: Any) -> tuple[Proxy, Proxy]:
+    return a.like(), a.like(dtype=torch.int64)
+
+
+library(aten.sort.default, torch.sort)(_sort_shapes)
+library(aten.sort.stable, torch.sort)(_sort_shapes)
+
+
+@library(aten.topk.default, torch.topk)
+def topk(a: Proxy, count: Size, dim: int = -1, *_: bool) -> tuple[Proxy, Proxy]:
+    shape = lang.resized(a.shape, dim % a.ndim, count) if a.ndim else ()
+    return a.like(shape), a.like(shape, torch.int64)
+
+
+@gradient(aten.sort.default, aten.sort.stable, auxiliary_outputs=1)
+def _sort_gradient(g: Proxy, outs: Any, a: Proxy, dim: int = -1, *_: bool, **options: Any) -> Proxy:
+    return scatter(lang.full_like(a, 0), dim % a.ndim, outs[1], g) if a.ndim else lang.reshape(g, ())
+
+
+gradient(topk, auxiliary_outputs=1)(lambda g, outs, a, count, *rest: _sort_gradient(g, outs, a, *rest))
