@@ -6,15 +6,15 @@ with collector_paused():
     from tracecomp import extend
     from tracecomp.exporting import ExportError, export
     from tracecomp.report import CheckFailed, check, dataflow, diff, explain, memory_plot, overview, profile
-    from tracecomp.runtime.api import jit
-    from tracecomp.runtime.gradients import grad, value_and_grad, vjp
-    from tracecomp.runtime.history import (
+    from tracecomp.runtime.api import (
+        jit,
         last_backward_traces,
         last_linked_trace,
         last_prologue_traces,
         last_traces,
         stats,
     )
+    from tracecomp.runtime.gradients import grad, value_and_grad, vjp
     from tracecomp.runtime.islands import disable
     from tracecomp.runtime.net import VerifyFailed
     from tracecomp.runtime.shortfalls import CompileError, FallbackWarning, RetraceWarning

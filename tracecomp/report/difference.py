@@ -76,9 +76,7 @@ def _rows(lines: Sequence[tuple[str, str]]) -> list[_Row]:
 
 
 def _as_text(rows: Sequence[_Row]) -> list[str]:
-    return [
-        f"{mark} {lines[0]}" if len(lines) == 1 else f"  # {len(lines)} unchanged" for mark, lines in rows
-    ]
+    return [f"  # {len(lines)} unchanged" if lines[1:] else f"{mark} {lines[0]}" for mark, lines in rows]
 
 
 def diff(before: Trace, after: Trace) -> Difference:

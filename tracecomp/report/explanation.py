@@ -6,11 +6,9 @@ from typing import Any
 from tracecomp.ir import BoundSymbol, Proxy, Trace
 from tracecomp.ir.printer import as_written
 from tracecomp.report import steps
-from tracecomp.report.markup import plural, size_text
-from tracecomp.report.tables import Report, Table, grouped
-from tracecomp.runtime.api import jitted_function
+from tracecomp.report.markup import Report, Table, grouped, plural, size_text
+from tracecomp.runtime.api import jitted_function, stats
 from tracecomp.runtime.function import JittedFunction
-from tracecomp.runtime.history import stats
 from tracecomp.runtime.observe import does_work
 from tracecomp.runtime.pipeline import Entry
 from tracecomp.transforms.ownership import Bases
@@ -75,13 +73,11 @@ def _fused(work: list[tuple[str, BoundSymbol]]) -> Table:
 
 
 def _unfused(work: list[tuple[str, BoundSymbol]]) -> Table:
-    groups = collections.defaultdict(list)
-    for direction, bsym in work:
-        if not bsym.sym.is_fusion:
-            groups[direction, repr(bsym.sym), getattr(bsym.sym.executor, "name", "torch")].append(bsym)
-    rows = [(*key, steps.places(bsyms), len(bsyms)) for key, bsyms in groups.items()]
-    note = plural(sum(map(len, groups.values())), "call")
-    return Table("Not fused", ("in", "operator", "executor", "lines", "calls"), rows, note)
+    calls = [(direction, bsym) for direction, bsym in work if not bsym.sym.is_fusion]
+    groups = grouped(calls, lambda c: (c[0], repr(c[1].sym), getattr(c[1].sym.executor, "name", "torch")))
+    rows = [(*key, steps.places(bsym for _, bsym in same), len(same)) for key, same in groups.items()]
+    columns = ("in", "operator", "executor", "lines", "calls")
+    return Table("Not fused", columns, rows, plural(len(calls), "call"))
 
 
 def _claimed(function: JittedFunction) -> Table:
@@ -100,7 +96,7 @@ def _declined(function: JittedFunction) -> Table:
 
 
 def _cuda_graphs(function: JittedFunction, entry: Entry) -> Table:
-    runs: collections.Counter[tuple[str, ...]] = collections.Counter()
+    runs = collections.Counter[tuple[str, ...]]()
     for part in function.log.graphed:
         runs.update({(part.name, "no" if why else "yes", why): count for why, count in part.outcomes.items()})
     rows: list[tuple[Any, ...]] = [(*row, count) for row, count in runs.items()]

@@ -1,16 +1,21 @@
-"""What all views share. They hold no script and load nothing."""
+"""What all views share: markup, tables and saving. They hold no script and load nothing."""
 
 import functools
 import html
 import importlib.resources
 import itertools
 import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pygments.token import Token
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_ROWS_SHOWN = 20
+_QUANTITY = re.compile(r"[\d.]+ ?(%|s|ms|us|B|[KMG]iB|GB/s)?|")
 _COLOURED = {
     Token.Comment.Preproc: "keyword",
     Token.Comment: "comment",
@@ -19,6 +24,8 @@ _COLOURED = {
     Token.String: "string",
     Token.Number: "number",
 }
+
+Item = TypeVar("Item")
 
 
 def escape(text: object) -> str:
@@ -84,22 +91,19 @@ def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-@functools.cache
-def _style() -> str:
-    return f"<style>{importlib.resources.files(__package__).joinpath('views.css').read_text()}</style>"
-
-
 def styled(body: str) -> str:
-    return f'{_style()}<div class="tracecomp tex2jax_ignore mathjax_ignore">{body}</div>'
+    style = importlib.resources.files(__package__).joinpath("views.css").read_text()
+    return f'<style>{style}</style><div class="tracecomp tex2jax_ignore mathjax_ignore">{body}</div>'
 
 
 class View:
     """Shows as HTML in a notebook, and as text elsewhere."""
 
-    title = "tracecomp"
+    def __init__(self, title: str, body: str) -> None:
+        self.title, self._body = title, body
 
     def html(self) -> str:
-        raise NotImplementedError
+        return self._body
 
     def __repr__(self) -> str:
         return f"<{self.title}: show it in a notebook, or call .save(path)>"
@@ -118,3 +122,62 @@ class View:
         page = f'<!doctype html><html lang="en"><head>{head}</head><body>{self._repr_html_()}</body></html>\n'
         Path(path).write_text(page, encoding="utf-8")
         return Path(path)
+
+
+@dataclass
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    note: str = ""
+
+    def _cells(self) -> list[list[str]]:
+        return [[" ".join(str(cell).split()) for cell in row] for row in (self.columns, *self.rows)]
+
+    def _numeric(self) -> list[bool]:
+        return [all(_QUANTITY.fullmatch(str(cell)) for cell in column) for column in zip(*self.rows)]
+
+    def text(self) -> str:
+        lines = [f"{self.title}: {self.note}" if self.note else self.title]
+        cells = self._cells() if self.rows else []
+        widths = [max(map(len, column)) for column in zip(*cells)]
+        pads = [str.rjust if numeric else str.ljust for numeric in self._numeric()]
+        lines += ["  " + "  ".join(pad(*pair) for pad, *pair in zip(pads, row, widths)) for row in cells]  # type: ignore[arg-type]
+        return "\n".join(line.rstrip() for line in lines)
+
+    def html(self) -> str:
+        styles = [' class="tc-right"' if numeric else "" for numeric in self._numeric()]
+        header, *rows = self._cells()
+
+        def line(row: list[str], tag: str) -> str:
+            return "".join(f"<{tag}{style}>{escape(cell)}</{tag}>" for style, cell in zip(styles, row))
+
+        def table(part: list[list[str]]) -> str:
+            body = "".join(f"<tr>{line(row, 'td')}</tr>" for row in part)
+            return f"<table><tr>{line(header, 'th')}</tr>{body}</table>" if part else ""
+
+        rest = rows[_ROWS_SHOWN:]
+        more = fold(f"{len(rest)} more", table(rest)) if rest else ""
+        return heading(self.title, self.note) + table(rows[:_ROWS_SHOWN]) + more
+
+
+class Report(View):
+    def __init__(self, title: str, tables: Sequence[Table]) -> None:
+        self.title, self._tables = title, tables
+
+    def tables(self) -> Sequence[Table]:
+        return self._tables
+
+    def html(self) -> str:
+        return "".join(table.html() for table in self._tables)
+
+    def __repr__(self) -> str:
+        return "\n\n".join(table.text() for table in self._tables)
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Any]) -> dict[Any, list[Item]]:
+    """In the order in which the keys first appear."""
+    groups: dict[Any, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from tracecomp.ir import BoundSymbol, Proxy, Scope, Trace
 from tracecomp.report import steps
-from tracecomp.report.markup import View, escape, heading, legend, plural, size_text
+from tracecomp.report.markup import View, escape, grouped, heading, legend, plural, size_text
 from tracecomp.report.outline import Totals, module_table, totals
-from tracecomp.runtime.history import last_entry
+from tracecomp.runtime.api import last_entry
 from tracecomp.runtime.observe import does_work
 from tracecomp.runtime.program import Part
 from tracecomp.transforms.ownership import Bases
@@ -31,8 +31,8 @@ class _Lifetime:
     size: int
     first: int
     last: int
-    saved: bool = False
-    maker: tuple[str, BoundSymbol] | None = None
+    saved: bool
+    is_made: bool  # by its first step
 
 
 class _Timeline:
@@ -40,8 +40,9 @@ class _Timeline:
         self.steps: list[tuple[str, BoundSymbol]] = []
         self.lifetimes: list[_Lifetime] = []
 
-    def begin(self, proxy: Proxy, saved: bool = False) -> _Lifetime:
-        self.lifetimes.append(_Lifetime(steps.footprint(proxy), len(self.steps), len(self.steps), saved))
+    def begin(self, proxy: Proxy, saved: bool = False, is_made: bool = False) -> _Lifetime:
+        now = len(self.steps)
+        self.lifetimes.append(_Lifetime(steps.footprint(proxy), now, now, saved, is_made))
         return self.lifetimes[-1]
 
     def run(self, direction: str, trace: Trace, lives: dict[Proxy, _Lifetime]) -> None:
@@ -50,10 +51,7 @@ class _Timeline:
             for proxy in map(base, bsym.inputs):
                 if proxy in lives:
                     lives[proxy].last = len(self.steps)
-            for proxy in bsym.outputs:
-                if base(proxy) is proxy:
-                    lives[proxy] = self.begin(proxy)
-                    lives[proxy].maker = direction, bsym
+            lives |= {p: self.begin(p, is_made=True) for p in bsym.outputs if base(p) is p}
             self.steps.append((direction, bsym))
 
     def points(self) -> list[Point]:
@@ -73,12 +71,11 @@ class _Timeline:
     def by_module(self, peak: int) -> Totals:
         """A tensor counts for the module that makes it. `peak` is the place of a step."""
         costs = []
-        for life in self.lifetimes:
-            if life.maker is not None:
-                direction, bsym = life.maker
-                kinds = {f"made in {way}": way == direction for way in ("forward", "backward")}
-                kinds |= {"saved": life.saved, "live at the peak": life.first <= peak <= life.last}
-                costs += [(bsym.module_path, kind, life.size * holds) for kind, holds in kinds.items()]
+        for life in (life for life in self.lifetimes if life.is_made):
+            direction, bsym = self.steps[life.first]
+            kinds = {f"made in {way}": way == direction for way in ("forward", "backward")}
+            kinds |= {"saved": life.saved, "live at the peak": life.first <= peak <= life.last}
+            costs += [(bsym.module_path, kind, life.size * holds) for kind, holds in kinds.items()]
         return totals(costs)
 
 
@@ -159,14 +156,9 @@ class MemoryPlot(View):
             f"{size_text(size)}</text>"
             for size in range(0, self.peak + 1, step)
         ]
-        start = 0
-        for direction, group in itertools.groupby(point.direction for point in self.points):
-            count = len(list(group))
-            parts.append(
-                f'<path class="tc-edge" d="M{self._x(start)} {_TOP - 4}V{_BOTTOM + 20}"/>'
-                f'<text x="{self._x(start) + 6}" y="{_BOTTOM + 18}">{direction}</text>'
-            )
-            start += count
+        for direction, places in grouped(range(len(self.points)), lambda at: self.points[at][0]).items():
+            parts.append(f'<path class="tc-edge" d="M{self._x(places[0])} {_TOP - 4}V{_BOTTOM + 20}"/>')
+            parts.append(f'<text x="{self._x(places[0]) + 6}" y="{_BOTTOM + 18}">{direction}</text>')
         return "".join(parts)
 
     def html(self) -> str:

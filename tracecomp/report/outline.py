@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 
 from tracecomp.ir import BoundSymbol, Trace
 from tracecomp.ir.printer import Printer
-from tracecomp.report.markup import div, fold, span
-from tracecomp.report.tables import Table, grouped
+from tracecomp.report.markup import Table, div, fold, grouped, span
 from tracecomp.transforms.cleanup import DELETE
 
 _LEAST_FOLDED = 4  # Fewer steps than this read better in line.
@@ -20,10 +19,6 @@ Path = tuple[str, ...]
 
 def _parts(path: str) -> Path:
     return tuple(path.split(".")) if path else ()
-
-
-def _common_ancestor(paths: Sequence[Path]) -> Path:
-    return tuple(names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths)))
 
 
 def _numbers(names: Sequence[str]) -> str:
@@ -76,7 +71,9 @@ def _outline(bsyms: Sequence[BoundSymbol], in_one_piece: int) -> list[range | Bl
         items: list[range | Block] = []
         for child, group in itertools.groupby(places, lambda at: paths[at][depth : depth + 1]):
             members, last = list(group), items[-1] if items else None
-            run, path = range(members[0], members[-1] + 1), _common_ancestor([paths[at] for at in members])
+            run = range(members[0], members[-1] + 1)
+            shared = itertools.takewhile(lambda each: len(set(each)) == 1, zip(*paths[run.start : run.stop]))
+            path = tuple(names[0] for names in shared)
             if child and len(run) >= _LEAST_FOLDED:
                 if isinstance(last, Block) and repeats(last, Block(path, run, [])):
                     last.copies.append(path[-1])

@@ -1,5 +1,6 @@
 """All views of a function on one page."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,32 +11,10 @@ from tracecomp.report.listing import Listing, trace_note
 from tracecomp.report.markup import View, escape, fold, span
 from tracecomp.report.memory import memory_plot
 from tracecomp.report.picture import dataflow
-from tracecomp.runtime.api import jitted_function
-from tracecomp.runtime.history import last_backward_traces, last_prologue_traces, last_traces
+from tracecomp.runtime.api import jitted_function, last_backward_traces, last_traces
 
-
-def _brief_listing() -> Listing:
-    """A page holds dozens of traces, and would take long to load if all were highlighted to their end."""
-    return Listing(budget=8_000, always_folds=False)
-
-
-class Overview(View):
-    def __init__(self, fn: Any) -> None:
-        function = jitted_function(fn)
-        self.title, self.sections = f"tracecomp: {function.name}", {"Explanation": explain(fn).html()}
-        if function.last_entry is None:
-            return
-        self.sections |= {"Live memory": memory_plot(fn).html(), "Dataflow": dataflow(fn).html()}
-        for name, traces in (("Forward", last_traces(fn)), ("Backward", last_backward_traces(fn))):
-            if traces:
-                self.sections[name] = _passes(traces)
-        self.sections["Guards"] = _brief_listing().trace(last_prologue_traces(fn)[-1])
-
-    def html(self) -> str:
-        return "".join(
-            fold(name, body, "section", is_open=name in ("Explanation", "Live memory"))
-            for name, body in self.sections.items()
-        )
+# A page holds dozens of traces, and would take long to load if all were highlighted to their end.
+_brief_listing = functools.partial(Listing, budget=8_000, always_folds=False)
 
 
 def _passes(traces: Sequence[Trace]) -> str:
@@ -52,6 +31,13 @@ def _passes(traces: Sequence[Trace]) -> str:
     return "".join(parts)
 
 
-def overview(fn: Any) -> Overview:
+def overview(fn: Any) -> View:
     """The explanation, the memory plot, the dataflow picture, and every trace with what its pass changed."""
-    return Overview(fn)
+    function, sections = jitted_function(fn), {"Explanation": explain(fn).html()}
+    if function.last_entry is not None:
+        sections |= {"Live memory": memory_plot(fn).html(), "Dataflow": dataflow(fn).html()}
+        sections |= {"Forward": _passes(last_traces(fn)), "Backward": _passes(last_backward_traces(fn))}
+        sections["Guards"] = _brief_listing().trace(function.last_entry.recording.prologue)
+    opened = "Explanation", "Live memory"
+    folds = (fold(name, body, "section", name in opened) for name, body in sections.items() if body)
+    return View(f"tracecomp: {function.name}", "".join(folds))

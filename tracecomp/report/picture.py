@@ -3,11 +3,11 @@
 from collections.abc import Container
 from typing import Any, NamedTuple
 
-from tracecomp.ir import Proxy, Trace
+from tracecomp.ir import Proxy, Trace, Uses
 from tracecomp.report import steps
 from tracecomp.report.markup import View, escape, fold, heading, legend, plural, size_text
 from tracecomp.report.outline import Block, by_module
-from tracecomp.runtime.history import last_entry
+from tracecomp.runtime.api import last_entry
 from tracecomp.runtime.observe import does_work
 from tracecomp.transforms.ownership import Bases
 
@@ -36,35 +36,29 @@ class _Graph:
 
     def _route(self) -> list[_Edge]:
         """All edges from one box share a lane, which is free again after the last of them."""
-        made_by: dict[Proxy, int] = {}
-        readers: list[dict[int, None]] = [{} for _ in self.boxes]
-        for row, bsym in enumerate(self.boxes):
-            for proxy in map(self.base, bsym.inputs):
-                if proxy in made_by:
-                    readers[made_by[proxy]][row] = None
-            made_by.update(dict.fromkeys(bsym.outputs, row))
+        uses = Uses(self.boxes, resolve=lambda proxies: map(self.base, proxies))
         edges, busy_until = [], [0] * _MOST_LANES
-        for row, stops in enumerate(readers):
+        for row, bsym in enumerate(self.boxes):
+            stops = sorted({stop for proxy in bsym.outputs for stop in uses.read_at.get(proxy, ())})
             lane = next((at for at, end in enumerate(busy_until) if end <= row), _MOST_LANES - 1)
             edges += [_Edge(row, stop, 0 if stop == row + 1 else lane + 1) for stop in stops]
             busy_until[lane] = max([busy_until[lane], *(stop for stop in stops if stop > row + 1)])
         return edges
 
-    def html(self) -> str:
+    def html(self, direction: str) -> str:
         def describe(block: Block) -> tuple[str, bool]:
             return plural(len(block.places), "step"), bool(block.copies or block.places[_ROWS_IN_ONE_PIECE:])
 
-        return by_module(self.boxes, self._pages, describe, _ROWS_IN_ONE_PIECE)
+        folds = by_module(self.boxes, self._pages, describe, _ROWS_IN_ONE_PIECE)
+        return heading(direction, plural(len(self.boxes), "step")) + folds
 
     def _pages(self, rows: range) -> str:
         pages = [rows[at : at + _ROWS_PER_PAGE] for at in range(0, len(rows), _ROWS_PER_PAGE)]
         if len(pages) < 2:
             return "".join(map(self._page, pages))
         title = f"steps {{}} to {{}} of {len(self.boxes)}".format
-        return "".join(
-            fold(title(page.start + 1, page.stop), self._page(page), is_open=page is pages[0])
-            for page in pages
-        )
+        folds = (fold(title(p.start + 1, p.stop), self._page(p), is_open=p is pages[0]) for p in pages)
+        return "".join(folds)
 
     def _page(self, rows: range) -> str:
         edges = [edge for edge in self.edges if edge.start < rows.stop and edge.stop >= rows.start]
@@ -135,27 +129,15 @@ def _text(x: float, y: float, text: str, attributes: str = "") -> str:
     return f'<text x="{x:.0f}" y="{y}" {attributes}>{escape(text)}</text>' if text else ""
 
 
-class Picture(View):
-    title = "dataflow"
-
-    def __init__(self, fn: Any) -> None:
-        traces, saved = steps.final_traces(fn), last_entry(fn).program.saved
-        base, arguments = Bases(traces["forward"].bound_symbols), last_entry(fn).recording.trace.labels
-        made = {proxy: base(proxy) for proxy in saved if base(proxy) not in arguments}
-        self.saved_bytes = sum(map(steps.footprint, set(made.values())))
-        self.graphs = {"forward": _Graph(traces["forward"], set(made.values()))}
-        if "backward" in traces:
-            paths = {proxy: arguments[base(proxy)] for proxy in saved if proxy not in made}
-            self.graphs["backward"] = _Graph(traces["backward"].replace(labels=paths), made)
-
-    def html(self) -> str:
-        kept = f"saved for backward, {size_text(self.saved_bytes)}"
-        parts = [legend(fused="fused kernel", library="library call", kept=kept)]
-        for direction, graph in self.graphs.items():
-            parts += [heading(direction, plural(len(graph.boxes), "step")), graph.html()]
-        return "".join(parts)
-
-
-def dataflow(fn: Any) -> Picture:
+def dataflow(fn: Any) -> View:
     """A picture of the latest compiled call, with its fused regions and saved tensors marked."""
-    return Picture(fn)
+    traces, entry = steps.final_traces(fn), last_entry(fn)
+    base, arguments = Bases(traces["forward"].bound_symbols), entry.recording.trace.labels
+    made = {proxy: base(proxy) for proxy in entry.program.saved if base(proxy) not in arguments}
+    kept = f"saved for backward, {size_text(sum(map(steps.footprint, set(made.values()))))}"
+    body = legend(fused="fused kernel", library="library call", kept=kept)
+    body += _Graph(traces["forward"], set(made.values())).html("forward")
+    if "backward" in traces:
+        paths = {proxy: arguments[base(proxy)] for proxy in entry.program.saved if proxy not in made}
+        body += _Graph(traces["backward"].replace(labels=paths), made).html("backward")
+    return View("dataflow", body)

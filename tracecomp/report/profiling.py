@@ -3,7 +3,7 @@
 import collections
 import linecache
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -11,14 +11,13 @@ import torch
 from tracecomp.ir import BoundSymbol, SourceLine, Trace
 from tracecomp.ir.proxy import tensors_in
 from tracecomp.report import steps
-from tracecomp.report.markup import plural, size_text
+from tracecomp.report.markup import Report, Table, grouped, plural, size_text
 from tracecomp.report.outline import module_table, totals
-from tracecomp.report.tables import Report, Table, grouped
 from tracecomp.report.watching import Spectator
-from tracecomp.runtime.api import jitted_function
-from tracecomp.runtime.history import last_traces
+from tracecomp.runtime.api import jitted_function, last_traces
 
 _REPEATS = 5
+_COST = "time", "share", "bytes", "bandwidth"
 
 
 class Measurement(NamedTuple):
@@ -33,38 +32,37 @@ class Measurement(NamedTuple):
     module_path: str = ""
 
 
+def _total(rows: list[Measurement]) -> Measurement:
+    calls, seconds, nbytes = map(sum, zip(*(row[3:6] for row in rows)))
+    return rows[0]._replace(calls=calls, seconds=seconds, nbytes=nbytes)
+
+
 class Profile(Report):
     """`modules` has each module's seconds in "forward" and "backward", with those of the modules in it."""
 
     def __init__(self, name: str, rows: list[Measurement], recorded: Trace) -> None:
         self.rows, self.seconds = sorted(rows, key=lambda row: -row.seconds), sum(row.seconds for row in rows)
         self.modules = totals((row.module_path, row.direction, row.seconds) for row in rows)
-        by_module = module_table(recorded, self.modules, _time_text)
-        super().__init__(f"profile({name})", [*by_module, *self._by_kernel_and_line()])
-
-    def _grouped(self, key: Callable[[Measurement], Any]) -> list[tuple[Any, list[Measurement]]]:
-        return sorted(grouped(self.rows, key).items(), key=lambda pair: -sum(row.seconds for row in pair[1]))
-
-    def _cost(self, rows: list[Measurement]) -> tuple[str, ...]:
-        seconds, size = sum(row.seconds for row in rows), sum(row.nbytes for row in rows)
-        share, bandwidth = seconds / self.seconds, size / seconds / 1e9
-        return _time_text(seconds), f"{share:.0%}", size_text(size), f"{bandwidth:.1f} GB/s"
-
-    def _by_kernel_and_line(self) -> list[Table]:
         by_line = [
-            (*self._cost(rows), steps.place(line), linecache.getline(*line).strip()[:80] if line else "")
-            for line, rows in self._grouped(lambda row: row.source)
+            (*cost, steps.place(r.source), linecache.getline(*r.source).strip()[:80] if r.source else "")
+            for r, *cost in self._costs(lambda row: row.source)
         ]
         by_kernel = [
-            (*self._cost(rows), sum(row.calls for row in rows), direction, name, steps.place(source))
-            for (direction, name, source), rows in self._grouped(lambda row: row[:3])
+            (*cost, r.calls, r.direction, r.name, steps.place(r.source))
+            for r, *cost in self._costs(lambda row: row[:3])
         ]
-        note = f"{_time_text(self.seconds)} in {plural(sum(row.calls for row in self.rows), 'call')}"
-        cost = ("time", "share", "bytes", "bandwidth")
-        return [
-            Table("Kernels and library calls", (*cost, "calls", "in", "name", "line"), by_kernel, note),
-            Table("Source lines", (*cost, "line", "code"), by_line),
-        ]
+        note = f"{_time_text(self.seconds)} in {plural(sum(row.calls for row in rows), 'call')}"
+        tables = module_table(recorded, self.modules, _time_text)
+        columns = *_COST, "calls", "in", "name", "line"
+        tables.append(Table("Kernels and library calls", columns, by_kernel, note))
+        tables.append(Table("Source lines", (*_COST, "line", "code"), by_line))
+        super().__init__(f"profile({name})", tables)
+
+    def _costs(self, key: Callable[[Measurement], Any]) -> Iterator[tuple[Any, ...]]:
+        """The total of each group, the slowest first, and then its cells."""
+        for row in sorted(map(_total, grouped(self.rows, key).values()), key=lambda row: -row.seconds):
+            share, bandwidth = row.seconds / self.seconds, row.nbytes / row.seconds / 1e9
+            yield row, _time_text(row.seconds), f"{share:.0%}", size_text(row.nbytes), f"{bandwidth:.1f} GB/s"
 
 
 def _time_text(seconds: float) -> str:
@@ -99,15 +97,10 @@ def profile(fn: Any, /, *args: Any, **kwargs: Any) -> Profile:
     stopwatch = _Stopwatch()
     for _ in range(_REPEATS):
         stopwatch.watch(fn, args, kwargs)
-    groups: dict[tuple[Any, ...], list[tuple[float, int]]] = collections.defaultdict(list)
+    rows = []
     for (direction, bsym), times in stopwatch.times.items():
         calls = max(len(times) // _REPEATS, 1)  # A checkpointed step runs twice.
-        key = direction, repr(bsym.sym), steps.main_source(bsym), bsym.module_path
-        groups[key] += [(max(min(times), 1e-9), stopwatch.sizes[bsym])] * calls
-    rows = [
-        Measurement(
-            direction, name, source, len(uses), sum(t for t, _ in uses), sum(n for _, n in uses), path
-        )
-        for (direction, name, source, path), uses in groups.items()
-    ]
+        cost = calls, calls * max(min(times), 1e-9), calls * stopwatch.sizes[bsym]
+        rows.append(Measurement(direction, repr(bsym.sym), steps.main_source(bsym), *cost, bsym.module_path))
+    rows = list(map(_total, grouped(rows, lambda row: (row[:3], row.module_path)).values()))
     return Profile(jitted_function(fn).name, rows, last_traces(fn)[0])

@@ -11,7 +11,7 @@ import torch
 from tracecomp.executors.base import Claim
 from tracecomp.ir import BoundSymbol, Kind, Proxy, SourceLine, Trace, layout
 from tracecomp.ir.sizes import hints
-from tracecomp.runtime.history import last_backward_traces, last_traces
+from tracecomp.runtime.api import last_backward_traces, last_traces
 from tracecomp.transforms.flatten import to_primitives
 
 

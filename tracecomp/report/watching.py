@@ -9,12 +9,19 @@ from torch import Tensor
 
 from tracecomp.ir import Proxy, Trace
 from tracecomp.ir.proxy import tensors_in
-from tracecomp.report.comparing import seeded_noise
 from tracecomp.runtime.api import jitted_function
-from tracecomp.runtime.observe import Observer
 
 
-class Spectator(Observer):
+def seeded_noise(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The same numbers from -1 to 1 each time, drawn without touching torch's generator."""
+    generator = torch.Generator().manual_seed(0)
+    draws = [torch.rand(tensor.shape, generator=generator, device="cpu") * 2 - 1 for tensor in tensors]
+    return [torch.empty_like(tensor).copy_(draw) for tensor, draw in zip(tensors, draws)]
+
+
+class Spectator:
+    """An observer, for `observable`. A subclass defines `step`."""
+
     def __init__(self) -> None:
         self.given: dict[Proxy, Tensor] = {}  # the arguments of the outermost trace
         self._names: object = None

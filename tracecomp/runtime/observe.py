@@ -1,11 +1,10 @@
 """Lets `check`, `profile` and torch's profiler watch each step of the very traces that are cached."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tracecomp import torch_internals
 from tracecomp.ir import BoundSymbol, Kind, Symbol, Trace
@@ -14,19 +13,6 @@ from tracecomp.transforms.cleanup import DELETE
 
 class Subroutine(Symbol):
     """Calls another trace, whose steps are reported in its place."""
-
-
-class Observer:
-    """Watches a jitted function from its `log.observers`. With none there, this serves torch's profiler."""
-
-    def enter(self, trace: Trace, tensors: Sequence[Tensor]) -> None:
-        """A trace is about to run on these arguments."""
-
-    def step(self, direction: str, bsym: BoundSymbol, /, *args: Any, **kwargs: Any) -> Any:
-        if bsym.sym.executor is None:  # Torch's own operators announce themselves.
-            return bsym.sym.fn(*args, **kwargs)
-        with torch.profiler.record_function(f"tracecomp::{bsym.sym}"):
-            return bsym.sym.fn(*args, **kwargs)
 
 
 def does_work(bsym: BoundSymbol) -> bool:
@@ -44,12 +30,20 @@ def rerouted(trace: Trace, run: Callable[..., Any], is_chosen: Callable[[BoundSy
     return trace.replace(bound_symbols=bsyms)
 
 
-def observable(trace: Trace, observers: list[Observer]) -> Callable[..., Any]:
-    """The function of `trace`. Its first line turns off to a copy that reports each step."""
-    direction, default = "backward" if trace.function == "backward" else "forward", Observer()
+def observable(trace: Trace, observers: list[Any]) -> Callable[..., Any]:
+    """The function of `trace`. Its first line turns off to a copy that reports each step.
+
+    The last observer gets `enter(trace, tensors)`, and runs each `step`. With none, torch's profiler is told.
+    """
+    direction = "backward" if trace.function == "backward" else "forward"
 
     def report(bsym: BoundSymbol, /, *args: Any, **kwargs: Any) -> Any:
-        return (observers[-1] if observers else default).step(direction, bsym, *args, **kwargs)
+        if observers:
+            return observers[-1].step(direction, bsym, *args, **kwargs)
+        if bsym.sym.executor is None:  # Torch's own operators announce themselves.
+            return bsym.sym.fn(*args, **kwargs)
+        with torch.profiler.record_function(f"tracecomp::{bsym.sym}"):
+            return bsym.sym.fn(*args, **kwargs)
 
     @functools.cache
     def reporting() -> Callable[..., Any]:
@@ -62,6 +56,5 @@ def observable(trace: Trace, observers: list[Observer]) -> Callable[..., Any]:
 
     module, flag = torch_internals.PROFILER_FLAG
     names = {"_profiler": module, "_observers": observers, "_detour": detour}
-    return trace.replace(constants={**trace.constants, **names}).python_callable(
-        first_line=f"if _profiler.{flag} or _observers: return _detour({trace.signature})"
-    )
+    first_line = f"if _profiler.{flag} or _observers: return _detour({trace.signature})"
+    return trace.replace(constants={**trace.constants, **names}).python_callable(first_line)
