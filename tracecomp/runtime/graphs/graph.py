@@ -18,7 +18,7 @@ from tracecomp import torch_internals
 from tracecomp.collector import collector_paused
 from tracecomp.ir import layout
 from tracecomp.ir.proxy import map_leaves, tensors_in
-from tracecomp.torch_internals import storage_id, version_of
+from tracecomp.torch_internals import copy_each, storage_id, version_of
 
 _one_at_a_time = threading.Lock()
 
@@ -111,16 +111,13 @@ class Graph:
         distinct = [tensor for tensor in {id(t): t for t in tensors}.values() if id(tensor) not in known]
         lent = [tensor for tensor in distinct if id(tensor) in unused or storage_id(tensor) not in shown]
         self._lent = [torch.zeros((), dtype=t.dtype, device="cpu") if id(t) in unused else t for t in lent]
-        self.lent_addresses = {
-            tensor.data_ptr() for tensor in self._lent if tensor.is_cuda and tensor.numel()
-        }
+        self.lent_addresses = {t.data_ptr() for t in self._lent if t.is_cuda and t.numel()}
         values, self._results, self._views = [*given, *lent], list[Tensor](), list[_View]()
         sharing: dict[int, list[Tensor]] = {}
         for tensor in given:
             sharing.setdefault(storage_id(tensor), []).append(tensor)
-        rest = sorted(
-            (t for t in distinct if not any(t is each for each in lent)), key=torch_internals.is_view
-        )
+        known.update(map(id, lent))
+        rest = sorted((t for t in distinct if id(t) not in known), key=torch_internals.is_view)
         for tensor in rest:
             if storage_id(tensor) not in sharing:
                 count = tensor.untyped_storage().nbytes() // tensor.itemsize
@@ -135,10 +132,8 @@ class Graph:
             if source.dtype is not tensor.dtype or tensor.is_conj():
                 raise NotImplementedError("its results show one tensor's memory in several ways")
             offset = int(tensor.storage_offset() - source.storage_offset())
-            self._views.append(
-                _View(places[id(source)], tensor.shape, tensor.stride(), offset, base is not None)
-            )
-            places[id(tensor)] = len(values) + len(self._views) - 1
+            places[id(tensor)], is_view = len(values) + len(self._views), base is not None
+            self._views.append(_View(places[id(source)], tensor.shape, tensor.stride(), offset, is_view))
         self._result = map_leaves(Tensor, lambda tensor: places[id(tensor)], result)
         self._storages = [tensor.untyped_storage() for tensor in self._lent if tensor.is_cuda]
         self._idle_counts: list[int] | None = None
@@ -153,14 +148,11 @@ class Graph:
         for n in self._overlapping:
             moving[n] = _memory(moving[n])
         if moving:
-            torch_internals.copy_each(self._copies, moving)
+            copy_each(self._copies, moving)
         self.graph.replay()
         fresh = [_like(tensor) for tensor in self._results]
-        targets = [*fresh, *(moving[n].data for n in self._copied_back)]
-        if targets:
-            torch_internals.copy_each(
-                targets, [*self._results, *(self._copies[n] for n in self._copied_back)]
-            )
+        if targets := [*fresh, *(moving[n].data for n in self._copied_back)]:
+            copy_each(targets, [*self._results, *(self._copies[n] for n in self._copied_back)])
         torch.autograd.graph.increment_version([inputs[at] for at in self._bumped])
         values = [*inputs, *(tensor.data for tensor in self._lent), *fresh]
         for source, shape, strides, offset, is_view in self._views:
@@ -171,12 +163,6 @@ class Graph:
 
 def _holder(view: Tensor, candidates: Sequence[Tensor]) -> Tensor:
     """Inputs that share a storage now need not share one later."""
-
-    def holds(tensor: Tensor) -> bool:
-        return (
-            0
-            <= view.storage_offset() - tensor.storage_offset()
-            < layout.extent(tensor.shape, tensor.stride())
-        )
-
-    return next(filter(holds, candidates), candidates[0])
+    start = view.storage_offset()
+    holders = (t for t in candidates if 0 <= start - t.storage_offset() < layout.extent(t.shape, t.stride()))
+    return next(holders, candidates[0])

@@ -1,4 +1,7 @@
-"""Decides, for each run of a trace, whether to replay a graph, to capture one, or to do without."""
+"""Decides, for each run of a trace, whether to replay a graph, to capture one, or to do without.
+
+A replay repeats the kernels, and nothing that the host did, so some steps keep a trace out of any graph.
+"""
 
 import collections
 import threading
@@ -11,12 +14,12 @@ from torch import Tensor
 
 from tracecomp import torch_internals
 from tracecomp.executors.base import ClaimLog, logger
-from tracecomp.ir import Trace
+from tracecomp.executors.foreign import is_foreign
+from tracecomp.ir import BoundSymbol, Effect, Trace
 from tracecomp.ir.sizes import Sizes
-from tracecomp.ops import prims
+from tracecomp.ops import attention, prims
 from tracecomp.runtime.graphs.graph import Graph, Roles
-from tracecomp.runtime.graphs.obstacles import obstacle_in, refusing_syncs
-from tracecomp.runtime.observe import does_work
+from tracecomp.runtime.observe import does_work, rerouted
 from tracecomp.transforms.ownership import Bases
 
 MAX_GRAPHS = 8  # for one trace
@@ -25,6 +28,9 @@ STALE_AFTER = 128  # runs of each trace without a replay. Such a graph gives way
 _MAX_SITUATIONS = 256
 _PARAMETER_MOVES = 2  # A weight is large, so it may move so often before each replay copies it.
 _BYTES_PER_LAUNCH = 4 << 20  # Copying this much takes about as long as a launch.
+_ONLY_LAUNCH = ("aten", "prims", "lang", "kernels", "boundary", "on_copies")  # modules of symbols
+# These keep a seed on the host, or on the device while captured. Without dropout, nothing reads it.
+_DROPOUT_PLACES = {attention.efficient: 5, attention.efficient_backward: 9}
 
 
 @dataclass(eq=False)
@@ -42,7 +48,7 @@ class Graphed:
     def __init__(
         self, trace: Trace, run: Callable[..., Any], shown: int | None, sizes: Sizes | None, log: ClaimLog
     ) -> None:
-        self.name, self.obstacle = trace.function, obstacle_in(trace)
+        self.name, self.obstacle = trace.function, _obstacle_in(trace)
         self.outcomes = collections.Counter[str]()  # "" for a replay, or else why there was none
         self._run, self._trace, self._sizes, self._log = run, trace, sizes, log
         self._situations: dict[tuple[Any, ...], _Situation] = {}
@@ -50,14 +56,11 @@ class Graphed:
         steps = [step for bsym in trace.bound_symbols for step in bsym.leaves()]
         base, self._launches = Bases(steps), sum(map(does_work, trace.bound_symbols))
         written = {base(step.args[0]) for step in steps if step.sym is prims.copy_}
+        given = set(trace.args)
         self._roles = Roles(
             [at for at, proxy in enumerate(trace.args) if proxy in written],
             {at for at, proxy in enumerate(trace.args) if proxy.device.type != "cuda"},
-            [
-                at
-                for at, p in enumerate(trace.outputs)
-                if p.device.type != "cuda" and base(p) not in {*trace.args}
-            ],
+            [at for at, p in enumerate(trace.outputs) if p.device.type != "cuda" and base(p) not in given],
             len(trace.outputs) if shown is None else shown,
         )
         self._lends = self._roles.shown < len(trace.outputs)
@@ -94,10 +97,8 @@ class Graphed:
             self._situations[key] = _Situation(addresses)
             # This run also warms up the libraries, which cannot start inside a capture.
             return self._without_graph("it is the first with its sizes and numbers", args)
-        outcome = self._capture(situation, key[0], inputs, addresses)
-        return (
-            self._without_graph(outcome, args) if isinstance(outcome, str) else self._replay(outcome, inputs)
-        )
+        made = self._capture(situation, key[0], inputs, addresses)
+        return self._without_graph(made, args) if isinstance(made, str) else self._replay(made, inputs)
 
     def _hindrance(self) -> str | None:
         if self._log.observers:
@@ -123,7 +124,7 @@ class Graphed:
         self, situation: _Situation, queue: Hashable, inputs: Sequence[Tensor], addresses: Sequence[int]
     ) -> Graph | str:
         family = list(self._log.graphed)
-        lent = {address for each in family for graph in each.graphs for address in graph.lent_addresses}
+        lent = {address for part in family for graph in part.graphs for address in graph.lent_addresses}
         moves = situation.moves
         moves.update(at for at, pair in enumerate(zip(situation.addresses, addresses)) if len(set(pair)) > 1)
         situation.addresses = addresses
@@ -133,7 +134,7 @@ class Graphed:
             for graph in situation.graphs
             if all(old in lent or old == addresses[at] for at, old in zip(graph.fixed, graph.addresses))
         ]
-        has_dropped, situation.graphs = len(fitting) < len(situation.graphs), fitting
+        count, situation.graphs = len(self.graphs), fitting
         moving = [
             at
             for at, tensor in enumerate(inputs)
@@ -144,18 +145,17 @@ class Graphed:
         if sum(inputs[at].nbytes for at in moving) > self._launches * _BYTES_PER_LAUNCH:
             return "copying its inputs would take longer than its launches"
         if self._lack_of_room(family):
-            has_dropped |= self._drop_stale()
-        if has_dropped:
+            for each in list(self._situations.values()):
+                each.graphs = [graph for graph in each.graphs if self._runs - graph.last_use <= STALE_AFTER]
+        if len(self.graphs) < count:
             torch.cuda.empty_cache()  # Only this returns a graph's memory.
         if reason := self._lack_of_room(family):
             return reason
         # Graphs that lend nothing have no live memory between replays, so those that take turns share it.
-        neighbours = [
-            g for key, each in list(self._situations.items()) if key[0] == queue for g in each.graphs
-        ]
+        neighbours = [g for key, s in list(self._situations.items()) if key[0] == queue for g in s.graphs]
         pool = None if self._lends else next((graph.graph.pool() for graph in neighbours), None)
         try:
-            graph = Graph(refusing_syncs(self._trace), inputs, moving, self._roles, self._device, pool)
+            graph = Graph(_refusing_syncs(self._trace), inputs, moving, self._roles, self._device, pool)
         except Exception as error:
             logger.debug("capturing failed", exc_info=True)
             message = str(error).partition("\n")[0]
@@ -172,10 +172,54 @@ class Graphed:
             return f"the function's graphs hold {MEMORY_SHARE:.0%} of the device's memory"
         return None
 
-    def _drop_stale(self) -> bool:
-        before = len(self.graphs)
-        for situation in list(self._situations.values()):
-            situation.graphs = [
-                each for each in situation.graphs if self._runs - each.last_use <= STALE_AFTER
-            ]
-        return len(self.graphs) < before
+
+def _obstacle_in(trace: Trace) -> str | None:
+    steps = [bsym for bsym in trace.bound_symbols if does_work(bsym) or bsym.effects]
+    for bsym in steps:
+        if reason := _obstacle(bsym):
+            return f"{_named(bsym)} {reason}"
+    devices = {p.device for bsym in steps for p in (*bsym.inputs, *bsym.outputs) if p.device.type == "cuda"}
+    return None if len(devices) == 1 else f"it launches kernels on {len(devices)} CUDA devices"
+
+
+def _obstacle(bsym: BoundSymbol) -> str | None:
+    sym = bsym.sym
+    if Effect.GUARDS in bsym.effects:
+        return "reads a tensor's value on the host"
+    if is_foreign(sym.executor) if sym.executor is not None else sym.module not in _ONLY_LAUNCH:
+        return "may do more than launch kernels"
+    writers = (step.sym for step in bsym.leaves() if Effect.WRITES in step.effects)
+    if any(writer is not prims.copy_ and not writer.aliases for writer in writers):
+        return "has an effect on the host"
+    if any(isinstance(arg, torch.Generator) for arg in (*bsym.args, *bsym.kwargs.values())):
+        return "draws from a generator other than the default one"
+    if sym in _DROPOUT_PLACES:
+        dropout = bsym.args[_DROPOUT_PLACES[sym] :][:1]
+        return "keeps the seed of its dropout on the host" if any(p != 0 for p in dropout) else None
+    if any(proxy.device.type != "cuda" for proxy in (*bsym.inputs, *bsym.outputs)):
+        return "uses a tensor that is not on a CUDA device"
+    return None
+
+
+def _refusing_syncs(trace: Trace) -> Callable[[list[torch.Tensor]], Any]:
+    """The function to capture. A sync would spoil the capture and the generator, so torch raises before one.
+
+    Draws are exempt: the first one in a capture waits for another stream, which is allowed.
+    """
+
+    def run(bsym: BoundSymbol, /, *args: Any, **kwargs: Any) -> Any:
+        before = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return bsym.sym.fn(*args, **kwargs)
+        except RuntimeError as error:
+            raise RuntimeError(f"{_named(bsym)}: {error}") from error
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+
+    guarded = rerouted(trace, run, lambda b: b.sym.executor is None and Effect.RANDOM not in b.effects)
+    return guarded.replace(boxed=True).python_callable()
+
+
+def _named(bsym: BoundSymbol) -> str:
+    return f"{bsym.sym} ({bsym.source})" if bsym.source else str(bsym.sym)
