@@ -3,17 +3,13 @@
 import itertools
 from collections.abc import Callable, Collection, Iterable
 
-from tracecomp.ir import BoundSymbol, Proxy, Scope
+from tracecomp.ir import Proxy, Scope
 from tracecomp.runtime.program import Part, Program
 from tracecomp.tracer.recording.autograd_parts import checkpoint_scope
 from tracecomp.transforms.segments import Dataflow, boundaries
 from tracecomp.transforms.stages import BudgetError, activation_bytes, cuts_every
 
 _MOST_STAGES = 64
-
-
-def _size(proxies: Iterable[Proxy], weights: Collection[Proxy]) -> int:
-    return sum(proxy.nbytes for proxy in set(proxies) if proxy not in weights)
 
 
 def _saved_by(part: Part) -> list[Proxy]:
@@ -25,19 +21,21 @@ def _saved_by(part: Part) -> list[Proxy]:
 
 def _stage_inputs(flow: Dataflow, cuts: Collection[int]) -> list[list[Proxy]]:
     bsyms, edges = flow.trace.bound_symbols, [0, *sorted(cuts), None]
-    stages: list[list[BoundSymbol]] = [list(bsyms[start:stop]) for start, stop in itertools.pairwise(edges)]
-    return [inputs for inputs, _ in boundaries(stages, ())]
+    return [inputs for inputs, _ in boundaries([bsyms[a:b] for a, b in itertools.pairwise(edges)], ())]
 
 
 def fit(
     program: Program, budget: float, weights: Collection[Proxy], replan: Callable[[Collection[int]], Program]
 ) -> tuple[Program, dict[int, Scope]]:
     """Gives the program to run and the stages to recompute. `weights` do not count as activations."""
-    if _size((proxy for part in program.parts for proxy in _saved_by(part)), weights) <= budget:
+
+    def size(groups: Iterable[list[Proxy]]) -> int:
+        return sum(proxy.nbytes for proxy in set().union(*groups) if proxy not in weights)
+
+    if size(map(_saved_by, program.parts)) <= budget:
         return program, {}
     flow = program.flow
-    least = _size(_stage_inputs(flow, ())[0], weights)
-    if least > budget:
+    if (least := size(_stage_inputs(flow, ()))) > budget:
         raise BudgetError.below(budget, least)
     sizes = activation_bytes(flow, count_cheap=True)
     # More stages keep more boundaries, but hold less at once in backward. The square root balances the two.
@@ -45,15 +43,14 @@ def fit(
     cuts: Collection[int] = ()
     for stages in range(count, 1, -1):
         attempt = cuts_every(flow.trace.bound_symbols, sizes, max(sum(sizes), 1) / stages)
-        if _size((proxy for inputs in _stage_inputs(flow, attempt) for proxy in inputs), weights) <= budget:
+        if size(_stage_inputs(flow, attempt)) <= budget:
             cuts = attempt
             break
     program, kept = replan(cuts), _stage_inputs(flow, cuts)
     recomputed = {stage: checkpoint_scope() for stage in range(len(kept))}
     for stage in reversed(range(len(kept))):  # What room is left spares the last stages their second run.
         saved = [proxy for part in program.parts if part.segment.stage == stage for proxy in _saved_by(part)]
-        trial = [*kept[:stage], saved, *kept[stage + 1 :]]
-        if _size((proxy for group in trial for proxy in group), weights) <= budget:
-            kept = trial
+        if size([*kept[:stage], saved, *kept[stage + 1 :]]) <= budget:
+            kept[stage] = saved
             del recomputed[stage]
     return program, recomputed

@@ -1,7 +1,6 @@
 """While a call runs eagerly, the modules that it calls are compiled one by one, at any depth."""
 
 import collections
-import contextlib
 import functools
 import threading
 import time
@@ -49,10 +48,13 @@ class Descent:
         seconds, outer = self.seconds, getattr(_thread, "active", None)
         start = time.perf_counter() - seconds.total  # What the children add meanwhile is theirs.
         _thread.active = (self, torch_internals.top_saved_tensor_hooks()) if descends else None
+        if redirects := descends and outer is None:
+            _REDIRECT.count(1)
         try:
-            with _REDIRECT if descends and outer is None else contextlib.nullcontext():
-                return fn(*args, **kwargs)
+            return fn(*args, **kwargs)
         finally:
+            if redirects:
+                _REDIRECT.count(-1)
             _thread.active = outer
             seconds.eager += time.perf_counter() - seconds.total - start
 
@@ -112,13 +114,7 @@ class _Redirect:
         same_way = torch_internals.top_saved_tensor_hooks() == hooks and not torch_internals.in_a_function()
         return descent.call_of(module) if same_way else None
 
-    def __enter__(self) -> None:
-        self._count(1)
-
-    def __exit__(self, *_: Any) -> None:
-        self._count(-1)
-
-    def _count(self, change: int) -> None:
+    def count(self, change: int) -> None:
         with self._lock:
             self._users += change
             torch_internals.redirect_module_calls(self if self._users else None)

@@ -34,9 +34,8 @@ def _linearize(call: Callable[[Any], Any], primals: Any) -> tuple[Any, Callable[
     def pull_back(cotangent: Any, retain_graph: bool) -> Any:
         given = tensors_in(cotangent)
         if len(given) != len(outputs):
-            raise ValueError(
-                f"the function returned {len(outputs)} tensors, but {len(given)} cotangents came"
-            )
+            counts = f"{len(outputs)} tensors, but {len(given)} cotangents came"
+            raise ValueError(f"the function returned {counts}")
         places = [place for place, output in enumerate(outputs) if output.requires_grad]
         create_graph = torch.is_grad_enabled() and (nested or any(c.requires_grad for c in given))
         found: Sequence[Tensor | None] = [None] * len(inputs)
@@ -78,9 +77,7 @@ def value_and_grad(fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -
 
     def evaluate(*args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
         if not all(-len(args) <= place < len(args) and tensors_in(args[place]) for place in places):
-            raise TypeError(
-                f"argnums={argnums} must point at tensors among the {len(args)} positional arguments"
-            )
+            raise TypeError(f"{argnums=} must point at tensors among the {len(args)} positional arguments")
 
         def call(variables: Any) -> Tensor:
             chosen = {place % len(args): variable for place, variable in zip(places, variables)}
@@ -100,8 +97,4 @@ def value_and_grad(fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -
 def grad(fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -> Callable[..., Any]:
     """As `value_and_grad`, without the value."""
     both = value_and_grad(fn, argnums)
-
-    def gradient(*args: Any, **kwargs: Any) -> Any:
-        return both(*args, **kwargs)[1]
-
-    return gradient
+    return lambda *args, **kwargs: both(*args, **kwargs)[1]

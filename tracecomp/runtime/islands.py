@@ -190,10 +190,9 @@ class _Log:
     def run_eagerly(self, fn: Any, args: Any, kwargs: Any) -> Any:
         visit, given = self._take(fn, (args, kwargs)), tensors_in((args, kwargs))
         if visit is None:
-            reachable = [tensor for ref in self.owner.reachable if (tensor := ref()) is not None]
-            versions = _versions(reachable)
+            written = _watching_writes([t for ref in self.owner.reachable if (t := ref()) is not None])
             visit = self._run(fn, args, kwargs)
-            self.owner.writes[visit.key] |= _written(reachable, versions)
+            self.owner.writes[visit.key] |= written()
         if visit.error is not None:
             raise visit.error
         turn = sum(earlier.key is visit.key for earlier in self.visits[: self._position - 1])
@@ -226,17 +225,15 @@ class _Log:
         self._has_spoken |= island.has_messages
         visit = self._take(fn, (args, kwargs))
         if visit is None:
-            made, read = [*made, *tensors[: island.tensors]], [fetched[place] for place in island.read]
-            before, contents, versions = places.read(fetched), list(map(_content, made)), _versions(read)
+            made, before = [*made, *tensors[: island.tensors]], places.read(fetched)
+            contents, written = list(map(_content, made)), _watching_writes([fetched[n] for n in island.read])
             new_values = zip((fetched[place] for place in island.written), tensors[island.tensors :])
             with _as_in_the_call(island, new_values):
                 visit = self._run(fn, args, kwargs)
             after = places.read(fetched)
             changed = places.stores(fetched, before, after)
-            self._writer = island.name if _written(read, versions) else self._writer
-            visit.changed = {
-                id(new) for new, old in zip(made, contents) if not objects.same(old, _content(new))
-            }
+            self._writer = island.name if written() else self._writer
+            visit.changed = {id(x) for x, old in zip(made, contents) if not objects.same(old, _content(x))}
             if visit.changed:  # It may have reached them through what the call has stored.
                 changed = places.stores(fetched, self._at_start, after) | changed
             visit.stores = [*changed.values(), RandomState(generators).restore]
@@ -252,12 +249,10 @@ class _Log:
         return leaves
 
 
-def _versions(tensors: Sequence[Tensor]) -> list[Any]:
-    return list(map(torch_internals.version_of, tensors))
-
-
-def _written(tensors: Sequence[Tensor], versions: list[Any]) -> set[int]:
-    return {id(tensor) for tensor, old, new in zip(tensors, versions, _versions(tensors)) if old != new}
+def _watching_writes(tensors: Sequence[Tensor]) -> Callable[[], set[int]]:
+    """The function returned gives the ids of those that have been written to since."""
+    versions = [(tensor, torch_internals.version_of(tensor)) for tensor in tensors]
+    return lambda: {id(tensor) for tensor, old in versions if torch_internals.version_of(tensor) != old}
 
 
 def _content(value: Any) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from tracecomp.ir import BoundSymbol, Effect, SourceLine, Trace
 from tracecomp.ir.sizes import numbers_in
 from tracecomp.ops import prims
 from tracecomp.ops.aten import aten, symbol_for
-from tracecomp.ops.dtypes import STORED
+from tracecomp.ops.dtypes import HALVES, STORED
 from tracecomp.runtime.observe import does_work
 from tracecomp.runtime.pipeline import Entry
 from tracecomp.runtime.shortfalls import Fallback
@@ -27,7 +27,6 @@ from tracecomp.tracer.watching.observation import Observation
 from tracecomp.transforms.dce import dce
 
 _SAMPLED = 256  # elements of each result
-_HALVES = (torch.float16, torch.bfloat16)
 _UNINITIALIZED = (
     *(aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default),
     *(aten.empty_strided.default, aten.new_empty_strided.default, aten.empty_permuted.default),
@@ -52,7 +51,7 @@ def _is_comparable(entry: Entry) -> bool:
 
 def _is_rough(trace: Trace) -> bool:
     tensors = (proxy for bsym in trace.bound_symbols for proxy in (*bsym.inputs, *bsym.outputs))
-    return any(proxy.dtype in _HALVES or proxy.device.type == "cuda" for proxy in tensors)  # TF32
+    return any(proxy.dtype in HALVES or proxy.device.type == "cuda" for proxy in tensors)  # TF32
 
 
 def _line_of(trace: Trace, place: int) -> SourceLine | None:
@@ -167,7 +166,7 @@ class Witness:
         """Call it after the compiled call, which returned `result`."""
         if isinstance(fresh := self._fresh, str):
             return fresh
-        if found := _first_other_step(entry.recording, fresh):
+        if found := _first_other_step(entry.recording.trace, fresh.trace, entry.linked.sizes is not None):
             return found
         if not _is_comparable(entry):
             return None
@@ -175,21 +174,15 @@ class Witness:
         for path in self._wanted | got:
             want = self._wanted.get(path, MISSING)
             if found := _differs(got.get(path, MISSING), want, tolerance, path.startswith("the data")):
-                lines = (_line_of(fresh.trace, at) for at, t in enumerate(self._outputs) if _is_copy(want, t))
-                line = next(lines, None)
+                copies = (at for at, t in enumerate(self._outputs) if not _differs(want, t, 0, False))
+                line = next((_line_of(fresh.trace, at) for at in copies), None)
                 return f"{path} {found}" + (f" ({line})" if line else "")
         return None
 
 
-def _is_copy(copy: Any, tensor: Tensor) -> bool:
-    return isinstance(copy, Tensor) and _differs(copy, tensor, 0, False) is None
-
-
-def _first_other_step(cached: Recording, fresh: Recording) -> str | None:
-    ours, theirs = (
-        [b for b in dce(r.trace).bound_symbols if b.source and b.outputs] for r in (cached, fresh)
-    )
-    if cached.sizes.variables:
+def _first_other_step(cached: Trace, fresh: Trace, is_symbolic: bool) -> str | None:
+    ours, theirs = ([b for b in dce(t).bound_symbols if b.source and b.outputs] for t in (cached, fresh))
+    if is_symbolic:
         return _line_of_one_alone(ours, theirs, "trace") or _line_of_one_alone(theirs, ours, "function")
 
     def text(step: BoundSymbol | None) -> str:

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,15 +52,9 @@ class Node:
     """`trace` takes the values in `wrt` first. Only the outputs in `differentiable` get cotangents."""
 
     def __init__(
-        self,
-        trace: Trace,
-        wrt: Sequence[Proxy],
-        differentiable: Collection[Proxy],
-        memory: Memory,
-        passes: Passes,
+        self, trace: Trace, wrt: list[Proxy], differentiable: Container[Proxy], memory: Memory, passes: Passes
     ) -> None:
-        self.wrt, self.passes, self.memory = wrt, passes, memory
-        self._differentiable = differentiable
+        self.wrt, self.passes, self.memory, self._differentiable = wrt, passes, memory, differentiable
         self.backwards: dict[Pattern, Backward] = {}
         self.last_backward: Backward | None = None
         self._lock = threading.Lock()
@@ -99,9 +93,7 @@ class Node:
                 prims.alias(lang.with_strides(found[p], layouts[p])) if p in found else None for p in self.wrt
             ]
         labels = {cotangent: f"the cotangent of {proxy.name}" for proxy, cotangent in cotangents.items()}
-        raw = Trace(
-            list(labels), builder.bound_symbols, tuple(results), "grad", "backward", forward.names, labels
-        )
+        raw = Trace([*labels], builder.bound_symbols, (*results,), "grad", "backward", forward.names, labels)
         with self.passes.timed("simplify"):
             return [raw, simplify(raw, self._simplifier)]
 
@@ -141,10 +133,9 @@ class Node:
                 if not late.isdisjoint(bsym.inputs):
                     dependent.append(bsym)
                     late.update(bsym.outputs)
-            producers = self._simplifier.producers
             renames = {b.output: b for b in simplified.bound_symbols if b.sym is prims.alias}
             given = [*self._residuals, *cotangents]
-            body = computing(dependent, simplified.outputs, given, {**producers, **renames})
+            body = computing(dependent, simplified.outputs, given, {**self._simplifier.producers, **renames})
             labels = {**dict.fromkeys(self.saved, "saved"), **simplified.labels}
             bsyms = live_part(builder.bound_symbols + body, simplified.outputs)
             whole = simplified.replace(args=list(labels), bound_symbols=bsyms, labels=labels)

@@ -17,7 +17,6 @@ from tracecomp.runtime import progress, shortfalls
 from tracecomp.runtime.graphs.replaying import Graphed
 from tracecomp.runtime.observe import observable
 from tracecomp.runtime.options import Options
-from tracecomp.transforms.base import Transform
 from tracecomp.transforms.cleanup import drop_gradient_marks
 
 
@@ -50,10 +49,6 @@ class Passes:
     has_inner_gradients: bool = False
     seconds: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
 
-    @property
-    def transforms(self) -> Sequence[Transform]:
-        return self.options.transforms
-
     @contextlib.contextmanager
     def timed(self, name: str) -> Iterator[None]:
         """What is timed inside counts under its own name alone."""
@@ -74,8 +69,9 @@ class Passes:
 
     def run(self, table: Sequence[Pass], history: list[Trace], context: object = None) -> Trace:
         """Takes the last trace of `history` through `table`, and appends each new one."""
+        owners: Any = {"": [None], "transforms": self.options.transforms, "executors": self.executors}
         for row in table:
-            for owner in getattr(self, row.each) if row.each else [None]:
+            for owner in owners[row.each]:
                 self._apply(row, history, context or self, owner)
         return history[-1]
 
@@ -94,7 +90,7 @@ class Passes:
 
     def anticipate(self, trace: Trace) -> None:
         """Starts the builds that `lower` will ask for. Only the first executor's regions are known."""
-        if not self.transforms and self.sizes is None:
+        if not self.options.transforms and self.sizes is None:
             with self.timed(f"{self.executors[0].name} executor"):
                 self.executors[0].anticipate(drop_gradient_marks(trace), self.log)
 

@@ -95,9 +95,9 @@ def compile_recording(recording: Recording, mode: CallMode, options: Options, lo
     history: list[Trace] = []
     sizes = recording.sizes if recording.sizes.variables else None
     devices = {proxy.device.type for bsym in trace.bound_symbols for proxy in (*bsym.inputs, *bsym.outputs)}
-    passes = Passes(PIPELINE, options, resolve_executors(options.executors, devices), log, sizes)
+    executors = resolve_executors(options.executors, devices)
+    passes = Passes(PIPELINE, options, executors, log, sizes, recording.has_inner_gradients)
     if recording.has_inner_gradients:
-        passes.has_inner_gradients = True
         trim_heap()
     passes.keep(history, "record", trace)
     passes.run(PIPELINE.whole_call, history)
@@ -124,14 +124,13 @@ def compile_recording(recording: Recording, mode: CallMode, options: Options, lo
         sizes.settle()
         recording.prologue = add_size_guards(recording.prologue, sizes)
 
-    draws = any(Effect.RANDOM in bsym.effects for bsym in flow.trace.bound_symbols)
     with passes.timed("print"):
         prologue, epilogue = recording.prologue.python_callable(), recording.epilogue.python_callable()
-    communicates = any(Effect.COMMUNICATES in bsym.effects for bsym in flow.trace.bound_symbols)
-    rewinds = recording.generators if draws else None
+    effects = {effect for bsym in flow.trace.bound_symbols for effect in bsym.effects}
+    rewinds = recording.generators if Effect.RANDOM in effects else None
     watched = [at for at, arg in enumerate(trace.args) if arg in program.memory.overwritten]
     watched = watched if recording.has_inner_gradients else []  # Other calls write last.
-    progress = functools.partial(_progress, watched) if communicates or watched else None
+    progress = functools.partial(_progress, watched) if Effect.COMMUNICATES in effects or watched else None
     return Entry(mode, prologue, run, epilogue, rewinds, recording, history, program, linked, progress)
 
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from tracecomp.ir import BoundSymbol, Effect, Proxy, Scope, Trace
+from tracecomp.ir.sizes import Sizes
 from tracecomp.ops import prims
-from tracecomp.runtime.bridge import Bridge
+from tracecomp.runtime.bridge import Bridge, SymbolicBridge
 from tracecomp.runtime.contexts import within
 from tracecomp.runtime.node import Memory, Node
 from tracecomp.runtime.observe import Subroutine
 from tracecomp.runtime.passes import Passes
-from tracecomp.runtime.symbolic import SymbolicBridge, run_scope
 from tracecomp.transforms.ownership import Bases, detach_aliases
 from tracecomp.transforms.segments import Dataflow, Segment, boundaries, split
 
@@ -82,7 +82,7 @@ class Program:
 
     def link(self, recomputed: dict[int, Scope] | None = None) -> Trace:
         """Builds the parts, and gives the trace that calls them. `recomputed` gives stages a scope."""
-        scopes, trace = recomputed or {}, self.flow.trace
+        scopes, trace, sizes = recomputed or {}, self.flow.trace, self.passes.sizes
         calls = [self._call(part, place) for place, part in enumerate(self.parts)]
         for part in self.parts:
             added = scopes.get(part.segment.stage) if _can_run_twice(part) else None
@@ -95,11 +95,8 @@ class Program:
                 bsyms += group
                 continue
             block = self._linked(Trace(inputs, group, tuple(outputs), function="block", names=trace.names))
-            sizes = self.passes.sizes
-            run = scope.run if sizes is None else functools.partial(run_scope, sizes, scope)
-            if scope in scopes.values():
-                run = functools.partial(_on_copies, run, [proxy in self.memory.unsaved for proxy in inputs])
-            fn = functools.partial(run, self.passes.callable(block))
+            changing = [proxy in self.memory.unsaved for proxy in inputs] if scope in scopes.values() else []
+            fn = functools.partial(_run_block, scope, sizes, changing, self.passes.callable(block))
             sym = Subroutine(scope.name, fn, effects=Effect.GUARDS, exact_strides=True, callee=block)
             bsyms.append(BoundSymbol(sym, inputs, {}, tuple(outputs)))
         return self._linked(trace.replace(bound_symbols=bsyms))
@@ -138,9 +135,13 @@ def _can_run_twice(part: Part) -> bool:
     return not any(b.effects & once or (part.segment.by_torch and b.sym.aliases) for b in bsyms)
 
 
-def _on_copies(run: Callable[..., Any], changing: list[bool], block: Any, *tensors: torch.Tensor) -> Any:
-    """A block that is run again in backward needs its own copy of what may be written to before that."""
-    return run(block, *[prims.run_copy(t, t.stride()) if flag else t for t, flag in zip(tensors, changing)])
+def _run_block(scope: Scope, sizes: Sizes | None, changing: list[bool], block: Any, *tensors: Any) -> Any:
+    """Backward may run it again, when other sizes are current and `changing` inputs have been written to."""
+    if changing:
+        tensors = tuple([prims.run_copy(t, t.stride()) if flag else t for t, flag in zip(tensors, changing)])
+    if sizes is not None:
+        block = functools.partial(sizes.call_with, sizes.current.values, block)
+    return scope.run(block, *tensors)
 
 
 def _is_whole(call: BoundSymbol, trace: Trace) -> bool:

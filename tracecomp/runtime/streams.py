@@ -1,6 +1,5 @@
 """What a call needs if it switches CUDA streams."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -39,14 +38,14 @@ def hand_over_values(trace: Trace) -> Trace:
 
 def keeping_callers_streams(run: Callable[..., Any], linked: Trace) -> Callable[..., Any]:
     """A guard may fail, or a step raise, while another stream is current."""
-    callers = list(_callers_streams(linked).values())
-    return functools.partial(_switching_back, callers, run) if callers else run
+    callers = _callers_streams(linked).values()
 
+    def switching_back(*inputs: Any) -> Any:
+        try:
+            return run(*inputs)
+        except BaseException:
+            for stream in callers:
+                streams.switch.fn(None, stream)
+            raise
 
-def _switching_back(callers: list[Any], run: Callable[..., Any], *inputs: Any) -> Any:
-    try:
-        return run(*inputs)
-    except BaseException:
-        for stream in callers:
-            streams.switch.fn(None, stream)
-        raise
+    return switching_back if callers else run
