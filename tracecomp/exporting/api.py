@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import os
+import sys
 import threading
 import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from tracecomp import torch_internals
-from tracecomp.exporting import loader, neighbours
-from tracecomp.exporting.calls import Call, Weights, blamed_on, inputs_of
+from tracecomp.exporting import loader
+from tracecomp.exporting.calls import Call, Weights, blamed_on, inputs_of, with_other_masks, with_other_sizes
 from tracecomp.exporting.copying import Copier, ExportError
 from tracecomp.exporting.folder import Contents, write_folder
-from tracecomp.exporting.stores import line_of_store
+from tracecomp.ir import SourceLine
 from tracecomp.ir.printer import Printer, comment
 from tracecomp.ir.proxy import map_leaves
 from tracecomp.ops import prims
@@ -24,11 +26,11 @@ from tracecomp.runtime.api import jit, jitted_function
 from tracecomp.runtime.function import JittedFunction
 from tracecomp.runtime.module import JittedModule, assigned_forward
 from tracecomp.tracer import Untraceable
+from tracecomp.tracer.knowledge.origins import Origin, origin_of_namespace
+from tracecomp.tracer.watching import objects
 
 
 class Exported:
-    """What `export` returns."""
-
     def __init__(self, fn: Any) -> None:
         is_jitted = isinstance(getattr(fn, "__func__", fn), (JittedFunction, JittedModule))
         self._function = jitted_function(fn if is_jitted else jit(fn))
@@ -41,7 +43,7 @@ class Exported:
         try:
             inputs_of(args, kwargs)
             calls = [self._compile(args, kwargs)]
-            for find in (neighbours.with_other_sizes, neighbours.with_other_masks):
+            for find in (with_other_sizes, with_other_masks):
                 for example in [example for call in calls for example in find(call)]:
                     with contextlib.suppress(ExportError):  # The function may well reject it.
                         calls.append(self._compile(*example))
@@ -62,7 +64,7 @@ class Exported:
             with torch.no_grad():
                 entry = self._function.compile_for(args, kwargs)
                 if effects := entry.recording.effects:  # A message has its line already.
-                    line = effects[0].startswith("stores") and line_of_store(self._function, args, kwargs)
+                    line = effects[0].startswith("stores") and _line_of_store(self._function, args, kwargs)
                     where = f" ({line})" if line else ""
                     raise ExportError(f"it {effects[0]}{where}, which an exported call cannot repeat")
                 return Call(entry, args, kwargs)
@@ -76,6 +78,44 @@ def _does_more(fn: Any) -> bool:
         return isinstance(fn, types.MethodType)
     has_own_call = type(fn).__call__ is not nn.Module.__call__
     return has_own_call or torch_internals.has_forward_hooks(fn) or bool(assigned_forward(fn))
+
+
+def _line_of_store(function: JittedFunction, args: Any, kwargs: Any) -> SourceLine | None:
+    """The tracer only sees that a Python object differs after the call.
+
+    So one rehearsal finds the first place that changes, and another reads it after each of the user's lines.
+    """
+    readers: list[Callable[[], Any]] = []
+    running: list[SourceLine] = []  # for each of the user's frames
+    line, seen = None, None
+
+    def find(snapshot: Any, *_: Any) -> None:
+        for node, _items in snapshot.changed_containers():
+            readers.append(functools.partial(objects.items_of, node.value))
+        for store, changes in snapshot.changed_fields():
+            readers.extend(functools.partial(store.fields.get, key) for key in changes)
+
+    def follow(frame: types.FrameType, event: str, _arg: Any) -> Any:
+        nonlocal line, seen
+        if event == "call" and origin_of_namespace(frame.f_globals) is not Origin.USER:
+            return None
+        before, seen = seen, readers[0]()
+        if running and not objects.same(before, seen):
+            line = running[-1]
+        if event != "call":
+            running.pop()
+        if event != "return":
+            running.append(SourceLine(frame.f_code.co_filename, frame.f_lineno))
+        return follow
+
+    function.rehearse(args, kwargs, find)
+    debugger = sys.gettrace()
+    sys.settrace(follow if readers else debugger)
+    try:
+        function.rehearse(args, kwargs, None)
+    finally:
+        sys.settrace(debugger)
+    return line
 
 
 def _gather(name: str, calls: list[Call]) -> Contents:

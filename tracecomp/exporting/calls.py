@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
@@ -28,6 +29,7 @@ from tracecomp.transforms.quantize import quantized
 ATOMS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 # Kernels are built ahead for these values of each size. Others mostly share their code, or go to torch.
 _PROBES = (2, 3, 4, 7, 8, 16, 21, 32, 64, 100, 128, 256, 512, 1024, 4096)
+_MOST_OTHER_SIZES = 7
 _EXPECT_VALUES = Symbol("expect_values", loader.expect_values, effects=Effect.GUARDS)
 
 
@@ -149,9 +151,7 @@ class Call:
         sizes, probes = self.sizes, []
         if sizes is None or any(variable.from_data for variable in sizes.variables):
             return []
-        places = [
-            at for at, now in enumerate(self.values) if type(now) is int and not sizes.variables[at].sources
-        ]
+        places = [n for n, v in enumerate(sizes.variables) if type(self.values[n]) is int and not v.sources]
         named = [(at, sizes.function(each.origin)) for at, each in enumerate(sizes.variables) if each.sources]
         fits = sizes.function(" and ".join(self._conditions(sizes)) or "True")
         for chosen in itertools.combinations(places, min(len(places), 2)):
@@ -274,3 +274,39 @@ def blamed_on(bsym: BoundSymbol) -> Iterator[None]:
     except ExportError as error:
         where = f" at {bsym.source}" if bsym.source else ""
         raise ExportError(f"it calls {bsym.sym}{where}, and {error}") from None
+
+
+# Inputs next to an example that need a trace of their own, and that a server is sure to meet
+
+
+def with_other_masks(call: Call) -> Iterator[tuple[Any, Any]]:
+    """Where Python looks at a mask, it usually asks whether all of it is set."""
+    needed: set[Proxy] = set()
+    for bsym in reversed(call.trace.bound_symbols):
+        if Effect.GUARDS in bsym.effects or needed.intersection(bsym.outputs):
+            needed.update(bsym.inputs)
+    for path, proxy in call.arguments.items():
+        mask = call.inputs[path]
+        is_mask = not (mask.is_floating_point() or mask.is_complex()) and ((mask == 0) | (mask == 1)).all()
+        if proxy in needed and is_mask and mask.numel():
+            other = torch.ones_like(mask)
+            other[(-1,) * mask.ndim] = not mask.all()
+            yield map_leaves(Tensor, lambda t: other if t is mask else t, call.example)  # noqa: B023
+
+
+def with_other_sizes(call: Call) -> Iterator[tuple[Any, Any]]:
+    """A symbolic size is never 1, and a guard may leave out another value, such as a table's full length."""
+    shapes = {id(call.inputs[path]): proxy.shape for path, proxy in call.arguments.items()}
+    names = dict.fromkeys(repr(size) for shape in shapes.values() for size in shape if is_symbolic(size))
+    guards = "\n".join(call.sizes.call_guards) if call.sizes else ""
+    gaps = [[None, 1, *map(int, re.findall(rf"(?m)^{re.escape(name)} != (\d+)$", guards))] for name in names]
+    choices = sorted(itertools.product(*gaps[:4]), key=lambda sizes: -sizes.count(None))
+
+    def resized(tensor: Tensor, sizes: dict[str, int | None]) -> Tensor:
+        for dim, size in enumerate(shapes.get(id(tensor), ())):
+            if (new := sizes.get(repr(size))) is not None:
+                tensor = tensor.index_select(dim, torch.arange(new, device=tensor.device) % tensor.shape[dim])
+        return tensor
+
+    for choice in choices[1 : 1 + _MOST_OTHER_SIZES]:
+        yield map_leaves(Tensor, lambda t: resized(t, dict(zip(names, choice))), call.example)  # noqa: B023

@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import safetensors.torch
 import torch
 
 from tracecomp.exporting import loader
@@ -36,20 +37,19 @@ class Contents(NamedTuple):
 
 def write_folder(folder: Path, contents: Contents) -> Path:
     """Builds it beside its place, and then swaps it in. Files that were added to an earlier one are kept."""
+
+    def ours(parent: str, names: list[str]) -> list[str]:
+        return [name for name in names if name == "__pycache__" or Path(parent, name) in earlier]
+
     target = folder.resolve()
     earlier = _earlier_files(target)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as scratch:
         new, old = Path(scratch, "new"), Path(scratch, "old")
         _write(new, contents)
-        if target.exists():
-
-            def ours(parent: str, names: list[str]) -> list[str]:
-                return [name for name in names if name == "__pycache__" or Path(parent, name) in earlier]
-
-            shutil.copytree(target, new, symlinks=True, ignore=ours, dirs_exist_ok=True)
         try:
             if target.exists():
+                shutil.copytree(target, new, symlinks=True, ignore=ours, dirs_exist_ok=True)
                 target.rename(old)
             new.rename(target)
         finally:
@@ -69,8 +69,6 @@ def _earlier_files(folder: Path) -> set[Path]:
 
 
 def _write(folder: Path, contents: Contents) -> None:
-    import safetensors.torch
-
     kernels = folder / "kernels"
     kernels.mkdir(parents=True)
     binaries, instructions = _build(kernels, contents.c_sources) if contents.c_sources else ({}, [])
