@@ -32,25 +32,20 @@ def folder(section: str) -> Path:
     """The folder for one executor's files. It exists, and nobody else can write to it."""
     root = _configured_root()
     try:
-        for path in (root, root / section):
-            path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            _require_private(path)
+        return _made_private(root, section)
     except OSError as error:
         _report(root, error)
-        return _private_folder(_overflow(section))
-    return root / section
+        return _private_folder(section)
 
 
 def _private_folder(section: str) -> Path:
-    """A temporary folder that lasts as long as this process."""
+    """Stands in for that section of the configured folder, for as long as this process lasts."""
+    section = f"{section}-{key(str(_configured_root()))[:8]}"
     if (root := _private_folders.get(os.getpid())) is None:
         made = Path(tempfile.mkdtemp(prefix="tracecomp-"))
         if (root := _private_folders.setdefault(os.getpid(), made)) != made:  # Another thread was faster.
             made.rmdir()
-    for path in (root, root / section):  # A cleaner of temporary files may have removed them.
-        path.mkdir(mode=0o700, exist_ok=True)
-        _require_private(path)
-    return root / section
+    return _made_private(root, section)  # A cleaner of temporary files may have removed it.
 
 
 def find(section: str, name: str) -> Path | None:
@@ -71,7 +66,7 @@ def store(section: str, name: str, data: bytes) -> Path:
         _write_atomically(path, data)
     except OSError as error:
         _report(path.parent.parent, error)
-        path = _private_folder(_overflow(section)) / name
+        path = _private_folder(section) / name
         _write_atomically(path, data)
     _keep_within_limit(path, len(data))
     return path
@@ -80,23 +75,15 @@ def store(section: str, name: str, data: bytes) -> Path:
 def _look_up(section: str, name: str) -> tuple[Path, bytes] | tuple[None, None]:
     paths = [folder(section) / name]
     if os.getpid() in _private_folders:
-        paths.append(_private_folder(_overflow(section)) / name)
+        paths.append(_private_folder(section) / name)
     for path in paths:
-        try:
+        with contextlib.suppress(OSError):
             contents = path.read_bytes()
-        except OSError:
-            continue
-        data = contents[:-_CHECKSUM_BYTES]
-        if contents[-_CHECKSUM_BYTES:] == _checksum(name, data):
-            with contextlib.suppress(OSError):
-                os.utime(path)  # Eviction goes by modification time.
-            return path, data
+            if contents[-_CHECKSUM_BYTES:] == _checksum(name, data := contents[:-_CHECKSUM_BYTES]):
+                with contextlib.suppress(OSError):
+                    os.utime(path)  # Eviction goes by modification time.
+                return path, data
     return None, None
-
-
-def _overflow(section: str) -> str:
-    """The private section that stands in for one of the configured folder's."""
-    return f"{section}-{key(str(_configured_root()))[:8]}"
 
 
 def _configured_root() -> Path:
@@ -115,13 +102,16 @@ def _limit_bytes() -> int:
         return DEFAULT_LIMIT_MB * 2**20
 
 
-def _require_private(path: Path) -> None:
+def _made_private(root: Path, section: str) -> Path:
     """Cached files are run as code, so whoever can write to the folder could act as this user."""
-    status = path.stat()
-    if status.st_uid != os.geteuid():
-        raise PermissionError(f"{path} belongs to another user")
-    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        raise PermissionError(f"other users can write to {path} (chmod 700 makes it private)")
+    for path in (root, root / section):
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = path.stat()
+        if status.st_uid != os.geteuid():
+            raise PermissionError(f"{path} belongs to another user")
+        if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            raise PermissionError(f"other users can write to {path} (chmod 700 makes it private)")
+    return root / section
 
 
 def _checksum(name: str, data: bytes) -> bytes:
@@ -144,12 +134,10 @@ def _keep_within_limit(newest: Path, size: int) -> None:
     """Evict on a process's first write, and again whenever it has written a sixteenth of the limit."""
     limit, directory = _limit_bytes(), newest.parent
     written = _written_since_eviction.get(directory, limit) + size
-    if written < limit // 16:
-        _written_since_eviction[directory] = written
-        return
-    _written_since_eviction[directory] = 0
-    with contextlib.suppress(OSError):
-        _evict(directory, limit - limit // 16, newest)
+    _written_since_eviction[directory] = written if written < limit // 16 else 0
+    if written >= limit // 16:
+        with contextlib.suppress(OSError):
+            _evict(directory, limit - limit // 16, newest)
 
 
 def _evict(directory: Path, budget: int, keep: Path) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -20,18 +20,14 @@ from tracecomp.ops.dtypes import is_differentiable
 from tracecomp.ops.whole_calls import autocast_now, under
 from tracecomp.transforms.grad import paired
 
+Fn = Callable[..., Any]
+
 
 class Operator(Symbol):
     """`kernel` is the user's function. `reference` is what was given as `like`."""
 
     def __init__(
-        self,
-        executor: Executor,
-        name: str,
-        kernel: Callable[..., Any],
-        meta: Callable[..., Any] | None,
-        like: Callable[..., Any] | None,
-        random: bool,
+        self, executor: Executor, name: str, kernel: Fn, meta: Fn | None, like: Fn | None, random: bool
     ) -> None:
         effects = Effect.RANDOM if random else Effect.NONE
         super().__init__(name, self._run, self._shapes, executor.name, effects=effects, executor=executor)
@@ -79,88 +75,65 @@ class Operator(Symbol):
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or not any(t.requires_grad for t in tensors_in((args, kwargs))):
             return self.kernel(*args, **kwargs)
+        result = None
         if self.backward is None and (self.reference is None or self.effects):
             result = self.kernel(*args, **kwargs)  # If it is torch code, then autograd has followed it.
             if any(t.requires_grad for t in tensors_in(result)):
                 return result
-            return _EagerCall(self, args, kwargs, result).apply()
-        return _EagerCall(self, args, kwargs).apply()
+        results = [result]
+        outputs = _EagerCall.apply(self, (args, kwargs), results, *tensors_in((args, kwargs)))
+        return _with_tensors(results[0], outputs)
 
 
 def _with_tensors(tree: Any, tensors: Any) -> Any:
-    """Fills the places of tensors, and the slots that they have left."""
+    """Fills the slots that tensors have left."""
     remaining = iter(tensors)
-    return map_leaves((Tensor, _Slot), lambda _: next(remaining), tree)
+    return map_leaves(_Slot, lambda _: next(remaining), tree)
 
 
 class _Slot:
     pass
 
 
-class _EagerCall:
-    """One use of an operator outside a trace, as a node of torch's autograd graph."""
+class _EagerCall(torch.autograd.Function):
+    """One use of an operator outside a trace. `results` gets its result, unless it has that already."""
 
-    def __init__(self, op: Operator, args: Any, kwargs: Any, result: Any = None) -> None:
-        self.op, self.given, self.result = op, (args, kwargs), result
-        self.residuals: Any = None
-
-    def apply(self) -> Any:
-        outputs = _Differentiable.apply(self, *tensors_in(self.given))
-        return _with_tensors(self.result, outputs)
-
-    def forward(self) -> tuple[list[Tensor], list[Tensor]]:
-        """The outputs, and what to save. From here on this object holds no tensor."""
-        op, (args, kwargs) = self.op, self.given
-        result, residuals = self.result, self.given
+    @staticmethod
+    def forward(ctx: Any, op: Operator, given: Any, results: list[Any], *_: Tensor) -> tuple[Tensor, ...]:
+        (args, kwargs), result, residuals = given, results[0], given
         if op.backward is not None and op.augmented_forward is not None:
             result, values = op.augmented_forward(*args, **kwargs)
             residuals = values, {}
         elif result is None:
             result = op.kernel(*args, **kwargs)
-        held = self.given, result, residuals
-        self.given, self.result, self.residuals = map_leaves(Tensor, lambda _: _Slot(), held)
-        return tensors_in(result), tensors_in(residuals)
-
-    def backward(self, saved: Any, cotangents: Any) -> list[Tensor | None]:
-        op = self.op
-        if op.backward is not None:
-            values, options = _with_tensors(self.residuals, saved)
-            return self._by_tensor(op.backward(*values, *cotangents, **options))
-        if op.reference is None or op.effects:
-            raise InvalidTrace(f"{op} has no gradient; give it one with register_backward")
-        with torch.enable_grad():
-            leaves = [t.detach().requires_grad_(is_differentiable(t.dtype)) for t in saved]
-            args, kwargs = _with_tensors(self.residuals, leaves)
-            outputs = tensors_in(op.reference(*args, **kwargs))
-        pairs = [pair for pair in zip(outputs, cotangents) if pair[0].requires_grad and pair[1] is not None]
-        ends, wrt = [y for y, _ in pairs], [leaf for leaf in leaves if leaf.requires_grad]
-        found = iter(torch.autograd.grad(ends, wrt, [g for _, g in pairs], allow_unused=True))
-        return [next(found) if leaf.requires_grad else None for leaf in leaves]
-
-    def _by_tensor(self, gradients: Any) -> list[Tensor | None]:
-        args, kwargs = self.given
-        if _count(kwargs):
-            raise InvalidTrace(f"{self.op} has a gradient rule, so it must get its tensors by position")
-        flat: list[Tensor | None] = []
-        for arg, gradient in zip(*paired(self.op, args, list(filter(_count, args)), gradients)):
-            flat += gradient if isinstance(gradient, (tuple, list)) else [gradient] * _count(arg)
-        return flat
-
-
-def _count(hollow: Any) -> int:
-    return len(leaves_in(_Slot, hollow))
-
-
-class _Differentiable(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, use: _EagerCall, *_tensors: Tensor) -> tuple[Tensor, ...]:
-        outputs, saved = use.forward()
-        ctx.use = use
+        ctx.op, held = op, (given, result, residuals)
+        ctx.given, results[0], ctx.residuals = map_leaves(Tensor, lambda _: _Slot(), held)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*saved)
-        return tuple(outputs)
+        ctx.save_for_backward(*tensors_in(residuals))
+        return tuple(tensors_in(result))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *ctx.use.backward(ctx.saved_tensors, cotangents)
+        op, saved = ctx.op, ctx.saved_tensors
+        if op.backward is not None:
+            values, options = _with_tensors(ctx.residuals, saved)
+            return None, None, None, *_by_tensor(op, ctx.given, op.backward(*values, *cotangents, **options))
+        if op.reference is None or op.effects:
+            raise InvalidTrace(f"{op} has no gradient; give it one with register_backward")
+        with torch.enable_grad():
+            leaves = [t.detach().requires_grad_(is_differentiable(t.dtype)) for t in saved]
+            args, kwargs = _with_tensors(ctx.residuals, leaves)
+            outputs = tensors_in(op.reference(*args, **kwargs))
+        pairs = [(y, g) for y, g in zip(outputs, cotangents) if y.requires_grad and g is not None]
+        ends, wrt = [y for y, _ in pairs], [leaf for leaf in leaves if leaf.requires_grad]
+        found = iter(torch.autograd.grad(ends, wrt, [g for _, g in pairs], allow_unused=True))
+        return None, None, None, *[next(found) if leaf.requires_grad else None for leaf in leaves]
+
+
+def _by_tensor(op: Operator, given: Any, gradients: Any) -> Iterator[Tensor | None]:
+    args, kwargs = given
+    if leaves_in(_Slot, kwargs):
+        raise InvalidTrace(f"{op} has a gradient rule, so it must get its tensors by position")
+    for arg, found in zip(*paired(op, args, [arg for arg in args if leaves_in(_Slot, arg)], gradients)):
+        yield from found if isinstance(found, (tuple, list)) else [found] * len(leaves_in(_Slot, arg))

@@ -37,13 +37,10 @@ def blaming(culprit: str) -> Iterator[None]:
         raise InvalidTrace(f"in {culprit}: {kind}{error}") from error
 
 
-def describe(bsym: BoundSymbol) -> str:
-    return f"{bsym.sym.name}, of the {bsym.sym.executor.name} executor"
-
-
 def checked(bsym: BoundSymbol) -> Callable[..., Any]:
     """The function of `bsym`, made to return what the proxies declare, in memory of its own."""
-    fn, culprit, structure = bsym.sym.fn, describe(bsym), bsym.all_output or bsym.output
+    fn, structure = bsym.sym.fn, bsym.all_output or bsym.output
+    culprit = f"{bsym.sym.name}, of the {bsym.sym.executor.name} executor"
     declared, may_alias = proxies_in(structure), bsym.sym.aliases
 
     def run(*args: Any, **kwargs: Any) -> Any:

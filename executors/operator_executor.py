@@ -1,12 +1,12 @@
 """An executor that puts your own functions in the place of torch's, one call at a time."""
 
 import functools
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container
 from typing import Any
 
 from tracecomp import torch_internals
 from tracecomp.executors.base import ClaimLog, Executor, Replacement
-from tracecomp.executors.custom_operator import Operator
+from tracecomp.executors.custom_operator import Fn, Operator
 from tracecomp.executors.foreign import blaming
 from tracecomp.ir import BoundSymbol, Effect, Proxy, Symbol, Trace, current_builder, map_proxies, proxies_in
 from tracecomp.ops import prims
@@ -22,18 +22,12 @@ class OperatorExecutor(Executor):
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._implementations: dict[Any, list[tuple[Callable[..., Any], Callable[..., Any] | None]]] = {}
+        self._implementations: dict[Any, list[tuple[Fn, Fn | None]]] = {}
         self.targets: list[Any] = []
         self.whole_calls: list[Any] = []
 
     def register_operator(
-        self,
-        name: str,
-        *,
-        fn: Callable[..., Any],
-        meta: Callable[..., Any] | None = None,
-        like: Callable[..., Any] | None = None,
-        random: bool = False,
+        self, name: str, *, fn: Fn, meta: Fn | None = None, like: Fn | None = None, random: bool = False
     ) -> Symbol:
         """Defines a symbol that runs `fn`, which returns tensors and writes to none of its arguments.
 
@@ -47,9 +41,7 @@ class OperatorExecutor(Executor):
             raise TypeError(f"register_operator takes a name and functions, not {(name, fn, meta or like)}")
         return Operator(self, name, fn, meta, like, random)
 
-    def register_implementation(
-        self, target: Any, replacement: Callable[..., Any], *, checker: Callable[..., Any] | None = None
-    ) -> None:
+    def register_implementation(self, target: Any, replacement: Fn, *, checker: Fn | None = None) -> None:
         """Replaces calls of `target`: a torch function, an operator from `torch.ops`, a primitive, a module
         class or a Python function.
 
@@ -81,7 +73,7 @@ class OperatorExecutor(Executor):
     def claim(self, trace: Trace, log: ClaimLog) -> Trace:
         return trace.rewrite(lambda bsym: self._claim_step(bsym, log))
 
-    def _choose(self, key: Any, bsym: BoundSymbol, log: ClaimLog) -> Callable[..., Any] | None:
+    def _choose(self, key: Any, bsym: BoundSymbol, log: ClaimLog) -> Fn | None:
         for replacement, checker in self._implementations.get(key, ()):
             with blaming(f"the checker for {bsym.sym}"), current_builder().nested():
                 if checker is not None and isinstance(bsym.sym, WholeCall):
@@ -141,9 +133,7 @@ class OperatorExecutor(Executor):
         return whole.emit(bsym.args, bsym.kwargs, output, effects=bsym.effects)
 
 
-def _attempt(
-    replacement: Callable[..., Any], bsym: BoundSymbol, args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[Any, list[BoundSymbol]]:
+def _attempt(replacement: Fn, bsym: BoundSymbol, args: Any, kwargs: Any) -> tuple[Any, list[BoundSymbol]]:
     """The output of `replacement`, and its steps, which are not yet in the trace."""
     with blaming(f"the replacement for {bsym.sym}"), current_builder().nested() as steps:
         output = replacement(*args, **kwargs)
@@ -154,7 +144,7 @@ def _attempt(
     return output, steps
 
 
-def _with_gradient_of(differentiable: Any, replacement: Callable[..., Any], bsym: BoundSymbol) -> Any:
+def _with_gradient_of(differentiable: Any, replacement: Fn, bsym: BoundSymbol) -> Any:
     """The values of `replacement` with the gradients of `differentiable`, whose unread steps DCE drops."""
     output, steps = _attempt(replacement, bsym, *map_proxies(prims.stop_gradient, (bsym.args, bsym.kwargs)))
     current_builder().bound_symbols += steps

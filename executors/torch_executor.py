@@ -29,7 +29,7 @@ class TorchExecutor(Executor):
         guarded: dict[Any, Symbol] = {}
         bsyms = [_with_checks(bsym, guarded) for bsym in trace.bound_symbols]
         unchecked = [bsym for bsym in bsyms if not (bsym.sym.exact_strides or bsym.sym.is_fusion)]
-        loose = {proxy for bsym in unchecked for proxy in bsym.outputs if _has_layout(proxy)}
+        loose = {p for b in unchecked for p in b.outputs if any(map(is_symbolic, p.shape)) or p.numel() > 1}
         trace = trace.replace(bound_symbols=bsyms)
         return redefine(trace, loose, lambda new, old: RESTRIDE.emit((new, old.strides), {}, old))
 
@@ -43,10 +43,6 @@ def _with_checks(bsym: BoundSymbol, known: dict[Any, Symbol]) -> BoundSymbol:
         known[key] = copy.copy(bsym.sym)
         known[key].fn, known[key].exact_strides = checked(bsym), True
     return bsym.replace(sym=known[key])
-
-
-def _has_layout(proxy: Proxy) -> bool:
-    return any(is_symbolic(size) for size in proxy.shape) or proxy.numel() > 1
 
 
 torch_executor = TorchExecutor("torch")

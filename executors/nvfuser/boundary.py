@@ -6,7 +6,6 @@ As views they cost nothing, whereas inside a definition they slow nvFuser's sche
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from torch import Tensor, dtype
 
@@ -17,11 +16,6 @@ from tracecomp.ops import prims
 from tracecomp.transforms.dce import live_part
 
 Execute = Callable[[Sequence[Tensor | int]], Sequence[Tensor]]
-
-
-class _Place(NamedTuple):
-    argument: int
-    offset: int  # in elements, from the argument's first
 
 
 def distinct_shape(proxy: Proxy) -> Shape:
@@ -49,7 +43,8 @@ class Boundary:
 
     def __init__(self, region: Region) -> None:
         self.region = region
-        self.places = {proxy: _Place(argument, 0) for argument, proxy in enumerate(region.inputs)}
+        # For an input, or a view of one: its argument, and the offset in elements from that one's first.
+        self.places = {proxy: (argument, 0) for argument, proxy in enumerate(region.inputs)}
         steps = []
         for bsym in region.bound_symbols:
             if bsym.sym.kind is Kind.VIEW and bsym.args[0] in self.places:
@@ -57,7 +52,7 @@ class Boundary:
                 if bsym.sym is prims.narrow:
                     operand, dim, start = bsym.args[:3]
                     offset += start * operand.strides[dim]
-                self.places[bsym.output] = _Place(argument, offset)
+                self.places[bsym.output] = argument, offset
             if bsym.output not in self.places or not _hinders(bsym):
                 steps.append(bsym)
         self.producers = {bsym.output: bsym for bsym in steps}
@@ -87,11 +82,7 @@ class Boundary:
         numbers = evaluator(sizes)
         readers = [self._reader(proxy) for proxy in self.inner.inputs]
         pairs = enumerate(zip(self.region.outputs, self.inner.outputs))
-        reshaped = [
-            (place, evaluator(outer.shape), evaluator(outer.strides))
-            for place, (outer, inner) in pairs
-            if outer is not inner
-        ]
+        reshaped = [(at, evaluator(p.shape), evaluator(p.strides)) for at, (p, own) in pairs if p is not own]
 
         def run(*tensors: Tensor) -> Sequence[Tensor]:
             results = list(execute([*[read(tensors) for read in readers], *numbers()]))

@@ -71,12 +71,9 @@ class NvFuserExecutor(FusionExecutor):
             sizes.call_with(values, run, *_zeros(region.inputs, device))
         except Exception as error:
             logger.debug("%s\n%s", error, source)
-            raise FusionFailed(f"nvFuser failed: {_first_line(error)}") from error
+            first_line = next(filter(None, map(str.strip, str(error).splitlines())), type(error).__name__)
+            raise FusionFailed(f"nvFuser failed: {first_line}") from error
         return Fused(run, source, built=self._prepared.cache_info().misses > misses)
-
-
-def _first_line(error: Exception) -> str:
-    return next(filter(None, map(str.strip, str(error).splitlines())), type(error).__name__)
 
 
 def _zeros(proxies: Sequence[Proxy], device: torch.device) -> list[Tensor]:

@@ -9,18 +9,7 @@ import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from tracecomp.executors.fusion.loop_ir import (
-    Axis,
-    Buffer,
-    Check,
-    Index,
-    Phase,
-    Role,
-    Store,
-    Sweep,
-    Value,
-    volume,
-)
+from tracecomp.executors.fusion.loop_ir import Axis, Buffer, Index, Phase, Role, Store, Sweep, Value, volume
 from tracecomp.executors.fusion.nests import COMBINERS
 from tracecomp.executors.fusion.schedule import Access
 from tracecomp.executors.triton.expressions import by_value, constant, conversion, identity, operation
@@ -233,7 +222,7 @@ class PhaseWriter:
                 self._accumulate(store, sweep)
         for statement in sweep.statements:
             name = self._names[statement.value]
-            if isinstance(statement, Check):
+            if not isinstance(statement, Store):
                 self.has_checks, mask = True, self._mask(statement.value.axes)
                 holds = f"{name} | (({mask}) == 0)" if mask else name
                 self._add(f"tl.device_assert({holds}, {self.errors[statement.error]!a})")
