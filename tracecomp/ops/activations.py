@@ -121,21 +121,17 @@ elementwise(aten.hardswish.default)(lambda a: a * lang.clamp(a + 3, 0, 6) / 6)
 _backward("hardswish")(lambda g, a: where(a <= -3, 0, where(a < 3, g * (a * (1 / 3) + 0.5), g)))
 
 
-@elementwise(aten.hardtanh.default)
-def _hardtanh(a: Proxy, low: Number = -1, high: Number = 1) -> Proxy:
-    return lang.clamp(a, as_number(low, a.dtype), as_number(high, a.dtype))
-
-
+elementwise(aten.hardtanh.default)(
+    lambda a, low=-1, high=1: lang.clamp(a, as_number(low, a.dtype), as_number(high, a.dtype))
+)
 _backward("hardtanh")(lambda g, a, low=-1, high=1: where((a <= low) | (a >= high), 0, g))
-elementwise(aten.hardshrink.default, arity=2)(lambda a, width=0.5: where(abs(a) <= width, 0, a))
+
+elementwise(aten.softshrink.default, arity=2)(
+    lambda a, width=0.5: where(a > width, a - width, where(a < -width, a + width, a * 0))
+)
 slope(aten.softshrink.default)(lambda g, a, width=0.5: where(abs(a) <= width, 0, g))
 
-
-@elementwise(aten.softshrink.default, arity=2)
-def _softshrink(a: Proxy, width: Number = 0.5) -> Proxy:
-    return where(a > width, a - width, where(a < -width, a + width, a * 0))
-
-
+elementwise(aten.hardshrink.default, arity=2)(lambda a, width=0.5: where(abs(a) <= width, 0, a))
 elementwise(aten._prelu_kernel.default, arity=2)(lambda a, weight: where(a > 0, a, a * weight))
 
 

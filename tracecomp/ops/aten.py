@@ -204,24 +204,24 @@ def register(*targets: Any, **fields: Any) -> None:
         REGISTRY[sym] = None
 
 
-def composite(*overloads: Any) -> Callable[[Rule], Rule]:
+def composite(*overloads: Any, **traits: Any) -> Callable[[Rule], Rule]:
     """Registers a decomposition, which calls `decline_if` for arguments that it does not handle.
 
     It gets the arguments as torch's dispatcher passes them, already validated, and need not match strides.
     """
 
     def decorate(decomposition: Rule) -> Rule:
-        register(*overloads, decomposition=decomposition)
+        register(*overloads, decomposition=decomposition, **traits)
         return decomposition
 
     return decorate
 
 
-def library(overload: Any, fn: Any = None, exact_strides: bool = False) -> Callable[[Rule], AtenSymbol]:
+def library(overload: Any, fn: Any = None, **traits: Any) -> Callable[[Rule], AtenSymbol]:
     """Gives an opaque operator a shape rule, and declares that it cannot raise on data."""
 
     def decorate(meta: Rule) -> AtenSymbol:
-        register(overload, meta=meta, fn=fn or overload, exact_strides=exact_strides)
+        register(overload, meta=meta, fn=fn or overload, **traits)
         return symbol_for(overload)
 
     return decorate

@@ -1,11 +1,12 @@
 """Torch's fused attention kernels."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from tracecomp.ir import Effect, Proxy, layout
-from tracecomp.ops.aten import aten, gradient, library, needs_grad
+from tracecomp.ops.aten import AtenSymbol, aten, gradient, library, needs_grad
 from tracecomp.ops.dtypes import computed_in
 
 
@@ -24,12 +25,18 @@ def _flags(dropout: float = 0.0, causal: bool = False, _debug: bool = False) -> 
     return dropout, causal
 
 
-@library(aten._scaled_dot_product_flash_attention_for_cpu.default)
+def _kernel(packet: Any, flags_at: int | None = None) -> Callable[[Any], AtenSymbol]:
+    """Torch tags all as random. But the CPU kernel has no dropout, and a backward replays a saved seed."""
+    draws = None if flags_at is None else lambda args: _flags(*args[flags_at:])[0] > 0
+    return library(packet.default, effects=Effect.NONE, draws=draws)
+
+
+@_kernel(aten._scaled_dot_product_flash_attention_for_cpu)
 def cpu_attention(q: Proxy, *_: Any, **options: Any) -> tuple[Proxy, Proxy]:
     return q.like(), _heads_inside(q, q.shape[:3], computed_in(q.dtype))
 
 
-@library(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
+@_kernel(aten._scaled_dot_product_flash_attention_for_cpu_backward)
 def cpu_attention_backward(g: Proxy, q: Proxy, k: Proxy, v: Proxy, *_: Any, **options: Any) -> Any:
     return _heads_inside(q), _heads_inside(k), _heads_inside(v)
 
@@ -39,14 +46,14 @@ def _cpu_gradient(g: Proxy, outs: Any, q: Proxy, k: Proxy, v: Proxy, *flags: Any
     return cpu_attention_backward(g, q, k, v, *outs, *_flags(*flags), **options)
 
 
-@library(aten._scaled_dot_product_flash_attention.default)
+@_kernel(aten._scaled_dot_product_flash_attention, flags_at=3)
 def flash(q: Proxy, k: Proxy, *_: Any, **options: Any) -> Any:
     logsumexp = q.like(q.shape[:3], torch.float32)
     state = q.like((2,), torch.uint64), q.like((), torch.uint64)
     return q.like(), logsumexp, None, None, q.shape[2], k.shape[2], *state, q.like((0,))
 
 
-@library(aten._scaled_dot_product_flash_attention_backward.default)
+@_kernel(aten._scaled_dot_product_flash_attention_backward)
 def flash_backward(g: Proxy, q: Proxy, k: Proxy, v: Proxy, *_: Any, **options: Any) -> Any:
     return q.like(), k.like(), v.like()
 
@@ -57,14 +64,14 @@ def _flash_gradient(g: Proxy, outs: Any, q: Proxy, k: Proxy, v: Proxy, *flags: A
     return flash_backward(g, q, k, v, *saved, *_flags(*flags), *outs[6:8], **options)
 
 
-@library(aten._scaled_dot_product_efficient_attention.default)
+@_kernel(aten._scaled_dot_product_efficient_attention, flags_at=5)
 def efficient(q: Proxy, k: Proxy, v: Proxy, bias: Any, for_backward: bool, *_: Any, **options: Any) -> Any:
     padded = (q.shape[2] + 31) // 32 * 32 if for_backward else 0
     logsumexp = q.like((*q.shape[:2], padded), torch.float32)
     return _heads_inside(q, (*q.shape[:3], v.shape[3])), logsumexp, *_seeds(q)
 
 
-@library(aten._scaled_dot_product_efficient_attention_backward.default)
+@_kernel(aten._scaled_dot_product_efficient_attention_backward)
 def efficient_backward(g: Proxy, q: Proxy, k: Proxy, v: Proxy, bias: Any, *rest: Any, **_: Any) -> Any:
     wanted = rest[5]
     return *map(_heads_inside, (q, k, v)), bias.like(bias.shape) if wanted[3] else None
@@ -77,16 +84,14 @@ def _efficient_gradient(g: Proxy, outs: Any, *args: Any, **options: Any) -> Any:
     return efficient_backward(g, q, k, v, bias, *outs, dropout, wanted, causal, **options)
 
 
-@library(aten._scaled_dot_product_cudnn_attention.default)
+@_kernel(aten._scaled_dot_product_cudnn_attention, flags_at=5)
 def cudnn(q: Proxy, k: Proxy, v: Proxy, bias: Any, for_backward: bool, *_: Any, **options: Any) -> Any:
     result = q.like() if q.shape[3] == v.shape[3] else _heads_inside(q, (*q.shape[:3], v.shape[3]))
     logsumexp = q.like((*q.shape[:3], 1), torch.float32) if for_backward else None
     return result, logsumexp, None, None, q.shape[2], k.shape[2], *_seeds(q), None
 
 
-@library(aten._scaled_dot_product_cudnn_attention_backward.default)
-def cudnn_backward(g: Proxy, q: Proxy, k: Proxy, v: Proxy, *_: Any, **options: Any) -> Any:
-    return q.like(), k.like(), v.like()
+cudnn_backward = _kernel(aten._scaled_dot_product_cudnn_attention_backward)(flash_backward.meta)
 
 
 @gradient(cudnn, auxiliary_outputs=8)
@@ -94,11 +99,3 @@ def _cudnn_gradient(g: Proxy, outs: Any, *args: Any, **options: Any) -> Any:
     q, k, v, bias, _, *flags = args
     saved = *outs[:2], *outs[6:8], bias, *outs[2:4], q.shape[2], k.shape[2]
     return cudnn_backward(g, q, k, v, *saved, *_flags(*flags), **options)
-
-
-# Torch tags all of them as random. But the CPU kernel has no dropout, and a backward replays a saved seed.
-for _sym in (cpu_attention, cpu_attention_backward, flash_backward, cudnn_backward, efficient_backward):
-    _sym.effects = Effect.NONE
-flash.effects = efficient.effects = cudnn.effects = Effect.NONE
-flash.draws = lambda args: _flags(*args[3:])[0] > 0
-efficient.draws = cudnn.draws = lambda args: _flags(*args[5:])[0] > 0

@@ -1,5 +1,6 @@
 """Symbols that only the tracer emits. They tie a trace to the caller's tensors and to torch's autograd."""
 
+import functools
 from typing import Any
 
 import torch
@@ -10,10 +11,7 @@ from tracecomp.ir.proxy import tensors_in
 from tracecomp.ops import prims
 from tracecomp.ops.dtypes import STORED
 
-
-def _alias(name: str, fn: object, effects: Effect = Effect.NONE) -> Symbol:
-    return Symbol(name, fn, Proxy.twin, "boundary", effects=effects, aliases=True, exact_strides=True)
-
+_alias = functools.partial(Symbol, meta=Proxy.twin, module="boundary", aliases=True, exact_strides=True)
 
 constant = Symbol("constant", Tensor.clone, Proxy.describing, "boundary", exact_strides=True)
 copy_with_overlap = Symbol("copy_with_overlap", prims.run_copy, Proxy.twin, "boundary", exact_strides=True)
@@ -43,7 +41,7 @@ WRITE_STEPS = (detached, data_of, prims.copy_, after_write, relayout, last_save)
 
 # A tensor starts to require grad: one made during the call, or an input.
 new_leaf = _alias("new_leaf", lambda tensor: tensor.detach().requires_grad_())
-require_grad_ = _alias("require_grad_", Tensor.requires_grad_, Effect.RAISES)
+require_grad_ = _alias("require_grad_", Tensor.requires_grad_, effects=Effect.RAISES)
 LEAF_MAKERS = (new_leaf, require_grad_)
 
 

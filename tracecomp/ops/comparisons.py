@@ -14,19 +14,16 @@ from tracecomp.ops.lang import gradient_for, where
 from tracecomp.ops.pointwise import both, elementwise, promoted
 
 
-def _ordering(compare: Callable[..., Proxy]) -> Callable[..., Proxy]:
-    def as_integer(operand: Operand) -> Operand:
-        return lang.convert(operand, torch.uint8) if isinstance(operand, Proxy) else int(operand)
-
-    return lambda a, b: (
-        compare(*map(as_integer, (a, b))) if result_type(a, b) is torch.bool else compare(a, b)
-    )
+def _ordered(compare: Callable[..., Proxy], *operands: Operand) -> Proxy:
+    if result_type(*operands) is torch.bool:
+        return compare(*(lang.convert(x, torch.uint8) if isinstance(x, Proxy) else int(x) for x in operands))
+    return compare(*operands)
 
 
 for _name in ("eq", "ne"):
     elementwise(*both(_name), arity=2)(getattr(lang, _name))
 for _name in ("lt", "le", "gt", "ge"):
-    elementwise(*both(_name), arity=2)(_ordering(getattr(lang, _name)))
+    elementwise(*both(_name), arity=2)(functools.partial(_ordered, getattr(lang, _name)))
 
 
 def _logical(combine: Callable[..., Proxy]) -> Callable[..., Proxy]:

@@ -31,10 +31,7 @@ def grad(outputs: Any, inputs: Any, cotangents: Any, hooked: Any, create_graph: 
     return found
 
 
-def _alias(name: str, fn: Any, **traits: Any) -> Symbol:
-    return Symbol(name, fn, Proxy.twin, "autograd", aliases=True, exact_strides=True, **traits)
-
-
+_alias = functools.partial(Symbol, meta=Proxy.twin, module="autograd", aliases=True, exact_strides=True)
 # edge(value, side, run) marks where an expanded backward takes a "cotangent", or gives a "gradient".
 edge = _alias("edge", lambda value, *_: value, kind=Kind.VIEW, vjp=lambda cotangent, *_: cotangent)
 # A value that a backward computes others from again. No kernel takes this step, so none of those moves ahead.

@@ -14,7 +14,16 @@ from torch import Tensor
 
 from tracecomp.ir import Proxy, Shape, Size, Symbol
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import HostNumbers, aten, composite, decline_if, gradient, library, register
+from tracecomp.ops.aten import (
+    HostNumbers,
+    aten,
+    completed,
+    composite,
+    decline_if,
+    gradient,
+    library,
+    register,
+)
 from tracecomp.ops.dtypes import Number, Operand, as_number
 from tracecomp.ops.lang import where
 from tracecomp.ops.prim_gradients import scatter_add
@@ -197,15 +206,12 @@ def embedding_backward(g: Proxy, index: Proxy, rows: Size, padding: Size, by_fre
 
 
 @gradient(aten.embedding.default)
-def _embedding_gradient(
-    g: Proxy, out: Proxy, weight: Proxy, index: Proxy, padding: Size = -1, by_frequency: bool = False, *_: Any
-) -> Proxy:
-    return embedding_backward(g, index, weight.shape[0], padding, by_frequency)
+def _embedding_gradient(g: Proxy, out: Proxy, weight: Proxy, index: Proxy, *options: Any) -> Proxy:
+    return embedding_backward(g, index, weight.shape[0], *completed(options, -1, False)[:2])
 
 
 @gradient(aten.embedding_dense_backward.default)
-def _embedding_backward_gradient(
-    gg: Proxy, out: Proxy, g: Proxy, index: Proxy, rows: Size, padding: Size, by_frequency: bool
-) -> Proxy:
+def _embedding_backward_gradient(gg: Proxy, out: Proxy, g: Proxy, index: Proxy, *options: Any) -> Proxy:
+    _, padding, _ = options
     taken = lang.take(gg, 0, index)
     return taken if padding < 0 else where(lang.unsqueeze(index, -1) == padding, 0, taken)

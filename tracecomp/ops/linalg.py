@@ -1,6 +1,5 @@
 """Matrix products, which torch's libraries compute."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,27 +12,27 @@ from tracecomp.ops.lang import scaled, transpose
 from tracecomp.ops.pointwise import promoted
 
 
-def _product_shape(a: Proxy, b: Proxy) -> Proxy:
+def _product_shape(*operands: Proxy, beta: Number = 1, alpha: Number = 1) -> Proxy:
+    a, b = operands[-2:]  # An addend may come first.
     if a.shape[-1] != b.shape[-2]:  # Where sizes are symbolic, this guards them.
         raise ValueError(f"{a!r} and {b!r} cannot be multiplied")
     return a.like((*a.shape[:-1], b.shape[-1]))
 
 
-def _sum_and_product_shape(
-    addend: Proxy, a: Proxy, b: Proxy, *, beta: Number = 1, alpha: Number = 1
-) -> Proxy:
-    return _product_shape(a, b)
-
-
 mm = library(aten.mm.default, torch.mm, exact_strides=True)(_product_shape)
 bmm = library(aten.bmm.default, torch.bmm, exact_strides=True)(_product_shape)
-addmm = library(aten.addmm.default, torch.addmm, exact_strides=True)(_sum_and_product_shape)
-baddbmm = library(aten.baddbmm.default, torch.baddbmm, exact_strides=True)(_sum_and_product_shape)
+addmm = library(aten.addmm.default, torch.addmm, exact_strides=True)(_product_shape)
+baddbmm = library(aten.baddbmm.default, torch.baddbmm, exact_strides=True)(_product_shape)
+mv = library(aten.mv.default, torch.mv, exact_strides=True)(lambda matrix, _: matrix.like(matrix.shape[:1]))
+dot = library(aten.dot.default, torch.dot, exact_strides=True)(lambda a, _: a.like(()))
+
+gradient(mv)(lambda g, out, matrix, vector: (lang.unsqueeze(g, 1) * vector, mv(transpose(matrix), g)))
+gradient(dot)(lambda g, out, a, b: (g * b, g * a))
 
 
 def _product_like(operand: Proxy, left: Proxy, right: Proxy) -> Proxy:
     """`left @ right` in the layout of `operand`, so that autograd can keep it as `.grad` with no copy."""
-    product: Callable[..., Proxy] = mm if operand.ndim == 2 else bmm
+    product = mm if operand.ndim == 2 else bmm
     if operand.strides[-2] == 1 and operand.strides[-1] >= operand.shape[-2] > 1:
         return transpose(product(transpose(right), transpose(left)))
     return product(left, right)
@@ -53,26 +52,6 @@ def _sum_and_product_gradient(
 ) -> Any:
     for_addend = scaled(lang.sum_to(g, addend.shape), beta) if needs_grad(addend) else None
     return for_addend, *(None if x is None else scaled(x, alpha) for x in _product_gradient(g, out, a, b))
-
-
-@library(aten.mv.default, torch.mv, exact_strides=True)
-def mv(matrix: Proxy, vector: Proxy) -> Proxy:
-    return matrix.like(matrix.shape[:1])
-
-
-@gradient(aten.mv.default)
-def _mv_gradient(g: Proxy, out: Proxy, matrix: Proxy, vector: Proxy) -> tuple[Proxy, Proxy]:
-    return lang.unsqueeze(g, 1) * vector, mv(transpose(matrix), g)
-
-
-@library(aten.dot.default, torch.dot, exact_strides=True)
-def dot(a: Proxy, b: Proxy) -> Proxy:
-    return a.like(())
-
-
-@gradient(aten.dot.default)
-def _dot_gradient(g: Proxy, out: Proxy, a: Proxy, b: Proxy) -> tuple[Proxy, Proxy]:
-    return g * b, g * a
 
 
 # Small products that fuse

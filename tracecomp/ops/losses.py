@@ -57,9 +57,7 @@ def _nll_loss_backward(g: Proxy, a: Proxy, target: Proxy, *options: Any) -> Prox
     return where(lang.positions(a, dim) == labels, lang.convert(each, a.dtype), 0)
 
 
-@gradient(*_NLL_LOSSES, auxiliary_outputs=1)
-def _nll_loss_gradient(g: Proxy, outs: Any, *args: Any) -> Proxy:
-    return _nll_loss_backward(g, *args, outs[1])
+gradient(*_NLL_LOSSES, auxiliary_outputs=1)(lambda g, outs, *args: _nll_loss_backward(g, *args, outs[1]))
 
 
 # Losses that compare two tensors element by element
@@ -123,9 +121,8 @@ def _binary_cross_entropy(
     decline_if(a.shape != target.shape)
     p, target = widen(a), widen(target)
     for name, values in (("input", p), ("target", target)):
-        prims.require(
-            (values >= 0) & (values <= 1), RuntimeError, f"all elements of {name} should be between 0 and 1"
-        )
+        message = f"all elements of {name} should be between 0 and 1"
+        prims.require((values >= 0) & (values <= 1), RuntimeError, message)
     losses = (target - 1) * lang.maximum(prims.log1p(-p), -100) - target * lang.maximum(prims.log(p), -100)
     return _reduced(scaled(losses, weight), reduction, a.dtype)
 

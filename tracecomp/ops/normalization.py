@@ -26,10 +26,6 @@ def _softmax(in_logs: bool, a: Proxy, dim: int, half_to_float: bool) -> Proxy:
     return result if half_to_float else lang.convert(result, a.dtype)
 
 
-composite(aten._softmax.default)(functools.partial(_softmax, False))
-composite(aten._log_softmax.default)(functools.partial(_softmax, True))
-
-
 @composite(aten._safe_softmax.default)
 def _safe_softmax(a: Proxy, dim: int, dtype: torch.dtype | None = None) -> Proxy:
     """A row that is masked throughout gives zeros."""
@@ -42,21 +38,18 @@ def _safe_softmax(a: Proxy, dim: int, dtype: torch.dtype | None = None) -> Proxy
     return lang.convert(weights * lang.where(masked, 0, prims.reciprocal(lang.sum(weights, dims))), dtype)
 
 
-@composite(aten._softmax_backward_data.default)
-def _softmax_backward(g: Proxy, out: Proxy, dim: int, dtype: torch.dtype) -> Proxy:
-    g, out = widen(g), widen(out)
-    return lang.convert(out * (g - lang.sum(g * out, reduced_dims(g, dim))), dtype)
+def _softmax_backward(in_logs: bool, g: Proxy, out: Proxy, dim: int, dtype: torch.dtype) -> Proxy:
+    g, out, dims = widen(g), widen(out), reduced_dims(g, dim)
+    result = g - prims.exp(out) * lang.sum(g, dims) if in_logs else out * (g - lang.sum(g * out, dims))
+    return lang.convert(result, dtype)
 
 
-@composite(aten._log_softmax_backward_data.default)
-def _log_softmax_backward(g: Proxy, out: Proxy, dim: int, dtype: torch.dtype) -> Proxy:
-    g = widen(g)
-    return lang.convert(g - prims.exp(widen(out)) * lang.sum(g, reduced_dims(g, dim)), dtype)
-
-
+for _name, _in_logs in (("_softmax", False), ("_log_softmax", True)):
+    composite(getattr(aten, _name).default)(functools.partial(_softmax, _in_logs))
+    composite(getattr(aten, f"{_name}_backward_data").default)(functools.partial(_softmax_backward, _in_logs))
 _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
-gradient(*_SOFTMAXES)(lambda g, out, a, dim, *_: _softmax_backward(g, out, dim, a.dtype))
-gradient(aten._log_softmax.default)(lambda g, out, a, dim, _: _log_softmax_backward(g, out, dim, a.dtype))
+gradient(*_SOFTMAXES)(lambda g, out, a, dim, *_: _softmax_backward(False, g, out, dim, a.dtype))
+gradient(aten._log_softmax.default)(lambda g, out, a, dim, _: _softmax_backward(True, g, out, dim, a.dtype))
 
 
 # What the three norms share. Parameters and statistics come shaped to broadcast against the operand.
@@ -199,11 +192,10 @@ def _batch_norm_functional(
 
 
 @composite(aten.native_batch_norm.default)
-def _batch_norm(
-    a: Proxy, weight: Any, bias: Any, means: Any, variances: Any, training: bool, *rest: Any
-) -> Any:
+def _batch_norm(*args: Any) -> Any:
+    means, variances, training = args[3:6]
     decline_if(training and (means is not None or variances is not None))  # These calls write to them.
-    return _batch_norm_functional(a, weight, bias, means, variances, training, *rest)[:3]
+    return _batch_norm_functional(*args)[:3]
 
 
 @Symbol.running(module="kernels")
@@ -224,11 +216,10 @@ def decompose_batch_norm(args: Sequence[Any], results: Sequence[torch.Tensor], r
 
 
 @composite(aten.cudnn_batch_norm.default)
-def _cudnn_batch_norm(
-    a: Proxy, weight: Proxy, bias: Any, means: Any, variances: Any, training: bool, *rest: Any
-) -> Any:
+def _cudnn_batch_norm(*args: Any) -> Any:
+    a, weight, training = args[0], args[1], args[5]
     decline_if(training)  # Only cuDNN knows the size of its scratch memory: see `decompose_batch_norm`.
-    result = _batch_norm_functional(a, weight, bias, means, variances, training, *rest)[0]
+    result = _batch_norm_functional(*args)[0]
     return result, *(lang.full_like(a, 0, (0,), dtype) for dtype in (weight.dtype, weight.dtype, torch.uint8))
 
 

@@ -15,7 +15,7 @@ import torch
 from tracecomp import torch_internals
 from tracecomp.ir import Proxy, layout
 from tracecomp.ops import lang, prims
-from tracecomp.ops.aten import HostNumbers, Rule, aten, composite, decline_if, register, symbol_for
+from tracecomp.ops.aten import HostNumbers, Rule, aten, composite, decline_if, symbol_for
 from tracecomp.ops.dtypes import HALVES, computed_in
 from tracecomp.ops.lang import where
 
@@ -131,7 +131,9 @@ def _update_scale(
 
 def _foreach(name: str, variants: str, plain: Any, keyword: str = "", place: int = 0) -> None:
     """`plain` takes the argument at `place` under the name `keyword`."""
+    overloads = [getattr(getattr(aten, f"_foreach_{name}"), variant) for variant in variants.split()]
 
+    @composite(*overloads, host_numbers=HostNumbers.AS_GIVEN)
     def decomposition(*args: Any, **kwargs: Any) -> Any:
         count = next(len(arg) for arg in args if isinstance(arg, (list, tuple)))
         results = []
@@ -139,9 +141,6 @@ def _foreach(name: str, variants: str, plain: Any, keyword: str = "", place: int
             given = (row[:place], {keyword: row[place]}) if keyword and len(row) > place else (row, kwargs)
             results.append(symbol_for(plain).expand(*given))
         return tuple(results)
-
-    overloads = [getattr(getattr(aten, f"_foreach_{name}"), variant) for variant in variants.split()]
-    register(*overloads, decomposition=decomposition, host_numbers=HostNumbers.AS_GIVEN)
 
 
 for _name in (

@@ -70,12 +70,13 @@ def both(name: str) -> tuple[Any, Any]:
 
 # Functions of one tensor
 
+_to_float = functools.partial(elementwise, to_float=True)
 for _name in (
     *("sqrt", "reciprocal", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
     *("sigmoid", "erf", "erfc"),
 ):
-    elementwise(getattr(aten, _name).default, to_float=True)(prims.PRIMITIVES[_name])
+    _to_float(getattr(aten, _name).default)(prims.PRIMITIVES[_name])
 
 
 def _on_floats(prim: Callable[[Proxy], Proxy]) -> Callable[[Proxy], Proxy]:
@@ -89,14 +90,10 @@ elementwise(aten.neg.default)(prims.neg)
 elementwise(aten.abs.default)(lambda a: a if a.dtype is torch.bool else prims.abs(a))
 elementwise(aten.sign.default, aten.sgn.default)(lambda a: a if a.dtype is torch.bool else lang.sign(a))
 elementwise(aten.frac.default)(lambda a: a - prims.trunc(a))
-elementwise(aten.deg2rad.default, to_float=True)(lambda a: a * (math.pi / 180))
-elementwise(aten.rad2deg.default, to_float=True)(lambda a: a * (180 / math.pi))
-elementwise(aten.angle.default, to_float=True)(
-    lambda a: where(a != a, a, lang.convert(a < 0, a.dtype) * math.pi)
-)
-elementwise(aten.special_entr.default, to_float=True)(
-    lambda a: where(a < 0, -math.inf, where(a == 0, 0, -a * prims.log(a)))
-)
+_to_float(aten.deg2rad.default)(lambda a: a * (math.pi / 180))
+_to_float(aten.rad2deg.default)(lambda a: a * (180 / math.pi))
+_to_float(aten.angle.default)(lambda a: where(a != a, a, lang.convert(a < 0, a.dtype) * math.pi))
+_to_float(aten.special_entr.default)(lambda a: where(a < 0, -math.inf, where(a == 0, 0, -a * prims.log(a))))
 slope(aten.sign.default, aten.sgn.default, aten.angle.default)(lambda g, a: lang.full_like(g, 0))
 slope(aten.frac.default)(lambda g, a: g)
 slope(aten.special_entr.default)(lambda g, a: g * -(1 + prims.log(a)))
@@ -109,14 +106,14 @@ def _round_decimals(a: Proxy, *, decimals: int) -> Proxy:
     return prims.round(a / factor) * factor if decimals < 0 else prims.round(a * factor) / factor
 
 
-@elementwise(aten.sinc.default, to_float=True)
+@_to_float(aten.sinc.default)
 def _sinc(a: Proxy) -> Proxy:
     angle = where(a == 0, 1, a * math.pi)
     # At zero, the start of the series gives the right first and second derivatives.
     return where(a == 0, 1 - a * a * (math.pi**2 / 6), prims.sin(angle) / angle)
 
 
-@elementwise(aten.logit.default, to_float=True)
+@_to_float(aten.logit.default)
 def _logit(a: Proxy, eps: float | None = None) -> Proxy:
     if eps is not None and eps >= 0:
         a = where(a < eps, eps, where(a > 1 - eps, 1 - eps, a))
@@ -388,14 +385,9 @@ _times_log(aten.xlogy, ("Tensor", "Scalar_Self", "Scalar_Other"), prims.log, 0)
 _times_log(aten.special_xlog1py, ("default", "self_scalar", "other_scalar"), prims.log1p, -1)
 
 
-@elementwise(aten.addcmul.default, arity=3)
-def _addcmul(a: Proxy, b: Proxy, c: Proxy, *, value: Number = 1) -> Proxy:
-    return a + scaled(b, as_number(value, a.dtype)) * c
-
-
-@elementwise(aten.addcdiv.default, arity=3, to_float=True)
-def _addcdiv(a: Proxy, b: Proxy, c: Proxy, *, value: Number = 1) -> Proxy:
-    return a + scaled(b, value) / c
+_ternary = functools.partial(elementwise, arity=3)
+_ternary(aten.addcmul.default)(lambda a, b, c, value=1: a + scaled(b, as_number(value, a.dtype)) * c)
+_ternary(aten.addcdiv.default, to_float=True)(lambda a, b, c, value=1: a + scaled(b, value) / c)
 
 
 @gradient(aten.addcmul.default)
@@ -410,7 +402,7 @@ def _addcdiv_gradient(g: Proxy, out: Proxy, a: Proxy, b: Proxy, c: Proxy, *, val
 
 
 @elementwise(aten.lerp.Scalar, arity=2)
-@elementwise(aten.lerp.Tensor, arity=3)
+@_ternary(aten.lerp.Tensor)
 def _lerp(start: Proxy, end: Proxy, weight: Any) -> Proxy:
     """Counts from the nearer end, so that weights of 0 and 1 are exact."""
     gap = end - start

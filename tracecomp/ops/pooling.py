@@ -3,8 +3,9 @@
 A window is pooled one dimension at a time, as a few shifted reads. Wide windows go to torch's kernels.
 """
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,7 @@ from tracecomp.ops.convolution import image_like, is_channels_last, per_dimensio
 from tracecomp.ops.lang import where
 
 _WIDEST_FUSED_WINDOW = 8
+_MAX_DEFAULTS: tuple[Any, ...] = None, [], [0], [1], False
 
 
 @dataclass(frozen=True)
@@ -54,16 +56,9 @@ class _Windows:
         return lang.take(a, dim, self.positions(tap, a.device))
 
 
-def _windows(
-    rank: int,
-    a: Proxy,
-    width: Any,
-    stride: Any = (),
-    padding: Any = 0,
-    dilation: Any = 1,
-    rounds_up: bool = False,
-) -> dict[int, _Windows]:
+def _windows(rank: int, a: Proxy, *options: Any) -> dict[int, _Windows]:
     """By dimension, the last one first."""
+    width, stride, padding, dilation, rounds_up = completed(options, *_MAX_DEFAULTS)
     columns = [per_dimension(values, rank) for values in (width, stride or width, padding, dilation)]
     return {
         dim: _Windows(a.shape[dim], *[column[dim - a.ndim] for column in columns], rounds_up=rounds_up)
@@ -165,8 +160,7 @@ def _register_max_pool(rank: int, adaptive: bool, forward: Any, backward_overloa
 
     @gradient(forward, auxiliary_outputs=1)
     def vjp(g: Proxy, outs: Any, a: Proxy, *options: Any) -> Proxy:
-        options = () if adaptive else completed(options, None, [], [0], [1], False)
-        return backward(g, *_layout(a), *options, outs[1])
+        return backward(g, *_layout(a), *(() if adaptive else completed(options, *_MAX_DEFAULTS)), outs[1])
 
     @gradient(backward)
     def second_vjp(along: Proxy, out: Proxy, *args: Any) -> Proxy:
@@ -211,17 +205,17 @@ for _rank in (2, 3):
 # Upsampling
 
 
-def _repeated(a: Proxy, sizes: Sequence[Size], *scales: float | None) -> Proxy | None:
-    """Nearest-neighbour upsampling by whole factors, which only repeats elements."""
+def _nearest(whole: Symbol, a: Proxy, sizes: Sequence[Size], *scales: float | None) -> Proxy:
+    """By whole factors, nearest-neighbour upsampling only repeats elements."""
     factors = [new // old for old, new in zip(a.shape[2:], sizes)]
-    if any(map(is_symbolic, factors)):  # Asking whether they are whole would take a trace for each answer.
-        return None
-    whole_factors = all(old * factor == new for old, factor, new in zip(a.shape[2:], factors, sizes))
-    # Torch multiplies by a float32 reciprocal, which is only certain to be exact for powers of two.
-    if not whole_factors or any(factor & (factor - 1) for factor in factors):
-        return None
-    if any(scale not in (None, factor) for scale, factor in zip(scales, factors)):
-        return None
+    if (
+        any(map(is_symbolic, factors))  # Asking whether they are whole would take a trace for each answer.
+        or any(old * factor != new for old, factor, new in zip(a.shape[2:], factors, sizes))
+        # Torch multiplies by a float32 reciprocal, which is only certain to be exact for powers of two.
+        or any(factor & (factor - 1) for factor in factors)
+        or any(scale not in (None, factor) for scale, factor in zip(scales, factors))
+    ):
+        return whole(a, sizes, *scales)
     pairs = list(zip(a.shape[2:], factors))
     single = lang.reshape(a, (*a.shape[:2], *(n for old, _ in pairs for n in (old, 1))))
     spread = lang.expand(single, (*a.shape[:2], *(n for pair in pairs for n in pair)))
@@ -233,23 +227,18 @@ def _repeated(a: Proxy, sizes: Sequence[Size], *scales: float | None) -> Proxy |
 UPSAMPLING: set[Symbol] = set()  # Torch runs these, forward and backward, in their operand's layout.
 
 
-def _register_upsampling(
-    forward: Any, backward_overload: Any, fused: Callable[..., Any] | None = None
-) -> None:
+def _register_upsampling(name: str) -> None:
+    forward, backward_overload = _with_backward(name)
     backward = library(backward_overload)(lambda g, sizes, shape, *_: image_like(tuple(shape), g))
     gradient(backward)(lambda along, out, g, sizes, shape, *rest: symbol_for(forward)(along, sizes, *rest))
     whole = _whole(forward, meta=lambda a, sizes, *_: image_like((*a.shape[:2], *sizes), a))
     gradient(whole)(lambda g, out, a, sizes, *rest: backward(g, sizes, a.shape, *rest))
     UPSAMPLING.update((whole, backward))
-
-    @composite(forward)
-    def decomposition(*args: Any) -> Proxy:
-        result = fused(*args) if fused else None
-        return whole(*args) if result is None else result
+    composite(forward)(functools.partial(_nearest, whole) if "nearest" in name else whole)
 
 
 for _rank in (1, 2, 3):
-    _register_upsampling(*_with_backward(f"upsample_nearest{_rank}d"), _repeated)
-    _register_upsampling(*_with_backward(f"_upsample_nearest_exact{_rank}d"), _repeated)
+    _register_upsampling(f"upsample_nearest{_rank}d")
+    _register_upsampling(f"_upsample_nearest_exact{_rank}d")
 for _name in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d"):
-    _register_upsampling(*_with_backward(f"upsample_{_name}"))
+    _register_upsampling(f"upsample_{_name}")

@@ -59,18 +59,18 @@ class _Primitive(Symbol):
         return super().__call__(*args, **kwargs)
 
 
-def _define(name: str, kind: Kind, fn: Callable[..., Any], meta: Callable[..., Any], **more: Any) -> Symbol:
-    PRIMITIVES[name] = _Primitive(name, fn, meta, module="prims", kind=kind, **more)
-    return PRIMITIVES[name]
+def _primitive(kind: Kind, fn: Callable[..., Any], name: str = "", **more: Any) -> Callable[[Any], Symbol]:
+    """Defines a primitive from its shape rule, and by default under that name. Torch runs it as `fn`."""
+
+    def define(meta: Callable[..., Any]) -> Symbol:
+        sym = _Primitive(name or meta.__name__, fn, meta, module="prims", kind=kind, **more)
+        return PRIMITIVES.setdefault(sym.name, sym)
+
+    return define
 
 
-def _primitive(kind: Kind, fn: Callable[..., Any], **more: Any) -> Callable[[Callable[..., Any]], Symbol]:
-    """Defines a primitive from its shape rule. `fn` is its torch implementation."""
-    return lambda meta: _define(meta.__name__, kind, fn, meta, **more)
-
-
-def _view(fn: Callable[..., Any]) -> Callable[[Callable[..., Any]], Symbol]:
-    return _primitive(Kind.VIEW, fn, aliases=True, exact_strides=True)
+_view = functools.partial(_primitive, Kind.VIEW, aliases=True, exact_strides=True)
+_factory = functools.partial(_primitive, Kind.FACTORY, exact_strides=True)
 
 
 def _expect(condition: bool, message: str, *operands: Any) -> None:
@@ -119,10 +119,8 @@ def narrow(a: Proxy, dim: int, start: Size, length: Size, step: int) -> Proxy:
     return a.like(shape, strides=strides)
 
 
-alias, stop_gradient = (
-    _define(name, Kind.VIEW, fn, Proxy.twin, aliases=True, exact_strides=True)
-    for name, fn in (("alias", lambda a: a), ("stop_gradient", Tensor.detach))
-)
+alias = _view(lambda a: a, "alias")(Proxy.twin)
+stop_gradient = _view(Tensor.detach, "stop_gradient")(Proxy.twin)
 
 
 @_view(lambda value, history: value)
@@ -135,16 +133,12 @@ def with_history(value: Proxy, history: Proxy) -> Proxy:
 # Factories
 
 
-@_primitive(
-    Kind.FACTORY,
-    lambda shape, value, dtype, device: torch.full(shape, value, dtype=dtype, device=device),
-    exact_strides=True,
-)
+@_factory(lambda shape, value, dtype, device: torch.full(shape, value, dtype=dtype, device=device))
 def full(shape: Shape, value: Number, dtype: torch.dtype, device: torch.device) -> Proxy:
     return Proxy(shape, dtype, device)
 
 
-@_primitive(Kind.FACTORY, lambda length, device: torch.arange(length, device=device), exact_strides=True)
+@_factory(lambda length, device: torch.arange(length, device=device))
 def iota(length: Size, device: torch.device) -> Proxy:
     return Proxy((length,), torch.int64, device)
 
@@ -178,7 +172,7 @@ def _pointwise(
         _expect(valid, f"{name} needs one dtype that it supports", operands)
         return _pointwise_result(operands, result)
 
-    return _define(name, Kind.POINTWISE, _with_tensor_operands(fn or getattr(torch, name)), meta)
+    return _primitive(Kind.POINTWISE, _with_tensor_operands(fn or getattr(torch, name)), name)(meta)
 
 
 def _each(dtypes: _Dtypes, names: str) -> list[Symbol]:
@@ -283,7 +277,7 @@ def _reduction(name: str, dtypes: _Dtypes, fn: Callable[..., Tensor]) -> Symbol:
         _expect(valid, f"{name} needs sorted dimensions and a dtype that it supports", a, dims)
         return a.like([1 if dim in dims else size for dim, size in enumerate(a.shape)])
 
-    return _define(name, Kind.REDUCTION, fn, meta)
+    return _primitive(Kind.REDUCTION, fn, name)(meta)
 
 
 def _run_prod(a: Tensor, dims: tuple[int, ...]) -> Tensor:

@@ -51,6 +51,7 @@ def _accumulate(
 _sum = composite(aten.sum.default, aten.sum.dim_IntList)(partial(_accumulate, prims.sum))
 composite(aten.prod.default, aten.prod.dim_int)(partial(_accumulate, prims.prod))
 composite(aten.count_nonzero.default, aten.count_nonzero.dim_IntList)(lambda a, *by: _sum(lang.truth(a), *by))
+composite(aten.trace.default)(lambda a: _sum(where(lang.positions(a, 0) == lang.positions(a, 1), a, False)))
 
 
 @composite(aten.nansum.default)
@@ -62,11 +63,6 @@ def _nansum(a: Proxy, dims: Dims = None, keepdim: bool = False, *, dtype: torch.
 def _mean(a: Proxy, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Proxy:
     dtype, dims = dtype or a.dtype, reduced_dims(a, dims)
     return _finish(lang.mean(lang.convert(a, computed_in(dtype)), dims), dims, keepdim, dtype)
-
-
-@composite(aten.trace.default)
-def _trace(a: Proxy) -> Proxy:
-    return _sum(where(lang.positions(a, 0) == lang.positions(a, 1), a, False))
 
 
 # Extremes
@@ -266,12 +262,8 @@ def _cumsum_gradient(g: Proxy, out: Proxy, a: Proxy, dim: int, *, dtype: torch.d
     return flip(cumsum(flip(lang.convert(g, a.dtype), [dim]), dim), [dim])
 
 
-def _sort_shapes(a: Proxy, *_: Any, **options: Any) -> tuple[Proxy, Proxy]:
-    return a.like(), a.like(dtype=torch.int64)
-
-
-library(aten.sort.default, torch.sort)(_sort_shapes)
-library(aten.sort.stable, torch.sort)(_sort_shapes)
+for _overload in (aten.sort.default, aten.sort.stable):
+    library(_overload, torch.sort)(lambda a, *_, **options: (a.like(), a.like(dtype=torch.int64)))
 
 
 @library(aten.topk.default, torch.topk)

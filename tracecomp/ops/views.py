@@ -94,11 +94,7 @@ def _split_gradient(gs: Any, outs: Any, a: Proxy, sizes: Size | Sequence[Size], 
     return lang.cat(pieces, dim)
 
 
-@composite(aten.unbind.int)
-def _unbind(a: Proxy, dim: int = 0) -> tuple[Proxy, ...]:
-    return tuple(select(a, dim, index) for index in range(a.shape[dim]))
-
-
+composite(aten.unbind.int)(lambda a, dim=0: tuple(select(a, dim, index) for index in range(a.shape[dim])))
 gradient(aten.unbind.int)(lambda gs, outs, a, dim=0: _split_gradient(gs, outs, a, 1, dim))
 
 
