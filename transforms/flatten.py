@@ -9,10 +9,7 @@ from tracecomp.ir import BoundSymbol, Proxy, map_proxies, proxies_in
 def flatten(bsyms: Iterable[BoundSymbol], keep_whole: Callable[[BoundSymbol], bool]) -> list[BoundSymbol]:
     flat: list[BoundSymbol] = []
     for bsym in bsyms:
-        if bsym.subsymbols and not keep_whole(bsym):
-            flat += flatten(bsym.subsymbols, keep_whole)
-        else:
-            flat.append(bsym)
+        flat += flatten(bsym.subsymbols, keep_whole) if bsym.subsymbols and not keep_whole(bsym) else [bsym]
     return flat
 
 

@@ -9,11 +9,8 @@ from tracecomp.ops import boundary, prims
 class Bases:
     """Maps each view to the value whose memory it shows."""
 
-    def __init__(self, bsyms: Iterable[BoundSymbol] = ()) -> None:
+    def __init__(self, bsyms: Iterable[BoundSymbol]) -> None:
         self._bases: dict[Proxy, Proxy] = {}
-        self.add(bsyms)
-
-    def add(self, bsyms: Iterable[BoundSymbol]) -> None:
         for bsym in bsyms:
             if bsym.sym.aliases:
                 self._bases.update(dict.fromkeys(bsym.outputs, self(bsym.inputs[0])))

@@ -149,6 +149,5 @@ def replace_pattern(trace: Trace, pattern: Callable[..., Any], replacement: Call
         return None
 
     result = trace.rewrite(replace)
-    if not dropped:
-        return result
-    return result.replace(bound_symbols=[bsym for bsym in result.bound_symbols if bsym not in dropped])
+    kept = [bsym for bsym in result.bound_symbols if bsym not in dropped]
+    return result.replace(bound_symbols=kept) if dropped else result

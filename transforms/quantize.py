@@ -21,9 +21,7 @@ _FEW_ROWS_ON_GPU = 4  # Up to here a fused loop over the codes serves. With more
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 # For each storage and each weight in it: the weight's version, and its codes and scales.
-_known: weakref.WeakKeyDictionary[Any, dict[Any, tuple[int, tuple[Tensor, Tensor]]]] = (
-    weakref.WeakKeyDictionary()
-)
+_known = weakref.WeakKeyDictionary[Any, dict[Any, tuple[int, tuple[Tensor, Tensor]]]]()
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -33,7 +31,13 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     return (wide / scales).round_().to(torch.int8).contiguous(), scales
 
 
-def _quantize_once(weight: Tensor) -> tuple[Tensor, Tensor]:
+def _quantized_shapes(weight: Proxy) -> tuple[Proxy, Proxy]:
+    return weight.like(weight.shape, torch.int8), weight.like((weight.shape[0], 1), torch.float32)
+
+
+@Symbol.running(_quantized_shapes, "int8", exact_strides=True)
+def quantized(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Rounds each version of a weight once. An export stores the results in place of the weight."""
     known = _known.setdefault(weight.untyped_storage(), {})
     key = weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
     found, version = known.get(key), torch_internals.version_of(weight)
@@ -41,16 +45,6 @@ def _quantize_once(weight: Tensor) -> tuple[Tensor, Tensor]:
         with torch.inference_mode(False):  # A later call may have to save them for backward.
             found = known[key] = version, quantize(weight)
     return found[1]
-
-
-# An export stores its results in place of the weight.
-quantized = Symbol(
-    "quantized",
-    _quantize_once,
-    lambda weight: (weight.like(weight.shape, torch.int8), weight.like((weight.shape[0], 1), torch.float32)),
-    module="int8",
-    exact_strides=True,
-)
 
 
 class Int8Weights(Transform):

@@ -83,9 +83,7 @@ class _Planner:
                 break
         else:
             raise BudgetError.below(budget, plan.held_bytes)
-        for last in reversed(
-            range(1, len(cuts) + 1)
-        ):  # What room is left spares the last ones their second run.
+        for last in range(len(cuts), 0, -1):  # What room is left spares the last ones their second run.
             trial = self._plan({**{bsym: at for bsym, at in stages.items() if at < last}, **given})
             if trial.held_bytes > budget:
                 break
@@ -99,9 +97,8 @@ class _Planner:
             for proxy in bsym.inputs
             if proxy in self.producers and blocks.get(self.producers[proxy]) != blocks.get(bsym)
         }
-        fixed = (
-            self.alive | crossing | {p for b in self.forward if b.effects and b in blocks for p in b.outputs}
-        )
+        fixed = {p for bsym in self.forward if bsym.effects and bsym in blocks for p in bsym.outputs}
+        fixed |= self.alive | crossing
         inner = {proxy for bsym in blocks for proxy in bsym.outputs} - fixed
         for bsym in self.backward.bound_symbols:  # Masks, which the cut may want made in the forward.
             inner.update(() if inner.isdisjoint(bsym.inputs) else bsym.outputs)
@@ -110,10 +107,8 @@ class _Planner:
         given = {*saved, *fixed, *self.seeds}
         backward = computing(self.dependent, self.backward.outputs, given, self.producers)
         held = {self.base(p) for bsym in backward for p in bsym.inputs if p in given}
-        held_bytes = sum(
-            proxy.nbytes for proxy in held.difference(map(self.base, (*self.alive, *self.seeds)))
-        )
-        return _Plan(next_to_producers(forward, len(self.forward)), backward, held_bytes)
+        held.difference_update(map(self.base, (*self.alive, *self.seeds)))
+        return _Plan(next_to_producers(forward, len(self.forward)), backward, sum(p.nbytes for p in held))
 
 
 def _with_new_names(plan: _Plan) -> list[BoundSymbol]:
@@ -131,6 +126,6 @@ def _with_new_names(plan: _Plan) -> list[BoundSymbol]:
                 if proxy not in renamed and uses.made_at.get(proxy, last_call) < last_call:
                     renamed[proxy] = kept(proxy)
             repeated = bsym.substitute(renamed)
-            renamed.update({proxy: proxy.like(strides=proxy.strides) for proxy in bsym.outputs})
+            renamed.update({proxy: proxy.twin() for proxy in bsym.outputs})
             repeated.replace(output=substitute(bsym.output, renamed), subsymbols=()).emit()
     return steps

@@ -34,9 +34,9 @@ def _permuted_twice(x: Proxy, first: tuple[int, ...], second: tuple[int, ...]) -
     return x if dims == tuple(range(len(dims))) else (x, dims)
 
 
-def _holds_exactly(wide: torch.dtype, narrow: torch.dtype) -> bool:
-    widened = torch.float64 if narrow is torch.float32 else torch.float32 if narrow in HALVES else None
-    return narrow is torch.bool or wide is widened
+def _converted_back(x: Proxy, there: torch.dtype, back: torch.dtype) -> Proxy | None:
+    holds_exactly = torch.float64 if back is torch.float32 else torch.float32 if back in HALVES else None
+    return x if back is x.dtype and (back is torch.bool or there is holds_exactly) else None
 
 
 def _is_one(value: Any) -> bool:
@@ -48,11 +48,7 @@ REWRITES = [
     Rewrite(boundary.new_leaf, None, lambda x: x),  # Torch runs those that a gradient can still reach.
     Rewrite(prims.reshape, prims.reshape, lambda x, _, to: x if layout.same_shape(x.shape, to) else (x, to)),
     Rewrite(prims.permute, prims.permute, _permuted_twice),
-    Rewrite(
-        prims.convert,
-        prims.convert,
-        lambda x, there, back: x if back is x.dtype and _holds_exactly(there, back) else None,
-    ),
+    Rewrite(prims.convert, prims.convert, _converted_back),
     Rewrite(prims.copy, prims.copy, lambda x, _, strides: (x, strides)),
     Rewrite(prims.copy, None, lambda x, _: x),
     Rewrite(prims.mul, None, lambda a, b: a if _is_one(b) else b if _is_one(a) else None),
@@ -82,8 +78,7 @@ def _constant(value: Any, producers: Producers) -> Any:
     bsym = producers.get(value) if isinstance(value, Proxy) else None
     while bsym is not None and bsym.sym in (prims.expand, prims.reshape):
         bsym = producers.get(bsym.args[0])
-    filled = bsym is not None and bsym.sym is prims.full and value.dtype not in HALVES
-    return bsym.args[1] if bsym is not None and filled else value
+    return bsym.args[1] if bsym and bsym.sym is prims.full and value.dtype not in HALVES else value
 
 
 def _fold_constant_operand(bsym: BoundSymbol, producers: Producers) -> BoundSymbol:
@@ -93,9 +88,7 @@ def _fold_constant_operand(bsym: BoundSymbol, producers: Producers) -> BoundSymb
     if bsym.sym.kind is not Kind.POINTWISE or len(bsym.inputs) < 2 or len(bsym.args) != 2:
         return bsym
     left, right = (_constant(arg, producers) for arg in bsym.args)
-    if isinstance(left, Proxy) == isinstance(right, Proxy):
-        return bsym
-    return bsym.replace(args=(left, right))
+    return bsym if isinstance(left, Proxy) == isinstance(right, Proxy) else bsym.replace(args=(left, right))
 
 
 def _key(value: Any) -> Any:

@@ -19,15 +19,11 @@ class BudgetError(ValueError):
         return cls(f"memory_budget={budget} is too small: the least possible for this call is {least} bytes")
 
 
-def _is_expensive(bsym: BoundSymbol) -> bool:
-    return any(leaf.sym.kind is Kind.CALL for leaf in bsym.leaves())
-
-
 def activation_bytes(flow: Dataflow, count_cheap: bool = False) -> list[int]:
     """Roughly what each bound symbol adds to the saved tensors."""
     return [
         sum(proxy.nbytes for proxy in bsym.outputs if proxy in flow.reaches)
-        if _is_expensive(bsym) or (count_cheap and not bsym.sym.aliases)
+        if any(leaf.sym.kind is Kind.CALL for leaf in bsym.leaves()) or (count_cheap and not bsym.sym.aliases)
         else 0
         for bsym in flow.trace.bound_symbols
     ]

@@ -19,12 +19,6 @@ def atom(number: int) -> Polynomial:
     return (((number,), 1),)
 
 
-def as_constant(polynomial: Polynomial) -> int | None:
-    if not polynomial:
-        return 0
-    return None if polynomial[0][0] else polynomial[0][1]
-
-
 def add(left: Polynomial, right: Polynomial, factor: int = 1) -> Polynomial:
     terms = dict(left)
     for monomial, coefficient in right:

@@ -167,4 +167,4 @@ class Printer:
             yield from self._subsymbol_lines(step, depth - 1, margin + "    ")
 
 
-BoundSymbol.as_python = lambda bsym: Printer().statement(bsym)
+BoundSymbol.__repr__ = lambda self: Printer().statement(self)  # type: ignore[method-assign, arg-type]

@@ -19,9 +19,7 @@ from tracecomp.ir import polynomials as poly
 from tracecomp.ir.builder import ACTIVE_BUILDER
 from tracecomp.ir.polynomials import Polynomial
 from tracecomp.ir.torch_numbers import NumberNode, from_torch
-from tracecomp.ir.variables import FUNCTIONS as FUNCTIONS
-from tracecomp.ir.variables import Specializations as Specializations
-from tracecomp.ir.variables import VariableTable
+from tracecomp.ir.variables import FUNCTIONS, Specializations, VariableTable  # noqa: F401
 
 LEAST_SIZE = 2  # Sizes 0 and 1 mean other things to broadcasting and strides, so they stay static.
 
@@ -65,9 +63,8 @@ class Sizes(VariableTable):
         return self.integer(poly.atom(self._atom_numbers[text]))
 
     def integer(self, polynomial: Polynomial) -> Any:
-        known = poly.as_constant(polynomial)
-        if known is not None:
-            return known
+        if not polynomial or not polynomial[0][0]:  # Even its highest term has no atoms.
+            return polynomial[0][1] if polynomial else 0
         if polynomial not in self._interned:
             self._interned[polynomial] = SymbolicInt(self, polynomial)
         return self._interned[polynomial]
@@ -130,6 +127,7 @@ class Symbolic:
     sizes: Sizes
     text: str
     variables: frozenset[int]
+    pin: Callable[..., Any]
 
     @property
     def hint(self) -> Any:
@@ -139,9 +137,6 @@ class Symbolic:
     def node(self) -> NumberNode:
         return NumberNode(self)
 
-    def pin(self) -> Any:
-        raise NotImplementedError
-
     def _seen_by_user(self) -> bool:
         return self.sizes.recording and ACTIVE_BUILDER.get() is None
 
@@ -150,8 +145,7 @@ class Symbolic:
             return names.setdefault(self, f"n{len(names)}")
         return repr(self.pin()) if self._seen_by_user() else self.text
 
-    def __str__(self) -> str:
-        return repr(self)
+    __str__ = __repr__
 
     def __format__(self, spec: str) -> str:
         return format(self.pin(), spec) if spec else repr(self)
@@ -162,18 +156,6 @@ class Symbolic:
 
     def __bool__(self) -> bool:
         return self != 0
-
-    def __int__(self) -> int:
-        return int(self.pin())
-
-    def __float__(self) -> float:
-        return float(self.pin())
-
-    def __complex__(self) -> complex:
-        return complex(self.pin())
-
-    def __pos__(self) -> Any:
-        return self
 
     def __neg__(self) -> Any:
         return _apply("*", self, -1)
@@ -199,7 +181,7 @@ class Symbolic:
     def __copy__(self, _memo: Any = None) -> Any:
         return self
 
-    __deepcopy__ = __copy__
+    __deepcopy__ = __pos__ = __copy__
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.pin() if hasattr(self.__class__, name) else 0, name)
@@ -466,17 +448,11 @@ _OPERATORS = {
 }
 
 
-def _method(sign: str, reflected: bool = False) -> Callable[..., Any]:
-    return lambda self, other: _apply(sign, other, self) if reflected else _apply(sign, self, other)
-
-
-def _applying(fn: Any) -> Callable[..., Any]:
-    return lambda self: computed(f"math.{fn.__name__}", fn, self)
-
-
 for _name, _sign in (_ARITHMETIC | _BITWISE | _COMPARISONS).items():
-    setattr(Symbolic, f"__{_name}__", _method(_sign))
+    setattr(Symbolic, f"__{_name}__", lambda self, other, *, sign=_sign: _apply(sign, self, other))
 for _name, _sign in (_ARITHMETIC | _BITWISE).items():
-    setattr(Symbolic, f"__r{_name}__", _method(_sign, reflected=True))
+    setattr(Symbolic, f"__r{_name}__", lambda self, other, *, sign=_sign: _apply(sign, other, self))
+for _kind in (int, float, complex):
+    setattr(Symbolic, f"__{_kind.__name__}__", lambda self, kind=_kind: kind(self.pin()))
 for _name, _fn in {"abs": math.fabs, "floor": math.floor, "ceil": math.ceil, "trunc": math.trunc}.items():
-    setattr(SymbolicFloat, f"__{_name}__", _applying(_fn))
+    setattr(SymbolicFloat, f"__{_name}__", lambda self, fn=_fn: computed(f"math.{fn.__name__}", fn, self))

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -114,6 +114,7 @@ class BoundSymbol:
     """`output = sym(*args, **kwargs)`. `subsymbols` do the same work in smaller steps.
 
     `output` may nest, and may hold literals. `inputs` and `outputs` list the proxies alone.
+    The printer gives it its `repr`.
     """
 
     sym: Symbol
@@ -128,8 +129,6 @@ class BoundSymbol:
     module_path: str = ""
     inputs: list[Proxy] = field(init=False)
     outputs: list[Proxy] = field(init=False)
-
-    as_python: ClassVar[Callable[[BoundSymbol], str]]  # set by the printer
 
     def __post_init__(self) -> None:
         self.args, self.subsymbols = tuple(self.args), tuple(self.subsymbols)
@@ -171,9 +170,6 @@ class BoundSymbol:
             yield self
         for step in self.subsymbols:
             yield from step.leaves()
-
-    def __repr__(self) -> str:
-        return self.as_python()
 
 
 _effects_of, _fields_of = attrgetter("effects"), attrgetter(*BoundSymbol.__match_args__)

@@ -22,6 +22,7 @@ _ARGUMENT_PARSERS = ("python_arg_parser.h", "pybind_utils.cpp")
 
 class _Node:
     pytype: type
+    sizes: Any
 
     def wrap_int(self, value: Any) -> NumberNode:
         return NumberNode(value)
@@ -36,9 +37,6 @@ class NumberNode(_Node):
     def __init__(self, value: Any) -> None:
         self.value, self.pytype = value, float if isinstance(value, float) else int
         self.sizes = getattr(value, "sizes", None)
-
-    def is_constant(self) -> bool:
-        return self.sizes is None
 
     def maybe_as_int(self) -> int | None:
         return self.value if self.sizes is None else None
@@ -116,7 +114,8 @@ _QUESTIONS: dict[str, Callable[[_Node], Any]] = {
     "is_int": lambda node: node.pytype is int,
     "is_float": lambda node: node.pytype is float,
     "is_bool": lambda node: node.pytype is bool,
-    **dict.fromkeys(("is_nested_int", "is_constant"), lambda node: False),
+    "is_nested_int": lambda node: False,
+    "is_constant": lambda node: node.pytype is not bool and node.sizes is None,
     "has_hint": lambda node: True,
     "clone": lambda node: node,
 }

@@ -81,8 +81,7 @@ class Trace:
             head.insert(1, "@with_sizes")
         return "\n".join([*head, *(f"    {line}" for line in body), ""])
 
-    def __repr__(self) -> str:
-        return self.python()
+    __repr__ = python
 
     def _repr_html_(self) -> str:
         return Trace.render_html(self)
