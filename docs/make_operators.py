@@ -72,6 +72,10 @@ attention kernels, have run on a simulator and not on a GPU: see [gpu.md](gpu.md
   the gradient of `hardtanh` at NaN, ours is that of its scalar code.
 - In a second derivative through a jitted call, a leaf that acts only through a mask, such as the bias in
   front of a `relu`, can get None where eager mode gives zeros.
+- A zero may have the other sign after a sum over one element, after `lerp`, and after `layer_norm`.
+- The gradient of `prod` is NaN, and not 0, if it has two zeros and also an infinity or a NaN.
+- An in-place `leaky_relu`, `elu` or `celu` with a negative coefficient gets the gradient of its out-of-place
+  form. Eager mode's backward raises.
 - `empty` and its relatives give zeros.
 
 ## Adding an operator
