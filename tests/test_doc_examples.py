@@ -1,4 +1,4 @@
-"""The examples on the pages about inspecting and extending run, and the reference misses no public name."""
+"""The examples that stand alone run, and the reference misses no public name."""
 
 import logging
 import re
@@ -10,15 +10,24 @@ import tracecomp
 from tracecomp import extend
 
 DOCS = Path(__file__).parent.parent / "docs"
+PAGES = [
+    "../README",
+    "autograd",
+    "export",
+    "extending",
+    "fallbacks",
+    "inspecting",
+    "int8",
+    "sizes",
+    "tracing",
+]
 
 
 @pytest.mark.filterwarnings("error:.*runs eagerly")
-@pytest.mark.parametrize(
-    "page", ["inspecting.md", "extending.md", "export.md", "int8.md", "tracing.md", "fallbacks.md"]
-)
+@pytest.mark.parametrize("page", PAGES)
 def test_examples_run(page, caplog):
     caplog.set_level(logging.NOTSET, "tracecomp")  # Puts back the level that an example sets.
-    blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL)
     assert blocks
     exec(compile("\n".join(blocks), page, "exec"), {"__name__": "example"})
 
