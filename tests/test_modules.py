@@ -292,6 +292,12 @@ def test_an_extension_that_matches_nothing_warns_once_and_says_why(mine):
     assert len(caught) == 4 and all(cause in str(each.message) for cause, each in zip(causes, caught))
 
 
+def test_an_executor_after_torch_warns_that_it_is_never_asked(mine):
+    mine.register_implementation(torch.sin, torch.sin)
+    with pytest.warns(UserWarning, match='matched nothing.*listed after "torch"'):
+        jit(lambda x: x.sin(), executors=["torch", mine])(leaf(3))
+
+
 @pytest.mark.filterwarnings("error")
 def test_an_executor_that_serves_only_the_backward_or_direct_calls_has_applied(mine):
     mine.register_implementation(

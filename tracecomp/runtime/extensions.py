@@ -16,6 +16,11 @@ def _passed(options: Options) -> list[Any]:
     return [*options.transforms, *resolve_executors(options.executors or (), ())[:-1]]
 
 
+def _never_asked(options: Options) -> list[Executor]:
+    asked = resolve_executors(options.executors or (), ())
+    return [each for each in options.executors or () if isinstance(each, Executor) and each not in asked]
+
+
 def wanted_whole(options: Options) -> list[Any]:
     """The module classes and functions whose calls have to stay in one piece."""
     return [target for extension in _passed(options) for target in extension.whole_calls]
@@ -39,11 +44,12 @@ def warn_of_unmatched(name: str, entry: Entry, is_whole_call: bool) -> None:
         with passes.sizes.assuming() if passes.sizes else contextlib.nullcontext():
             for node in program.nodes:  # It may be meant for the backward.
                 node.lowered(node.backwards[node.usual_pattern])
-    for extension in extensions:
+    for extension in (*extensions, *(late := _never_asked(passes.options))):
         if id(extension) not in log.applied:
             log.applied.add(id(extension))
             kind = "executor" if isinstance(extension, Executor) else "transform"
             cause = _cause(extension, [r for r in log.refusals if r.executor == extension.name])
+            cause = '. It is listed after "torch", which takes all.' if extension in late else cause
             shortfalls.warn(f"the {extension.name} {kind} matched nothing in {name}{cause}", UserWarning)
 
 
