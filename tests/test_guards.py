@@ -796,3 +796,36 @@ def test_a_store_through_a_stored_slot_is_repeated(jit):
 @compiled
 def test_a_subclass_of_defaultdict_keeps_its_factory(jit):
     return jit(lambda x: Counts(list, a=x + 1))(torch.ones(1))["absent"]
+
+
+class Spy:
+    """Counts the reads of its attributes, as a lazy proxy would load its target on the first."""
+
+    def __init__(self):
+        self.reads, self.scale = 0, 2.0
+
+    def __getattribute__(self, name):
+        members = object.__getattribute__(self, "__dict__")
+        members["reads"] += 1
+        return object.__getattribute__(self, name)
+
+
+SPY = None
+SPIED_ON = {
+    "argument": lambda x, spy: x * spy.scale,
+    "global": lambda x, spy: x * SPY.scale,
+    "opened whole": lambda x, spy: x * vars(spy)["scale"],
+    "item of a set": lambda x, spy: x * len(spy.group),
+    "returned": lambda x, spy: (x + 1, spy)[::-1],
+}
+
+
+@pytest.mark.parametrize("name", SPIED_ON)
+def test_the_tracer_does_not_run_a_getattribute(name, monkeypatch):
+    def scenario(jit):
+        spy, fn = Spy(), jit(SPIED_ON[name])
+        spy.group = {spy}
+        monkeypatch.setitem(globals(), "SPY", spy)
+        return [(fn(torch.ones(1), spy)[-1], spy.reads) for _ in range(3)]
+
+    compare(scenario)

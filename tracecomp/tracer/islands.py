@@ -179,7 +179,7 @@ class IslandRecorder:
             given, log = tensors_in((args, kwargs)), getattr(this_thread, "log", None)
             example = log and log.example_for(key, len(self._keys), self._keys.count(key))
             if log is None or example is None:
-                raise MeetsIsland([n.value for n in nodes.values() if isinstance(n.value, Tensor)])
+                raise MeetsIsland([n.value for n in nodes.values() if objects.is_a(n.value, Tensor)])
             self._keys.append(key)
             island, operands = self._describe(name, (fn, args, kwargs), example.form, log.owner.writes[key])
             leaves = iter(self._emit(island, operands, example, given))

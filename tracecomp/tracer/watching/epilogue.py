@@ -17,7 +17,7 @@ from tracecomp.tracer.knowledge.origins import is_importable
 from tracecomp.tracer.modes import as_made_in
 from tracecomp.tracer.watching import kinds, objects
 from tracecomp.tracer.watching.found import Found
-from tracecomp.tracer.watching.objects import MISSING, DictFields
+from tracecomp.tracer.watching.objects import MISSING, DictFields, is_a
 from tracecomp.tracer.watching.snapshot import Snapshot
 from tracecomp.tracer.watching.source import Source, tuple_of
 from tracecomp.tracer.watching.substitutes import Substitute, original_of
@@ -34,13 +34,13 @@ class Replay(NamedTuple):
 
 def _outlives_calls(value: Any) -> bool:
     """Whether it is code or a constant that the rehearsal cannot have made for itself."""
-    if isinstance(value, types.BuiltinFunctionType):
-        return value.__self__ is None or isinstance(value.__self__, (types.ModuleType, type))
-    if isinstance(value, types.FunctionType) and "<locals>" not in value.__code__.co_qualname:
+    if is_a(value, types.BuiltinFunctionType):
+        return value.__self__ is None or is_a(value.__self__, (types.ModuleType, type))
+    if is_a(value, types.FunctionType) and "<locals>" not in value.__code__.co_qualname:
         return True
-    if isinstance(value, (type, types.FunctionType)):
+    if is_a(value, (type, types.FunctionType)):
         return is_importable(value)
-    return isinstance(value, (types.ModuleType, enum.Enum))
+    return is_a(value, (types.ModuleType, enum.Enum))
 
 
 _FUNCTION_SLOTS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
@@ -157,7 +157,7 @@ class Epilogue:
             return self._call(value.fn, *value.args)
         if type(value) is Substitute:
             return self.source.constant(original_of(value))
-        if isinstance(value, Tensor):
+        if is_a(value, Tensor):
             value = self.original(value)
         if is_symbolic(value):
             return value.text if value.sizes is self.snapshot.variables.sizes else repr(value.hint)
@@ -177,7 +177,7 @@ class Epilogue:
         if kinds.is_wrapper(value):  # Jitted during the call, so it has no traces yet.
             wrapped = self._value(value.__wrapped__)
             return source.assign(source.call(type(value), wrapped, source.constant(value.options)))
-        made = self._tensor(value) if isinstance(value, Tensor) else source.assign(self._construct(value))
+        made = self._tensor(value) if is_a(value, Tensor) else source.assign(self._construct(value))
         self._unfilled.append((value, made))
         return made
 

@@ -58,9 +58,9 @@ def is_read_only_by_name(owner: Any, key: Any, value: Any) -> bool:
 
     A method that does get called is guarded when its code is entered.
     """
-    if isinstance(owner, type):
+    if objects.is_a(owner, type):
         return type(value) in (types.FunctionType, staticmethod, classmethod, property)
-    return key in _BOOKKEEPING and isinstance(owner, torch.nn.Module)
+    return key in _BOOKKEEPING and objects.is_a(owner, torch.nn.Module)
 
 
 def is_wrapper(value: Any) -> bool:

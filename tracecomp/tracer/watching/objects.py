@@ -25,6 +25,11 @@ _PLAIN_BASES = {object, types.SimpleNamespace, threading.local, dict, list, tupl
 _PLAIN_BASES |= {collections.deque, collections.defaultdict, functools.partial}
 
 
+def is_a(value: Any, kinds: type | tuple[type, ...]) -> bool:
+    """`isinstance` asks for `__class__`, and so would run a proxy's or a lazy object's code."""
+    return issubclass(type(value), kinds)
+
+
 def is_numpy(value: Any, kind: str) -> bool:
     return "numpy" in sys.modules and issubclass(type(value), getattr(sys.modules["numpy"], kind))
 
@@ -72,7 +77,7 @@ def is_plain(cls: type) -> bool:
 
 
 def instance_dict(value: Any) -> dict[str, Any] | None:
-    base: Any = threading.local if issubclass(type(value), threading.local) else object
+    base: Any = threading.local if is_a(value, threading.local) else object
     try:
         return base.__getattribute__(value, "__dict__")
     except AttributeError:

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from tracecomp.ir.sizes import hint, is_symbolic
 from tracecomp.tracer.watching import kinds, objects
 from tracecomp.tracer.watching.found import Found, Namespace
-from tracecomp.tracer.watching.objects import MISSING
+from tracecomp.tracer.watching.objects import MISSING, is_a
 from tracecomp.tracer.watching.substitutes import original_of
 
 Parts = Iterable[tuple[str, Any]]
@@ -42,16 +42,16 @@ class Observation:
         named = {id(found.value): (found.path, found.value) for found in self._old}
         while pending:
             path, value = pending.popleft()
-            value = original(value) if isinstance(value, torch.Tensor) else value
+            value = original(value) if is_a(value, torch.Tensor) else value
             value = hint(value) if is_symbolic(value) else original_of(value)
-            if not isinstance(value, tuple) and (objects.is_atom(value) or value is MISSING):
+            if not is_a(value, tuple) and (objects.is_atom(value) or value is MISSING):
                 table[path] = value
-            elif id(value) in named and not isinstance(value, tuple):
+            elif id(value) in named and not is_a(value, tuple):
                 table[path] = f"<{named[id(value)][0]}>"
             else:
                 if kinds.has_structure(value):
                     named[id(value)] = path, value
-                is_tensor = isinstance(value, torch.Tensor)
+                is_tensor = is_a(value, torch.Tensor)
                 table[path] = _copy(value) if is_tensor else f"<a new {type(value).__name__}>"
                 pending += [(path + step, part) for step, part in _parts_of_new(value)]
         for found in self._old:
@@ -67,10 +67,10 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _items(container: Any) -> Parts:
-    items = tuple(container) if isinstance(container, tuple) else objects.items_of(container)
-    if isinstance(container, set):  # Their order follows from their history.
+    items = tuple(container) if is_a(container, tuple) else objects.items_of(container)
+    if is_a(container, set):  # Their order follows from their history.
         return [("", sorted(map(repr, filter(objects.is_atom, items))))]
-    if isinstance(container, dict):
+    if is_a(container, dict):
         keys = [repr(key) if objects.is_atom(key) else f"key {at}" for at, key in enumerate(items[::2])]
         return [("'s keys", ", ".join(keys)), *((f"[{key}]", item) for key, item in zip(keys, items[1::2]))]
     return [("'s length", len(items)), *((f"[{at}]", item) for at, item in enumerate(items))]
@@ -82,9 +82,9 @@ def _fields(space: Namespace) -> Parts:
 
 
 def _parts_of_new(value: Any) -> Parts:
-    if isinstance(value, (RemovableHandle, types.CellType)) or not kinds.has_structure(value):
+    if is_a(value, (RemovableHandle, types.CellType)) or not kinds.has_structure(value):
         return []  # A handle has a serial number.
-    parts = [*_items(value)] if isinstance(value, tuple) or objects.container_base(type(value)) else []
+    parts = [*_items(value)] if is_a(value, tuple) or objects.container_base(type(value)) else []
     fields = objects.DescriptorFields(value)
     slots = {name: fields.get(slot) for name, slot in objects.slots_of(type(value)).items()}
     members = slots | (objects.instance_dict(value) or {})

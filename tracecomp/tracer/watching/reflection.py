@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from tracecomp.ir.proxy import tensors_in
 from tracecomp.ir.sizes import is_symbolic, map_symbolic, pin, varies
@@ -35,7 +35,7 @@ def _identity(watcher: Watcher, _id: Any, value: Any) -> int:
     if node is not None and watcher.muted is None:
         with watcher.paused():
             origin = origin_of_namespace(sys._getframe(2).f_globals)
-            if origin is Origin.USER or (origin is Origin.TORCH and not isinstance(value, torch.Tensor)):
+            if origin is Origin.USER or (origin is Origin.TORCH and not objects.is_a(value, Tensor)):
                 watcher.snapshot.pin(node)
     return id(original_of(value))
 
@@ -76,7 +76,7 @@ def _through_cache(watcher: Watcher, cached: Any, /, *args: Any, **kwargs: Any) 
                 snapshot.guard_call(ask, result, f"{cache.__qualname__}()")
         elif _holds(cache, result):
             is_new = watcher.filled_cache or cache.cache_info().misses != misses
-            if is_new and any(isinstance(part, torch.Tensor) for part in _new_parts(snapshot, result)):
+            if is_new and any(objects.is_a(part, Tensor) for part in _new_parts(snapshot, result)):
                 watcher.filled_cache = cache.__qualname__
             elif snapshot.node_of(result) is None:
                 _adopt(snapshot, cache, result)
@@ -122,7 +122,7 @@ def _new_parts(snapshot: Snapshot, result: Any) -> Iterator[Any]:
 
 def _adopt(snapshot: Snapshot, cache: Any, result: Any) -> None:
     source, name = snapshot.source, cache.__qualname__
-    fetch = source.call(weakref.ref(result)) if isinstance(result, torch.Tensor) else source.constant(result)
+    fetch = source.call(weakref.ref(result)) if objects.is_a(result, Tensor) else source.constant(result)
     snapshot.guard(f"not {source.call(_holds, source.constant(cache), fetch)}", f"the cache of {name}")
     snapshot.add_root(result, f"{name}()", fetch)
 

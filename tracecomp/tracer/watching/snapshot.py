@@ -11,7 +11,7 @@ from tracecomp.tracer.dynamic import Variables
 from tracecomp.tracer.knowledge.table import Replaced, known
 from tracecomp.tracer.watching import kinds, objects
 from tracecomp.tracer.watching.found import Found, Namespace
-from tracecomp.tracer.watching.objects import MISSING, is_atom, same
+from tracecomp.tracer.watching.objects import MISSING, is_a, is_atom, same
 from tracecomp.tracer.watching.walk import Walk
 
 
@@ -115,10 +115,10 @@ class Snapshot(Walk):
                     children += [value] if through is None or key in through or key == "_modules" else []
             self._drain()
             for child in filter(None, map(self.node_of, children)):
-                if child not in seen and not isinstance(child.value, type):
+                if child not in seen and not is_a(child.value, type):
                     seen.add(child)
                     pending.append(child)
-            if isinstance(node.value, types.ModuleType) and not kinds.is_library(vars(node.value)):
+            if is_a(node.value, types.ModuleType) and not kinds.is_library(vars(node.value)):
                 self.add_globals(vars(node.value), [k for k in vars(node.value) if k[:2] != "__"], [])
         self._drain()
 

@@ -34,7 +34,7 @@ from tracecomp.tracer.knowledge.table import Call, Instances, Prepared, known
 from tracecomp.tracer.watching import kinds, objects, substitutes
 from tracecomp.tracer.watching.bytecode import as_value
 from tracecomp.tracer.watching.found import Found, Namespace
-from tracecomp.tracer.watching.objects import MISSING, DescriptorFields, DictFields, is_atom, same
+from tracecomp.tracer.watching.objects import MISSING, DescriptorFields, DictFields, is_a, is_atom, same
 from tracecomp.tracer.watching.source import Source, guard_line
 from tracecomp.tracer.watching.substitutes import Substitute, original_of, substitute_for
 
@@ -91,7 +91,7 @@ class Walk:
                 value = store.before[name]
                 if value is not MISSING:
                     self._read(store, name)
-                if isinstance(value, types.ModuleType) and id(value) not in followed:
+                if is_a(value, types.ModuleType) and id(value) not in followed:
                     if torch_internals.is_operator_namespace(value):
                         continue
                     followed.add(id(value))
@@ -117,7 +117,7 @@ class Walk:
         """From here on a variable of the prologue holds it."""
         node.expression = self.source.assign(node.expression)
         self._guard_is(f"type({node.expression})", type(node.value), f"type({node.path})")
-        if issubclass(type(node.value), collections.deque):
+        if is_a(node.value, collections.deque):
             self.guard_equal(f"{node.expression}.maxlen", node.value.maxlen, f"{node.path}.maxlen")
 
     def _drain(self) -> None:
@@ -301,12 +301,12 @@ class Walk:
 
     def _visit_builtin(self, node: Found) -> None:
         owner = node.value.__self__
-        if owner is None or isinstance(owner, (types.ModuleType, type)) or not node.is_argument:
+        if owner is None or is_a(owner, (types.ModuleType, type)) or not node.is_argument:
             self._guard_identity(node)
         else:
             node.expression = self.source.assign(node.expression)
             self.guard_equal(f"{node.expression}.__qualname__", node.value.__qualname__, node.path)
-        if isinstance(owner, torch.Tensor) or objects.container_base(type(owner)):
+        if is_a(owner, torch.Tensor) or objects.container_base(type(owner)):
             self._child(node, owner, f"{node.expression}.__self__", ".__self__")
         elif node.is_argument:
             self.pin(node)
@@ -448,12 +448,12 @@ class Walk:
 
     def _visit_sequence(self, node: Found) -> None:
         value, name = node.value, node.expression
-        base: Any = objects.container_base(type(value)) or (tuple if isinstance(value, tuple) else frozenset)
+        base: Any = objects.container_base(type(value)) or (tuple if is_a(value, tuple) else frozenset)
         items = tuple(base.__iter__(value)) if node.items is None else node.items
         node.items = items if objects.container_base(type(value)) else None
         if type(value) not in (list, tuple):
             name = self.source.assign(f"tuple({self.source.constant(base)}.__iter__({name}))")
-        is_registry = base in (set, frozenset) and all(isinstance(item, type) for item in items)
+        is_registry = base in (set, frozenset) and all(is_a(item, type) for item in items)
         if is_registry or (len(items) > _MOST_VARYING and is_atom(items)):
             return self.guard_equal(f"tuple({name})", items, node.path)
         self.guard(f"len({name}) != {len(items)}", f"len({node.path})", len(items))

@@ -9,7 +9,7 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch.autograd.function import FunctionCtx
+from torch.autograd.function import FunctionCtx, FunctionMeta
 
 from tracecomp import torch_internals
 from tracecomp.ir import SourceLine
@@ -22,6 +22,7 @@ from tracecomp.tracer.knowledge.table import Call, Code, Reads, Switches, known
 from tracecomp.tracer.watching.bytecode import CodeFacts, Lines, facts_about
 from tracecomp.tracer.watching.call_sites import CallSites
 from tracecomp.tracer.watching.epilogue import Replay
+from tracecomp.tracer.watching.objects import is_a
 from tracecomp.tracer.watching.snapshot import Snapshot
 from tracecomp.tracer.watching.substitutes import cannot_repeat, this_thread
 from tracecomp.tracer.watching.texts import Texts
@@ -148,7 +149,7 @@ class Watcher:
         """The program is about to use an attribute whose name it has computed."""
         if self.names_seen is not None:
             self.names_seen.add(name)
-        is_module = issubclass(type(owner), ModuleType)
+        is_module = is_a(owner, ModuleType)
         if is_module or not self.snapshot.has_read(name):
             with self.paused():
                 self.snapshot.add_names([name])
@@ -302,7 +303,7 @@ class Watcher:
     def _add_modules_named_in(self, frame: FrameType, facts: CodeFacts) -> None:
         """`sys.modules` holds too much to be read whole, so it counts as read at the names within reach."""
         values = _values_in(frame)
-        homes = [(value if issubclass(type(value), type) else type(value)).__module__ for value in values]
+        homes = [(value if is_a(value, type) else type(value)).__module__ for value in values]
         for name in dict.fromkeys(name for name in (*facts.texts, *values, *homes) if type(name) is str):
             self.snapshot.add_module(name)
 
@@ -315,7 +316,7 @@ class Watcher:
             if node := self.snapshot.node_of(builtin.__self__):
                 node.appends += 1
         elif call is Call.REFLECTS:
-            if module.trust < Code.PLUMBING:
+            if (known(Code, frame.f_code) or module.trust) < Code.PLUMBING:
                 self.snapshot.open_whole(_values_in(frame), frame.f_code.co_names)
         elif call is Call.FETCHES:
             if module.trust is Code.WATCHED:
@@ -334,21 +335,17 @@ class Watcher:
         elif switch := known(Switches, builtin):
             if switch not in self.switched:
                 self.switched[switch] = switch.get()
-        elif builtin.__name__ == "apply" and _is_function(builtin.__self__):
+        elif builtin.__name__ == "apply" and is_a(builtin.__self__, FunctionMeta):
             if self.names_seen is None:
                 raise Untraceable(*_UNSEEN_APPLY)
         elif (known(Code, frame.f_code) or module.trust) < Code.TRUSTED:
             raise cannot_repeat(builtin)
 
 
-def _is_function(owner: Any) -> bool:
-    return isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
-
-
 def _is_in_a_function(frame: FrameType) -> bool:
     """Catches an `apply` that C code has called, for which there is no event."""
     values = frame.f_locals.values() if torch_internals.in_a_function() else ()
-    return any(issubclass(type(value), FunctionCtx) for value in values)
+    return any(is_a(value, FunctionCtx) for value in values)
 
 
 def _values_in(frame: FrameType) -> list[Any]:
