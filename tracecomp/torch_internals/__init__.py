@@ -7,7 +7,7 @@ import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.utils.checkpoint
@@ -22,8 +22,6 @@ _C: Any = torch._C
 
 
 class DispatchMode(TorchDispatchMode):
-    supports_higher_order_operators = False
-
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise the first operator imports Dynamo.
@@ -109,7 +107,6 @@ def checkpoint_generator_code() -> Any:
 # autograd.Function
 
 _APPLY = vars(torch.autograd.Function)["apply"]
-forward_ad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled  # It is off inside a Function's forward.
 
 
 def torch_apply(cls: type[torch.autograd.Function], /, *args: Any, **kwargs: Any) -> Any:
@@ -137,8 +134,8 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 
 def in_a_function() -> bool:
-    """Whether the forward of an autograd.Function is running."""
-    return not (forward_ad_enabled() or torch.is_inference_mode_enabled())
+    """Whether the forward of an autograd.Function is running, which turns forward mode off."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 # Modules
@@ -314,20 +311,15 @@ _AUTOGRAD_KEYS = _key_set(
 )
 
 
-class Dispatch(NamedTuple):
-    """Which layers of the dispatcher are on. A mode's handler runs with all those above it turned off."""
+def dispatcher_as_now() -> Callable[..., contextlib.AbstractContextManager[None]]:
+    """A mode's handler runs with all layers above it off. The result turns on again those that are on now."""
+    included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
 
-    included: Any
-    excluded: Any
+    def restored(autograd: bool, autocast: bool) -> contextlib.AbstractContextManager[None]:
+        off = excluded if autograd else excluded | _AUTOGRAD_KEYS
+        return _C._ForceDispatchKeyGuard(included, off if autocast else off | _AUTOCAST_KEYS)
 
-    @staticmethod
-    def current() -> "Dispatch":
-        return Dispatch(_C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set())
-
-    def restored(self, autograd: bool, autocast: bool) -> contextlib.AbstractContextManager[None]:
-        """Puts them back, but for those that are given as False."""
-        excluded = self.excluded if autograd else self.excluded | _AUTOGRAD_KEYS
-        return _C._ForceDispatchKeyGuard(self.included, excluded if autocast else excluded | _AUTOCAST_KEYS)
+    return restored
 
 
 @functools.cache

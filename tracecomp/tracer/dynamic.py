@@ -2,7 +2,8 @@
 
 import collections
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ class SizeHistory:
         self.changed: set[Any] = set()
         self.measured_lines: set[str] = set()  # where data has decided the size of a result
 
-    def varies(self, place: Any, value: Any, is_argument: bool, turn: int = 0) -> bool:
+    def varies(self, place: Any, value: Any, is_argument: bool, turn: int) -> bool:
         """A call may come to one place in several turns. What changes in one is expected to in all."""
         if self.first_seen.setdefault((place, turn), value) != value:
             self.changed.add(place)
@@ -38,7 +39,7 @@ class Variables:
         self._dimensions: dict[int, Any] = {}  # by hint
         self.may_have_changed, history.is_new = bool(history.dynamic) or not history.is_new, False
         self._measured_lines = frozenset(history.measured_lines)
-        self._turns: collections.Counter[Any] = collections.Counter()
+        self._turns: dict[Any, Iterator[int]] = collections.defaultdict(itertools.count)  # by place
 
     def _new(self, value: Any, origin: str, expression: str, minimum: int | None = None) -> Any:
         variable = self.sizes.variable(value, origin, minimum, from_data=expression == "None")
@@ -60,14 +61,14 @@ class Variables:
         """`value`, or a variable in its place."""
         if type(value) not in (int, float):
             return value
-        varies = self.history.varies(path, value, is_argument, self._next_turn(path))
+        varies = self.history.varies(path, value, is_argument, next(self._turns[path]))
         return self._new(value, path, expression) if varies and abs(value) < 2**53 else value
 
     def describe_input(self, tensor: torch.Tensor, path: str, expression: str, is_argument: bool) -> Proxy:
         is_argument = is_argument and not isinstance(tensor, torch.nn.Parameter)
         shape: list[Any] = list(tensor.shape)
         # Tensors under keys that have no name, such as an optimizer's state, share a path.
-        varies = functools.partial(self.history.varies, turn=self._next_turn((path, "tensor")))
+        varies = functools.partial(self.history.varies, turn=next(self._turns[path, "tensor"]))
         for dim, size in enumerate(tensor.shape):
             if varies((path, tensor.ndim, dim), size, is_argument) and size >= LEAST_SIZE:
                 # Equal sizes are usually one size. If they part, that costs one more trace.
@@ -89,10 +90,6 @@ class Variables:
             self.varying.add(proxy)
         return proxy
 
-    def _next_turn(self, place: Any) -> int:
-        self._turns[place] += 1
-        return self._turns[place]
-
     def number_from_data(self, value: Any, where: str) -> Any:
         """What `item` returns. A float varies from the start, since a kernel may round it otherwise."""
         origin = f"{'a float' if type(value) is float else 'an int'} read at {where}"
@@ -113,7 +110,7 @@ class Variables:
         As with inputs, equal sizes are taken for one until they part. `given` are those of the operands,
         or None if the result has to stay static.
         """
-        history, turn = self.history, self._next_turn(place)
+        history, turn = self.history, next(self._turns[place])
         is_new = (place, turn) not in history.first_seen
         changed = history.varies(place, size, by_data, turn)
         if given is None:

@@ -129,7 +129,7 @@ def _field(path: str, owner: str, fields: type[objects.Fields], key: Any) -> _Ro
 
 
 class Places:
-    """Where a trace reads or stores to Python's state. A cached call looks there, through what it fetched."""
+    """Where a trace reads or stores to Python's state, which an island may change unseen."""
 
     def __init__(self, snapshot: Snapshot, epilogue: Epilogue) -> None:
         rows: list[_Row] = []
@@ -166,21 +166,17 @@ class IslandRecorder:
         self.recorder, self.epilogue = recorder, epilogue
         self.tensors, self.snapshot = recorder.tensors, recorder.snapshot
         self.outputs: list[Proxy] = []  # As outputs of the trace, they keep their own memory and history.
-        self._keys: list[Any] = []  # of the islands so far
-
-    def places(self) -> Places | None:
-        """All that the call has read or stored, where an island may change it unseen."""
-        return Places(self.snapshot, self.epilogue) if self._keys else None
+        self.keys: list[Any] = []  # of the islands so far
 
     def record(self, key: Any, name: str, fn: Any, args: Any, kwargs: Any) -> Any:
         self.recorder.watcher.check_runs_once(f"calls the disabled function {name}")
         nodes = self.snapshot.nodes
         with self.recorder.emitting():
             given, log = tensors_in((args, kwargs)), getattr(this_thread, "log", None)
-            example = log and log.example_for(key, len(self._keys), self._keys.count(key))
+            example = log and log.example_for(key, len(self.keys), self.keys.count(key))
             if log is None or example is None:
                 raise MeetsIsland([n.value for n in nodes.values() if objects.is_a(n.value, Tensor)])
-            self._keys.append(key)
+            self.keys.append(key)
             island, operands = self._describe(name, (fn, args, kwargs), example.form, log.owner.writes[key])
             leaves = iter(self._emit(island, operands, example, given))
         return _filled(

@@ -19,7 +19,7 @@ from tracecomp.ops import differentiation
 from tracecomp.spilling import trim_heap
 from tracecomp.tracer import errors
 from tracecomp.tracer.dynamic import SizeHistory, Variables
-from tracecomp.tracer.errors import Raised, Untraceable
+from tracecomp.tracer.errors import NeedsAutograd, Raised, Untraceable
 from tracecomp.tracer.islands import IslandRecorder, Places
 from tracecomp.tracer.modes import RandomState
 from tracecomp.tracer.recording import func_transforms, triton_launches
@@ -34,12 +34,12 @@ from tracecomp.tracer.watching import messages
 from tracecomp.tracer.watching.epilogue import Epilogue
 from tracecomp.tracer.watching.prologue import add_size_guards, finish_prologue
 from tracecomp.tracer.watching.snapshot import Snapshot
+from tracecomp.tracer.watching.substitutes import this_thread
 from tracecomp.tracer.watching.watcher import Watcher
 
 # Sees the result, and the tensors that the trace will return, before anything is put back.
 OnResult = Callable[[Snapshot, TensorTable, Any, list[Tensor]], None]
 
-_thread = threading.local()
 _one_at_a_time = threading.RLock()  # Rehearsals wind back the generator that all threads share.
 
 
@@ -63,7 +63,7 @@ class Recording:
 
 
 def is_recording() -> bool:
-    return getattr(_thread, "recording", False)
+    return getattr(this_thread, "watcher", None) is not None
 
 
 def record(
@@ -75,28 +75,23 @@ def record(
     on_result: OnResult | None = None,
 ) -> Recording:
     """Raises Untraceable if the call has to run eagerly."""
-    full_autograd, caches_filled = False, False
     spans: dict[int, Span] = {}
+    learnt: set[type] = set()  # Each thing that is learnt too late costs one more rehearsal.
     with _one_at_a_time, without_launching():
-        while True:  # Each thing that is learnt too late costs one more rehearsal.
+        while True:
             try:
-                rehearsal = _Rehearsal(Variables(history), full_autograd, spans, wanted_whole)
+                rehearsal = _Rehearsal(Variables(history), NeedsAutograd in learnt, spans, wanted_whole)
                 return contextvars.copy_context().run(rehearsal.run, fn, args, kwargs, on_result)
-            except errors.NeedsAutograd:
-                if full_autograd:
-                    raise
-                full_autograd = True
-                trim_heap()
             except errors.NeedsText:
                 pass
-            except errors.FilledCache:
-                if caches_filled:
+            except (NeedsAutograd, errors.FilledCache, InputsOverlap) as lesson:
+                if type(lesson) in learnt or (isinstance(lesson, InputsOverlap) and not lesson.spans):
                     raise
-                caches_filled = True
-            except InputsOverlap as overlap:
-                if spans or not overlap.spans:
-                    raise
-                spans, history = overlap.spans, SizeHistory(dynamic=False)
+                learnt.add(type(lesson))
+                if isinstance(lesson, InputsOverlap):
+                    spans, history = lesson.spans, SizeHistory(dynamic=False)
+                elif isinstance(lesson, NeedsAutograd):
+                    trim_heap()
 
 
 def _line_being_compiled() -> str:
@@ -115,6 +110,8 @@ class _Rehearsal:
         self.epilogue = Epilogue(self.snapshot, self.tensors.original)
         self.islands = IslandRecorder(self.recorder, self.epilogue)
         self.watcher.recorder, self.watcher.islands = self.recorder, self.islands
+        func_transforms.intercept(self.recorder)
+        triton_launches.intercept(self.recorder)
         self.modules = ModuleCalls(self.recorder, wanted_whole)
 
     def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, on_result: OnResult | None) -> Recording:
@@ -130,7 +127,8 @@ class _Rehearsal:
                 on_result(snapshot, self.tensors, result, epilogue.tensors)
             with self.builder:
                 trace, views, unsaved = self._finish_trace(epilogue.tensors)
-            inputs, places = self.tensors.all_inputs(), self.islands.places()
+            inputs = self.tensors.all_inputs()
+            places = Places(snapshot, epilogue) if self.islands.keys else None
             if len(watcher.locks) + (places is not None) > 1:
                 reason = "it takes a lock, and another lock or a disabled function may wait for that"
                 raise Untraceable(reason)
@@ -162,7 +160,7 @@ class _Rehearsal:
         except Untraceable as failure:
             failure.had_variables = bool(self.sizes.variables) and not isinstance(failure, errors.MeetsIsland)
             by_data = any(Effect.GUARDS in bsym.effects for bsym in self.builder.bound_symbols)
-            may_not_recur = by_data or isinstance(failure, (Raised, errors.NeedsAutograd))
+            may_not_recur = by_data or isinstance(failure, (Raised, NeedsAutograd))
             if isinstance(failure, errors.Unsupported) or not may_not_recur:
                 inputs, settings = self.tensors.all_inputs(), self.watcher.settings_read
                 prologue = finish_prologue(self.snapshot, inputs, (), None, settings)
@@ -192,14 +190,11 @@ class _Rehearsal:
 
     def _call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result, watcher = None, self.watcher
-        _thread.recording = self.sizes.recording = True
+        self.sizes.recording = True
         self.sizes.where = lambda: str(watcher.user_line() or self.builder.source)
         try:
             with torch_internals.apply_with_a_frame() as apply_code, self.recorder.recording():
                 AutogradParts(self.recorder, apply_code)
-                func_transforms.intercept(self.recorder)
-                triton_launches.intercept(self.recorder)
-                self.modules.intercept()
                 result = watcher.run(fn, args, kwargs)
         except InvalidTrace:
             raise
@@ -213,7 +208,7 @@ class _Rehearsal:
         except Untraceable as failure:
             watcher.failure = watcher.failure or failure
         finally:
-            _thread.recording = self.sizes.recording = False
+            self.sizes.recording = False
             self.sizes.where = _line_being_compiled
             if watcher.texts.learn():
                 raise errors.NeedsText("it makes text of a changing value")

@@ -24,11 +24,6 @@ def _nonzero_divisor(a: Any, b: Any, **_: Any) -> bool:
     return not is_symbolic(b) or b != 0
 
 
-def _real_power(a: Any, exponent: Any) -> bool:
-    """An integer has no negative powers."""
-    return all(x.dtype.is_floating_point for x in proxies_in(a))
-
-
 def _product(a: Proxy, b: Proxy) -> bool:
     return a.shape[-1] == b.shape[max(b.ndim - 2, 0)] and (a.ndim < 3 or a.shape[0] == b.shape[0])
 
@@ -87,7 +82,8 @@ def _normalized(a: Proxy, shape: Any, *parameters: Any) -> bool:
 _BY_NAMES: dict[str, Callable[..., bool]] = {
     "remainder fmod floor_divide": _nonzero_divisor,
     "div": lambda a, b, rounding_mode=None: rounding_mode is None or _nonzero_divisor(a, b),
-    "pow _foreach_pow": _real_power,
+    # An integer has no negative powers.
+    "pow _foreach_pow": lambda a, exponent: all(x.dtype.is_floating_point for x in proxies_in(a)),
     "mm bmm mv dot": _product,
     "addmm baddbmm": _sum_and_product,
     "addr": lambda a, left, right, **_: _broadcasts_to(a, left.shape + right.shape),

@@ -194,8 +194,7 @@ class AutogradParts:
         with self.recorder.emitting():
             args, kwargs = variables["args"], variables["kwargs"]
             args = tuple(self.tensors.stand_in(arg) if isinstance(arg, Tensor) else arg for arg in args)
-            args = map_symbolic(pin, args)
-            variables["args"] = args  # A profile hook's writes to f_locals reach the frame.
+            variables["args"] = args = map_symbolic(pin, args)  # A profile hook's writes reach the frame.
             call = _FunctionCall(self.recorder, function, args, kwargs)
             for argument in (function, *args, *kwargs.values()):
                 if not tensors_in(argument):
@@ -294,15 +293,13 @@ class _FunctionCall:
         self.function, self.name = function, function.__name__
         self.args, self.given = args, [self.tensors.stand_in(tensor) for tensor in tensors_in((args, kwargs))]
         self.grad_enabled, self.source = torch.is_grad_enabled(), recorder.builder.source
-        self.operands, self.options = self.tensors.operands((args, kwargs), self.grad_enabled)
-        self.operands = tuple(map(self._keep, args, self.operands))
+        self.operands, self.options = self.tensors.operands((list(args), kwargs), self.grad_enabled)
+        for place, arg in enumerate(args):
+            if isinstance(arg, (list, dict)) and recorder.snapshot.node_of(arg) and not tensors_in(arg):
+                self.operands[place] = _Kept(arg)
         pin_sizes((self.operands, self.options))  # Nothing tells how its results' shapes follow from them.
         self.written: set[int] = set()  # storages
         self.random = False
-
-    def _keep(self, argument: Any, operand: Any) -> Any:
-        shared = isinstance(argument, (list, dict)) and self.tensors.snapshot.node_of(argument)
-        return _Kept(argument) if shared and not tensors_in(argument) else operand
 
     def observe(self, op: Any, args: Any, kwargs: Any) -> None:
         self.random |= torch.Tag.nondeterministic_seeded in op.tags

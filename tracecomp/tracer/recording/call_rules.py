@@ -38,7 +38,7 @@ _MOST_NUMBERS = 512  # that one `tolist` makes variables of
 @handles(F.multi_head_attention_forward)
 def _look_inside(recorder: Recorder, call: TorchCall) -> Any:
     """It goes through other torch functions that users expect to see, and to be able to replace."""
-    with recorder.function_mode:
+    with recorder:
         return torch_internals.call_under_mode(call.fn, call.types, call.args, call.kwargs)
 
 
@@ -69,7 +69,7 @@ def _subscript(recorder: Recorder, call: TorchCall) -> Any:
     tensor, index, *value = call.args
     entries = list(index) if type(index) is tuple else [index]
     if any(map(_is_position, entries)):
-        with recorder.function_mode:
+        with recorder:
             return call.fn(tensor, tuple(map(_as_number, entries)), *value)
     place = next((at for at, entry in enumerate(entries) if is_symbolic(entry)), None)
     widths: list[Any] = [] if place is None else list(map(_width, entries))
@@ -77,7 +77,7 @@ def _subscript(recorder: Recorder, call: TorchCall) -> Any:
         return NotImplemented
     from_the_end = any(entry is Ellipsis for entry in entries[:place])
     dim = -sum(widths[place:]) if from_the_end else sum(widths[:place])
-    with recorder.function_mode:
+    with recorder:
         return call.fn(tensor.select(dim, entries.pop(place)), tuple(entries), *value)
 
 
@@ -91,7 +91,7 @@ def _tensor_of_numbers(recorder: Recorder, call: TorchCall) -> Any:
     if not (kinds <= {bool, int, float} and any(map(is_symbolic, items))):
         return NotImplemented
     dtype = call.kwargs.get("dtype") or (torch.get_default_dtype() if float in kinds else torch.int64)
-    with recorder.function_mode:
+    with recorder:
         parts = [torch.full((), item, dtype=dtype, device=call.kwargs.get("device")) for item in items]
         return parts[0] if items is call.args else torch.stack(parts)
 

@@ -1,6 +1,7 @@
 """Records calls of `torch.distributed` without making them, since other ranks may not be rehearsing."""
 
 import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -18,17 +19,13 @@ from tracecomp.ir.proxy import map_leaves, tensors_in
 from tracecomp.ops import prims
 from tracecomp.ops.collectives import collective
 from tracecomp.tracer.errors import Raised, Unsupported
+from tracecomp.tracer.knowledge.table import present
 from tracecomp.tracer.recording.memory import Ref
 
 if TYPE_CHECKING:
     from tracecomp.tracer.recording.recorder import Recorder
 
-
-def _functions(*names: str) -> list[Callable[..., Any]]:
-    """Torch may be built without them, and its versions name some differently."""
-    return [getattr(dist, name) for name in names if dist.is_available() and hasattr(dist, name)]
-
-
+_functions = functools.partial(present, dist)  # Torch may be built without them, and versions differ.
 _COLLECTIVES = _functions(
     *("all_reduce", "broadcast", "reduce", "all_to_all_single", "barrier"),
     *("all_gather", "all_gather_into_tensor", "all_gather_single"),
@@ -90,7 +87,8 @@ class Collectives:
         self.pending: dict[_Work, Any] = {}  # not yet waited for, with their groups
         self._frame: int | None = None  # the id of the collective's, while it is muted
         self._checked: int | None = None  # how many bound symbols are known not to read a value too late
-        self.watcher.intercept(self._on_query, *_QUERIES)
+        # A group is guarded by identity, and its members never change.
+        self.watcher.intercept(functools.partial(self.watcher.mute, reads=_place_in_world), *_QUERIES)
         self.watcher.intercept(self._on_data_parallel, DistributedDataParallel.forward)
         self.watcher.intercept(self._on_entry, *_COLLECTIVES)
 
@@ -99,11 +97,6 @@ class Collectives:
 
     def _on_data_parallel(self, frame: FrameType) -> None:
         self.refuse("it calls a DistributedDataParallel module", "Jit that module instead")
-
-    def _on_query(self, frame: FrameType) -> None:
-        """A group is guarded by identity, and its members never change."""
-        self.watcher.muted = frame
-        self.watcher.settings_read[_place_in_world] = None
 
     def _on_entry(self, frame: FrameType) -> None:
         """The frame is that of a decorator, which all collectives share. They do not run beyond it."""

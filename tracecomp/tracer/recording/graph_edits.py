@@ -105,10 +105,6 @@ class GraphEdits:
             if bsym.scope and bsym.scope.name == "checkpoint" and not targets.isdisjoint(bsym.inputs):
                 raise Untraceable("it writes to a tensor that a checkpointed block uses", source=bsym.source)
 
-    def before_backward(self) -> None:
-        self.check_checkpoints_see_no_write()
-        self.differentiated = len(self.builder.bound_symbols)
-
     def retaining_grad(self) -> list[Tensor]:
         tensors = [hooked.tensor for hooked in self._hooked.values() if hooked.tensor.retains_grad]
         return list({id(tensor): tensor for tensor in tensors}.values())

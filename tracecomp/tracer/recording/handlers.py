@@ -1,10 +1,8 @@
 """The table of torch functions that the recorder does not simply run, keyed on the function objects.
 
-A handler runs as our own code does: with the function mode off, the builder active and the watcher blind.
+A handler runs as our own code does: with the recorder's mode off, the builder active and the watcher blind.
 It returns the call's result, or NotImplemented to have the call recorded like any other.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -28,7 +26,6 @@ class TorchCall(NamedTuple):
 
     @property
     def name(self) -> str:
-        """For messages."""
         name = getattr(self.fn, "__name__", "")
         return self.fn.__self__.__name__ if name in ("__get__", "__set__", "__delete__") else name
 

@@ -30,8 +30,6 @@ from tracecomp.tracer.recording.recorder import Observer, Recorder
 from tracecomp.tracer.recording.tensors import is_dense_tensor
 from tracecomp.tracer.watching.epilogue import Replay
 
-_SHARED = "a gradient that torch may have shared with another"
-
 
 class BackwardRun:
     def __init__(self, recorder: Recorder, roots: Sequence[Tensor], given: Any, options: Any) -> None:
@@ -53,16 +51,17 @@ class BackwardRun:
     def _seed(self, root: Tensor, given: Tensor | None) -> Tensor:
         if given is None and (self.tensors.read(root).numel() != 1 or not root.is_floating_point()):
             raise Raised("it differentiates a tensor that is no real scalar", "Pass its cotangent")
-        with self.recorder.function_mode:
+        with self.recorder:
             return self.tensors.stand_in(torch.ones_like(root) if given is None else given)
 
     # Running the engine
 
     def differentiate(self, inputs: Sequence[Tensor], allow_unused: bool = True) -> list[Tensor | None]:
         recorder, edits = self.recorder, self.recorder.edits
-        edits.before_backward()
+        edits.check_checkpoints_see_no_write()
+        edits.differentiated = len(recorder.builder.bound_symbols)
         for tensor in edits.retaining_grad():
-            self.on_gradient(tensor, functools.partial(self.accumulate, tensor))
+            self.accumulate_on_arrival(tensor)
         self.handles += [node.register_hook(self._leave_node) for node in edits.nodes_with_hooks]
         with torch_internals.dispatch_modes_disabled():
             goals = {torch.autograd.graph.get_gradient_edge(tensor).node for tensor in inputs}
@@ -102,7 +101,7 @@ class BackwardRun:
 
         if observer is not None:  # Which of its gradients are None has to be checked on every call.
             self._effects |= Effect.RAISES
-        torch_internals.push_function_mode(recorder.function_mode)
+        torch_internals.push_function_mode(recorder)
         try:
             with no_builder(), recorder.observed_by(observer and observe):
                 sys.setprofile(recorder.watcher.on_event)
@@ -136,11 +135,11 @@ class BackwardRun:
             result.requires_grad = copy.requires_grad
             ref = self.tensors.add(copy, result if copy.requires_grad else prims.stop_gradient(result))
             if not as_grad and (self.recorder.edits.run or holders[storages[place]] > 1):
-                ref.buffer.frozen = _SHARED
+                ref.buffer.frozen = "a gradient that torch may have shared with another"
         return found
 
     def accumulate(self, tensor: Tensor, gradient: Tensor) -> None:
-        with self.recorder.function_mode, torch.set_grad_enabled(self.create_graph):
+        with self.recorder, torch.set_grad_enabled(self.create_graph):
             if (total := tensor.grad) is None:
                 tensor.grad = gradient
             elif self.create_graph or not tensor.is_leaf:
@@ -150,15 +149,19 @@ class BackwardRun:
 
     # Hooks
 
-    def on_gradient(self, tensor: Tensor, use: Callable[[Tensor], None]) -> None:
-        """`use` gets a gradient that is fit to be `tensor.grad`, after all the hooks that it has now."""
+    def accumulate_on_arrival(self, tensor: Tensor, later: Sequence[Any] = ()) -> None:
+        """Fills `tensor.grad` after all the hooks that it has now, and then calls those in `later`."""
 
-        def hook(gradient: Tensor | None) -> None:
+        def on_gradient(gradient: Tensor | None) -> None:
             with self._recording():
                 for copy in tensors_in(self.adopt([tensor], [gradient], as_grad=True)):
-                    use(copy)
+                    self.accumulate(tensor, copy)
+                    for hook in later:
+                        with self.users_turn():
+                            if hook(self.tensors.original(tensor)) is not None:
+                                raise RuntimeError("Tensor post accumulate grad hooks should return None.")
 
-        self.handles.append(tensor.register_hook(hook))
+        self.handles.append(tensor.register_hook(on_gradient))
 
     def call_hook(self, hook: Callable[[Any], Any], value: Proxy, gradient: Tensor | None) -> Any:
         with self._recording():
@@ -257,22 +260,14 @@ def _backward(recorder: Recorder, call: TorchCall) -> None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         raise Untraceable("its backward() may have to run the hooks of distributed training")
     run = BackwardRun(recorder, roots, options.get("gradient", options.get("grad_tensors")), options)
-    later = {id(leaf): _install_hooks(recorder, run, leaf) for leaf in leaves}
-    for leaf in leaves:
-        if later[id(leaf)]:
-            run.on_gradient(leaf, functools.partial(_accumulate_and_call, run, leaf, later[id(leaf)]))
-    found = [None if later[id(leaf)] else g for leaf, g in zip(leaves, run.differentiate(leaves))]
+    later = [_install_hooks(recorder, run, leaf) for leaf in leaves]
+    for leaf, hooks in zip(leaves, later):
+        if hooks:
+            run.accumulate_on_arrival(leaf, hooks)
+    found = [None if hooks else gradient for hooks, gradient in zip(later, run.differentiate(leaves))]
     for leaf, gradient in zip(leaves, run.adopt(leaves, found, as_grad=True)):
         if gradient is not None:
             run.accumulate(leaf, gradient)
-
-
-def _accumulate_and_call(run: BackwardRun, leaf: Tensor, hooks: Sequence[Any], gradient: Tensor) -> None:
-    run.accumulate(leaf, gradient)
-    with run.users_turn():
-        for hook in hooks:
-            if hook(run.tensors.original(leaf)) is not None:
-                raise RuntimeError("Tensor post accumulate grad hooks should return None.")
 
 
 @handles(torch.autograd.grad)
@@ -286,7 +281,7 @@ def _grad(recorder: Recorder, call: TorchCall) -> tuple[Tensor | None, ...]:
     for tensor in {id(tensor): tensor for tensor in inputs}.values():
         _install_hooks(recorder, run, tensor)
     found = run.adopt(inputs, run.differentiate(inputs, options["allow_unused"]))
-    with recorder.function_mode:
+    with recorder:
         zeros = functools.partial(torch.zeros_like, requires_grad=run.create_graph)
         missing = zeros if options["materialize_grads"] else lambda _: None
         return tuple(missing(tensor) if g is None else g for tensor, g in zip(inputs, found))

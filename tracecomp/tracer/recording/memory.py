@@ -5,6 +5,7 @@ A write gives the buffer a new value, and a view is taken again from that value 
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ from tracecomp.ops.aten import aten, symbol_for
 from tracecomp.ops.dtypes import is_differentiable
 from tracecomp.tracer.errors import Untraceable
 from tracecomp.tracer.watching.found import Found
+
+Take = Callable[[Proxy], Proxy]  # emits the steps that make a view
 
 
 class Piece(NamedTuple):
@@ -71,7 +74,7 @@ class Ref:
 
     buffer: Allocation
     parent: Ref | None = None
-    take: Callable[[Proxy], Proxy] | None = None
+    take: Take | None = None
     cut: str = ""  # "detach" or "data", if autograd does not follow this step
     proxy: Proxy | None = None
     version: int = -1
@@ -108,11 +111,23 @@ class Ref:
             ref.proxy, ref.version = proxy, self.buffer.version
         return proxy
 
+    def steps(self) -> tuple[list[BoundSymbol], list[BoundSymbol]]:
+        """All that `take` would emit, and those steps that lead to its view, from there back to `parent`."""
+        view = self.parent.read() if self.parent else self.buffer.value
+        with current_builder().nested() as emitted:
+            view = self.take(view) if self.take else view
+        steps, path = [leaf for bsym in emitted for leaf in bsym.leaves()], []
+        for step in reversed(steps):
+            if any(view is output for output in step.outputs):
+                view = step.args[0]
+                path.append(step)
+        return steps, path
+
     def offset(self) -> Size | None:
         """From the start of `buffer`, in elements. None if a view on the way has no rule."""
         total = 0
         for ref in self.chain():
-            for step in _steps_of(ref.take, ref.parent.read())[1] if ref.take and ref.parent else ():
+            for step in ref.steps()[1] if ref.take else ():
                 if step.sym is prims.narrow:
                     total += step.args[2] * step.args[0].strides[step.args[1]]
                 elif step.sym.kind is not Kind.VIEW:
@@ -136,8 +151,9 @@ class Ref:
             buffer.input.writes.append((self, value))
         old, gains_history = buffer.value, value.requires_grad
         for ref in chain[:-1]:
-            assert ref.parent is not None
-            value = _scatter(ref.parent.read(), ref.take, value)
+            steps, path = ref.steps()
+            current_builder().bound_symbols += steps
+            value = functools.reduce(_undo, path, value)
         value = lang.with_strides(value, old.strides)
         value = prims.with_history(value, old) if mode != "tracked" and old.requires_grad else value
         value.requires_grad = gains_history or old.requires_grad
@@ -147,28 +163,8 @@ class Ref:
             buffer.input.write_modes.add(mode)
 
 
-def _steps_of(take: Callable[[Proxy], Proxy], parent: Proxy) -> tuple[list[BoundSymbol], list[BoundSymbol]]:
-    """All that `take` would emit, and those steps that lead to its view, from the view back to `parent`."""
-    with current_builder().nested() as emitted:
-        view = take(parent)
-    steps, path = [leaf for bsym in emitted for leaf in bsym.leaves()], []
-    for step in reversed(steps):
-        if any(view is output for output in step.outputs):
-            view = step.args[0]
-            path.append(step)
-    return steps, path
-
-
-def _scatter(parent: Proxy, take: Callable[[Proxy], Proxy] | None, value: Proxy) -> Proxy:
-    """`parent`, with `value` in the place of the view that `take` makes."""
-    steps, path = _steps_of(take, parent) if take else ([], [])
-    current_builder().bound_symbols += steps
-    for step in path:
-        value = _undo(step, value)
-    return value
-
-
-def _undo(step: BoundSymbol, value: Proxy) -> Proxy:
+def _undo(value: Proxy, step: BoundSymbol) -> Proxy:
+    """The operand of `step`, with `value` in the place of the view that it makes."""
     source, *rest = step.args
     if step.sym in (prims.alias, prims.stop_gradient):
         return value

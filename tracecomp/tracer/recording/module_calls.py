@@ -31,10 +31,8 @@ class ModuleCalls:
         self.targets = {target: function for target in targets if (function := function_of(target))}
         self.refused: list[tuple[BoundSymbol, str]] = []
         self._spans: list[Call] = []  # the inner calls first
-
-    def intercept(self) -> None:
-        self.recorder.watcher.intercept(self._on_target, *self.targets.values())
-        self.recorder.watcher.intercept(self._on_module, nn.Module.__call__)
+        recorder.watcher.intercept(self._on_target, *self.targets.values())
+        recorder.watcher.intercept(self._on_module, nn.Module.__call__)
 
     def _on_module(self, frame: FrameType) -> OnReturn | None:
         """A module that was made during the call has no path, and counts as part of its caller."""

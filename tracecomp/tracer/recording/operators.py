@@ -20,14 +20,14 @@ from tracecomp.ops.normalization import decompose_batch_norm
 from tracecomp.tracer.dynamic import like_observed, pin_sizes
 from tracecomp.tracer.errors import Raised, Untraceable
 from tracecomp.tracer.knowledge import of_operators as facts
-from tracecomp.tracer.knowledge.of_operators import written_places
-from tracecomp.tracer.recording import data_sizes
 from tracecomp.tracer.recording.argument_guards import guard_arguments
+from tracecomp.tracer.recording.data_sizes import emit_measured, shape_depends_on_data
 from tracecomp.tracer.recording.memory import Piece, Ref
-from tracecomp.tracer.recording.tensors import TensorTable, check_supported
+from tracecomp.tracer.recording.tensors import TensorTable, are_plain, check_supported
 
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)  # cuDNN adds scratch memory
 CURRENT_GPU = torch.device("cuda")
+BORROWED = "a tensor that shares memory with a numpy array"
 
 
 def _dependent_rows(op: Any, args: Any) -> list[Any]:
@@ -126,11 +126,10 @@ class OperatorRecorder:
             for row in rows:
                 self._record(op, row, kwargs, grad_enabled)
             return None
-        operands, options = self._operands((args, kwargs), grad_enabled)
-        operands, options = self._guarded(op, operands, options)
-        if written_places(op, args):
+        operands, options = self._guarded(op, *self._operands((args, kwargs), grad_enabled))
+        if facts.written_places(op, args):
             return self._write(op, args, kwargs, operands, options, grad_enabled)
-        result, plain = self._run(op, args, kwargs), _are_plain(given)
+        result, plain = self._run(op, args, kwargs), are_plain(given)
         if op is aten._local_scalar_dense.default:
             self.guard_value(operands[0], args[0])
         elif op.overloadpacket not in facts.RETURN_LENGTHS and _has_numbers(result):  # as `equal` has
@@ -196,12 +195,11 @@ class OperatorRecorder:
             if output is not NotImplemented:
                 return output
         effects = Effect.NONE if sym.meta else Effect.RAISES
-        by_data = data_sizes.shape_depends_on_data(op, operands, options)
+        by_data = shape_depends_on_data(op, operands, options)
         output = None if by_data or not results else self._by_rule(sym, operands, options, result)
         if output is not None or not results:
             return sym.emit(operands, options, output if results else result, effects=effects)
-        where, may_vary = self.where, self._is_exact
-        return data_sizes.emit_measured(self.variables, sym, operands, options, result, where, may_vary)
+        return emit_measured(self.variables, sym, operands, options, result, self.where, self._is_exact)
 
     def _adopt(self, result: Any, output: Any, given: list[Tensor], operands: Any) -> None:
         """Enters the new tensors that an operator returned."""
@@ -245,12 +243,19 @@ class OperatorRecorder:
             pin(self.tensors.offset_in_buffer(base))
             self._strided_view(result, parent, cut, explicit_offset=len(args) > 3 and args[3] is not None)
             return result
-        plain = _are_plain([base])
+        plain = are_plain([base])
         output = self._emit(op, (source, *rest), kwargs, result, plain)
         split = object()
+
+        def take(place: int, whole: Proxy) -> Proxy:
+            sym, operands = symbol_for(op), (prims.stop_gradient(whole) if cut else whole, *rest)
+            views = sym.decompose(operands, kwargs) if plain else NotImplemented
+            if views is NotImplemented:
+                views = sym.emit(operands, kwargs, map_proxies(Proxy.twin, output))
+            return proxies_in(views)[place]
+
         for place, (tensor, proxy) in enumerate(zip(tensors_in(result), proxies_in(output), strict=True)):
-            take = functools.partial(self._take_again, op, rest, kwargs, output, plain, place, bool(cut))
-            ref = self.tensors.add_view(tensor, parent, take, cut)
+            ref = self.tensors.add_view(tensor, parent, functools.partial(take, place), cut)
             ref.proxy, ref.version = proxy, parent.buffer.version
             # Forward mode adds a tensor to its zeros by a copy of an expansion, made below autograd.
             ref.hides_history = op is aten.expand.default and torch_internals.forward_ad_active()
@@ -258,15 +263,6 @@ class OperatorRecorder:
                 ref.piece = Piece(split, place)
             proxy.requires_grad = source.requires_grad and is_differentiable(proxy.dtype)
         return result
-
-    def _take_again(
-        self, op: Any, rest: Any, kwargs: Any, likes: Any, plain: bool, place: int, cut: bool, parent: Proxy
-    ) -> Proxy:
-        sym, operands = symbol_for(op), (prims.stop_gradient(parent) if cut else parent, *rest)
-        output = sym.decompose(operands, kwargs) if plain else NotImplemented
-        if output is NotImplemented:
-            output = sym.emit(operands, kwargs, map_proxies(_twin, likes))
-        return proxies_in(output)[place]
 
     def _strided_view(self, result: Tensor, parent: Ref, cut: str, explicit_offset: bool) -> None:
         """It can reach outside its operand, so it is taken from the whole buffer."""
@@ -296,8 +292,13 @@ class OperatorRecorder:
             args, kwargs = map_symbolic(hint, (args, kwargs))
         if packet is aten.resize_ and tuple(args[1]) == tensor.shape and not kwargs:
             return tensor
-        if packet is aten.resize_ and tensor.numel() == 0 and found is None:
-            return self._adopt_resized(self._run(op, args, kwargs))
+        if packet is aten.resize_ and tensor.numel() == 0 and found is None:  # It has no contents yet.
+            self._run(op, args, kwargs)
+            sym, sizes = symbol_for(aten.empty_strided.default), (tuple(tensor.shape), tensor.stride())
+            options = {"dtype": tensor.dtype, "device": tensor.device}
+            self.tensors.add(tensor, sym.emit(sizes, options, Proxy.describing(tensor)))
+            self.operands.clear()
+            return tensor
         if found is not None and (packet not in facts.LAYOUT_CHANGES or tensor.requires_grad):
             raise Untraceable(f"it calls {name} on {found.node.path}", "Use the out-of-place form")
         if packet not in (*facts.LAYOUT_CHANGES, aten.as_strided_):
@@ -309,37 +310,29 @@ class OperatorRecorder:
             found.layout_changes.append((op, args[1:], kwargs))
         return self._run(op, args, kwargs)
 
-    def _adopt_resized(self, tensor: Tensor) -> Tensor:
-        """An empty tensor that has grown has no contents yet."""
-        sym, sizes = symbol_for(aten.empty_strided.default), (tuple(tensor.shape), tensor.stride())
-        options = {"dtype": tensor.dtype, "device": tensor.device}
-        self.tensors.add(tensor, sym.emit(sizes, options, Proxy.describing(tensor)))
-        self.operands.clear()
-        return tensor
-
     def _write(self, op: Any, args: Any, kwargs: Any, operands: Any, options: Any, grad_enabled: bool) -> Any:
-        places = really_written(op, written_places(op, args), kwargs)
-        plain = _are_plain(tensors_in((args, kwargs)))
+        places = really_written(op, facts.written_places(op, args), kwargs)
+        plain = are_plain(tensors_in((args, kwargs)))
         written = [argument_at(args, kwargs, place) for place in places]
         targets, declared = tensors_in(written), op.overloadpacket not in facts.UNTRACKED_WRITERS
-        shapes = _shapes(targets)
+        shapes = [target.shape for target in targets]
         for target in targets:
             self.tensors.prepare_write(target, check_saved=declared)
         result = self._run(op, args, kwargs)
         fresh = [t for t in tensors_in(result) if not is_among(t, targets)]
-        output, values = None, None
+        output, values, is_resized = None, None, shapes != [target.shape for target in targets]
         if plain and op in _BATCH_NORMS:
             output, values = decompose_batch_norm(operands, result, targets)
-        elif plain and not fresh and shapes == _shapes(targets):
+        elif plain and not (fresh or is_resized):
             values = decompose_write(op, operands, options, places)
         if values is None:
             output = map_leaves(Tensor, lambda t: Proxy.describing(t) if is_among(t, fresh) else None, result)
-            if fresh or shapes != _shapes(targets) or isinstance(places[0], str):  # An out= may be resized.
+            if fresh or is_resized or isinstance(places[0], str):  # An out= may be resized.
                 pin_sizes((operands, options))
                 copies = map_leaves(Tensor, Proxy.describing, tuple(written))
             else:
                 before = tuple(argument_at(operands, options, place) for place in places)
-                copies = map_proxies(_twin, before)
+                copies = map_proxies(Proxy.twin, before)
             on_copies(op, places).emit(operands, options, (output, copies))
             values = proxies_in(copies)
             if torch.Tag.dynamic_output_shape in op.tags:
@@ -365,9 +358,6 @@ class OperatorRecorder:
             raise Untraceable("an out= argument has to be resized", "Give it the shape of the result")
 
 
-BORROWED = "a tensor that shares memory with a numpy array"
-
-
 def is_among(tensor: Tensor, others: Iterable[Any]) -> bool:
     return id(tensor) in map(id, others)
 
@@ -378,10 +368,6 @@ def _has_numbers(result: Any) -> bool:
 
 def _bytes_of(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
-
-
-def _are_plain(tensors: list[Tensor]) -> bool:
-    return not any(tensor.is_neg() or tensor.is_conj() for tensor in tensors)
 
 
 def _is_same_call(exact: tuple[Any, Any, Any], op: Any, args: Any, kwargs: Any) -> bool:
@@ -409,9 +395,3 @@ def _constant_for(tensor: Tensor) -> Proxy:
     return boundary.constant.emit((copy,), {}, Proxy.describing(copy))
 
 
-def _twin(proxy: Proxy) -> Proxy:
-    return proxy.like(strides=proxy.strides)
-
-
-def _shapes(tree: Any) -> list[tuple[int, ...]]:
-    return [tuple(tensor.shape) for tensor in tensors_in(tree)]

@@ -28,7 +28,7 @@ from tracecomp.tracer.recording.handlers import ALSO_UNRECORDED, HANDLERS, Torch
 from tracecomp.tracer.recording.operators import CURRENT_GPU, OperatorRecorder, is_among, run_operator
 from tracecomp.tracer.recording.shadows import ShadowCall
 from tracecomp.tracer.recording.streams import Streams
-from tracecomp.tracer.recording.tensors import TensorTable
+from tracecomp.tracer.recording.tensors import TensorTable, are_plain
 from tracecomp.tracer.watching.watcher import Watcher
 
 MAX_TRACE_LENGTH = 100_000
@@ -44,7 +44,9 @@ class Call(NamedTuple):
     stop: int
 
 
-class Recorder:
+class Recorder(TorchFunctionMode):
+    """A handler runs with this mode off. Inside `with recorder:`, its own calls of torch are recorded."""
+
     def __init__(self, watcher: Watcher, tensors: TensorTable, keeps_saved: bool) -> None:
         self.builder, self.watcher, self.tensors = Builder(), watcher, tensors
         self.snapshot, self.sizes = tensors.snapshot, tensors.snapshot.variables.sizes
@@ -56,19 +58,19 @@ class Recorder:
         self.observer: Observer | None = None
         self.drew = False
         self._grad_enabled_at_call = True
-        self.function_mode, self._dispatch_mode = _FunctionMode(self), _DispatchMode(self)
+        self._dispatch_mode = _DispatchMode(self)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         hooks = torch_internals.only_saved_tensor_hooks((self._pack, lambda fetch: fetch()))
-        with hooks, self._dispatch_mode, self.function_mode:
+        with hooks, self._dispatch_mode, self:
             yield
 
     @contextlib.contextmanager
     def emitting(self, modes: Any = torch_internals.function_modes_disabled) -> Iterator[None]:
         """For our own code, in the middle of the user's."""
         hook = sys.getprofile()
-        sys.setprofile(None)  # `paused` would cost three more events for each operator.
+        sys.setprofile(None)  # `paused` would cost more events for each operator.
         try:
             if hook is not None:
                 self.builder.source = self.watcher.user_line()
@@ -137,7 +139,11 @@ class Recorder:
     def unrecorded(self) -> bool:
         return self.observer is not None or self.watcher.muted is not None
 
-    def on_call(self, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self.emitting(contextlib.nullcontext):  # A handler may turn this mode on again.
+            return self._on_call(func, types, args, kwargs or {})
+
+    def _on_call(self, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if type(fn) is FunctionType:
             kwargs = call_rules.with_omitted_arguments(fn, args, kwargs)
         args, kwargs = _replace_tensors(self.tensors.stand_in, (args, kwargs))
@@ -179,7 +185,7 @@ class Recorder:
         finally:
             operators.end_call()
         results = tensors_in(result)
-        self._guard_values_read_directly(call, results, result, operands)
+        self._guard_values_read_directly(call, result, operands)
         if fn in facts.DETACH_IN_PLACE:
             self.detach_in_place(args[0])
         if len(results) == 1 and is_one_step and self.tensors.ref(results[0]).buffer not in buffers:
@@ -201,11 +207,9 @@ class Recorder:
         layouts = ([proxy.shape, proxy.strides] for proxy in operands.values())
         return bool(self.sizes.variables) and varies([args, kwargs, *layouts])
 
-    def _guard_values_read_directly(
-        self, call: TorchCall, results: list[Tensor], result: Any, operands: dict[int, Proxy]
-    ) -> None:
+    def _guard_values_read_directly(self, call: TorchCall, result: Any, operands: dict[int, Proxy]) -> None:
         """C++ can read a tensor's numbers with no operator: sizes, split points, the items of a list."""
-        fn, operators = call.fn, self.operators
+        fn, operators, results = call.fn, self.operators, tensors_in(result)
         for tensor in call.tensors:
             if id(tensor) in operators.consumed or is_among(tensor, results):
                 continue
@@ -226,8 +230,7 @@ class Recorder:
             return
         proxy, whole = ref.read(), ref.buffer.value
         covers = proxy.dtype is whole.dtype and proxy.numel() == whole.numel()
-        is_plain = not (tensor.is_conj() or tensor.is_neg())
-        if covers and layout.is_dense(proxy.shape, proxy.strides) and is_plain:
+        if covers and layout.is_dense(proxy.shape, proxy.strides) and are_plain([tensor]):
             self.tensors.add(tensor, proxy).buffer.saved = ref.buffer.saved
 
     def detach_in_place(self, tensor: Tensor) -> None:
@@ -243,16 +246,6 @@ def _replace_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:
     if all(fn(tensor) is tensor for tensor in tensors_in(tree)):
         return tree
     return map_parts(lambda part: fn(part) if isinstance(part, Tensor) else part, tree)
-
-
-class _FunctionMode(TorchFunctionMode):
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self.recorder = recorder
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with self.recorder.emitting(contextlib.nullcontext):  # A handler may turn this mode on again.
-            return self.recorder.on_call(func, types, args, kwargs or {})
 
 
 class _DispatchMode(torch_internals.DispatchMode):

@@ -45,7 +45,7 @@ class ShadowCall(torch_internals.DispatchMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder, self.tensors = recorder, recorder.tensors
-        self._dispatch = torch_internals.Dispatch.current()
+        self._restored = torch_internals.dispatcher_as_now()
         self._casts = torch_internals.any_autocast_enabled()
         self._shadows: dict[int, Shadow] = {}  # by the id of the real tensor
         self._carried: dict[float, Any] = {}
@@ -135,7 +135,7 @@ class ShadowCall(torch_internals.DispatchMode):
         given, carried = tensors_in((args, kwargs)), dict(self._carried)
         before, (args, kwargs) = self._effects(given), map_parts(self._wrap, (args, kwargs))
         try:
-            with self._dispatch.restored(autograd=False, autocast=self._casts), self, no_builder():
+            with self._restored(autograd=False, autocast=self._casts), self, no_builder():
                 return map_parts(self._unwrap, fn(*args, **kwargs))
         except Exception as error:
             if self._effects(given) != before:
@@ -167,7 +167,7 @@ class ShadowCall(torch_internals.DispatchMode):
 
     def _run(self, op: Any, args: Any, kwargs: Any, may_cast: bool = True) -> Any:
         self._draws += torch.Tag.nondeterministic_seeded in op.tags
-        with self._dispatch.restored(autograd=True, autocast=self._casts and may_cast):
+        with self._restored(autograd=True, autocast=self._casts and may_cast):
             return op(*map_symbolic(hint, args), **map_symbolic(hint, kwargs))
 
     def _record(self, op: Any, args: Any, kwargs: Any) -> Any:

@@ -51,14 +51,10 @@ class Streams:
         self._current = dict(self._callers)
         self._used: dict[Stream, None] = {}
         self._after_writes: list[tuple[Symbol, tuple[Any, ...]]] = []
-        recorder.watcher.intercept(recorder.watcher.mute, *_HARMLESS)
-        recorder.watcher.intercept(self._guard_and_mute, *_DEPEND_ON_CURRENT)
+        recorder.watcher.intercept(mute := recorder.watcher.mute, *_HARMLESS)
+        recorder.watcher.intercept(functools.partial(mute, reads=current_streams), *_DEPEND_ON_CURRENT)
         for fn, sym in _STEPS.items():
             recorder.watcher.intercept(functools.partial(self._on_step, sym), fn)
-
-    def _guard_and_mute(self, frame: FrameType) -> None:
-        self._recorder.watcher.settings_read[current_streams] = None
-        self._recorder.watcher.mute(frame)
 
     def _on_step(self, sym: Symbol, frame: FrameType) -> None:
         if not self._recorder.unrecorded:

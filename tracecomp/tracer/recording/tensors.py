@@ -19,7 +19,7 @@ from tracecomp.ops import boundary, differentiation, prims
 from tracecomp.spilling import spill
 from tracecomp.torch_internals.catalogue import is_capturing
 from tracecomp.tracer.errors import NeedsAutograd, Raised, Untraceable
-from tracecomp.tracer.recording.memory import Allocation, Input, Ref
+from tracecomp.tracer.recording.memory import Allocation, Input, Ref, Take
 from tracecomp.tracer.watching.found import Found
 from tracecomp.tracer.watching.snapshot import Snapshot
 
@@ -35,6 +35,11 @@ def with_dummy_history(tensor: Tensor) -> Tensor:
 def is_dense_tensor(tensor: Tensor) -> bool:
     hollow = tensor.is_meta or torch_internals.is_zero_tensor(tensor)
     return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized or hollow)
+
+
+def are_plain(tensors: Sequence[Tensor]) -> bool:
+    """None of them is a lazy negation or conjugate."""
+    return not any(tensor.is_neg() or tensor.is_conj() for tensor in tensors)
 
 
 def check_supported(tensor: Tensor, what: str) -> None:
@@ -112,9 +117,7 @@ class TensorTable:
             ref.buffer.frozen = "a tensor whose elements share memory"
         return ref
 
-    def add_view(
-        self, tensor: Tensor, parent: Ref, take: Callable[[Proxy], Proxy] | None, cut: str = ""
-    ) -> Ref:
+    def add_view(self, tensor: Tensor, parent: Ref, take: Take | None, cut: str = "") -> Ref:
         ref = self.refs[tensor] = Ref(parent.buffer, parent, take, cut, piece=parent.piece)
         return ref
 
@@ -249,8 +252,7 @@ def shared_spans(tensors: Sequence[Tensor], written: Sequence[bool]) -> dict[int
     spans = {}
     for storage in {torch_internals.storage_id(tensor) for tensor, flag in zip(tensors, written) if flag}:
         group = groups.get(storage, [])
-        alike = all(t.dtype is group[0].dtype and not (t.is_neg() or t.is_conj()) for t in group)
-        if len(group) > 1 and alike:
+        if len(group) > 1 and len({tensor.dtype for tensor in group}) == 1 and are_plain(group):
             start = min(int(t.storage_offset()) for t in group)
             stop = max(int(t.storage_offset()) + layout.extent(t.shape, t.stride()) for t in group)
             spans.update(dict.fromkeys(map(id, group), Span(storage, start, stop)))

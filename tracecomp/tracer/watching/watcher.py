@@ -136,8 +136,11 @@ class Watcher:
     def intercept(self, interceptor: Interceptor, *functions: Any) -> None:
         self.interceptors.update((function.__code__, interceptor) for function in functions)
 
-    def mute(self, frame: FrameType) -> None:
+    def mute(self, frame: FrameType, reads: Callable[[], Any] | None = None) -> None:
+        """`reads` gives the setting on which the frame's result depends, for a guard."""
         self.muted = frame
+        if reads is not None:
+            self.settings_read[reads] = None
 
     def trusts_caller(self) -> bool:
         """Whether the code that has called a substitute may call any C function."""
