@@ -192,9 +192,8 @@ class IslandRecorder:
                 raise Untraceable(f"the disabled {name} could not see what it does to {found.node.path}")
         before = Epilogue(self.snapshot, self.tensors.original, self.epilogue.fetched)
         messages, watcher.messages = watcher.messages, []
-        before.repeat_messages(messages)
-        prepare = before.write_so_far(call, gradients := list(edits.grads.values()))
-        for replay in gradients:
+        prepare = before.write_so_far(call, [*messages, *edits.grads.values()])
+        for replay in edits.grads.values():
             if node := self.snapshot.node_of(self.tensors.original(replay.args[0])):
                 node.uses_grad = True
         operands = []

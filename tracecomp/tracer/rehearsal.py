@@ -121,8 +121,7 @@ class _Rehearsal:
             args, kwargs = snapshot.add_arguments(args, kwargs)
             fn = snapshot.add_root(fn, "self" if hasattr(fn, "__self__") else "function")
             result = self._call(fn, args, kwargs)
-            epilogue.repeat_messages(watcher.messages)
-            epilogue_trace = epilogue.write(result, self.recorder.edits.finish())
+            epilogue_trace = epilogue.write(result, [*watcher.messages, *self.recorder.edits.finish()])
             if on_result is not None:
                 on_result(snapshot, self.tensors, result, epilogue.tensors)
             with self.builder:

@@ -27,14 +27,9 @@ LOCKS = (type(threading.Lock()), type(threading.RLock()))
 VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 LRU_CACHE = type(functools.cache(len))
 
-
-def _all_but(functions: list[Any], *others: Any) -> list[Any]:
-    return [fn for fn in functions if all(fn is not other for other in others)]
-
-
 # Functions
 
-know(Call.SEEN, *_all_but(c_functions(builtins), print, input, open, breakpoint, globals))
+know(Call.SEEN, *c_functions(builtins) - {print, input, open, breakpoint, globals})
 know(Call.SEEN, *c_functions(math, itertools, itertools.chain))
 know(Call.SEEN, *present(sys, "_getframe", "_getframemodulename", "intern", "exc_info", "getrecursionlimit"))
 know(Call.SEEN, threading.get_ident, threading.Lock, os.fspath, contextvars.copy_context)
@@ -79,8 +74,8 @@ def _numpy(numpy: Any) -> None:
     know(Origin.NUMPY, numpy)
     compiled = [module for name, module in sys.modules.items() if name.endswith("core._multiarray_umath")]
     functions = c_functions(*compiled, numpy.ndarray, numpy.ufunc, numpy.dtype)
-    functions += c_functions(*{base for kind in numpy.sctypeDict.values() for base in kind.__mro__[:-1]})
-    know(Call.SEEN, *_all_but(functions, numpy.fromfile, numpy.ndarray.tofile, numpy.ndarray.dump))
+    functions |= c_functions(*{base for kind in numpy.sctypeDict.values() for base in kind.__mro__[:-1]})
+    know(Call.SEEN, *functions - {numpy.fromfile, numpy.ndarray.tofile, numpy.ndarray.dump})
     know(Instances.FORWARD_CALLS, numpy.ufunc, type(numpy.sum))
 
 

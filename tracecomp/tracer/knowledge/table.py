@@ -104,11 +104,11 @@ def _definition(subject: Any) -> Any:
     return subject
 
 
-def c_functions(*owners: Any) -> list[Any]:
+def c_functions(*owners: Any) -> set[Any]:
     """The functions written in C that these modules or classes define themselves."""
     members = (member for owner in owners for member in vars(owner).values())
     bare = (m.__func__ if type(m) is staticmethod or is_bound_by_pybind(m) else m for m in members)
-    return [member for member in bare if type(member) in (types.BuiltinFunctionType, *_C_METHODS)]
+    return {member for member in bare if type(member) in (types.BuiltinFunctionType, *_C_METHODS)}
 
 
 def is_bound_by_pybind(member: Any) -> bool:

@@ -45,7 +45,9 @@ def facts_about(code: CodeType) -> CodeFacts:
         previous = opcode
     constants = [part for c in code.co_consts for part in (c if type(c) in (tuple, frozenset) else (c,))]
     texts = [text for text in constants if type(text) is str]
-    strings = _names_in_strings(texts)
+    paths = [text for text in texts if " " not in text]
+    paths += [field for text in texts for field in _FORMAT_FIELD.findall(text)]
+    strings = [name for path in paths for name in path.split(".")]
     takes_all = _MATCH_CLASS in raw[::2] or not {"__dict__", "__getattribute__"}.isdisjoint(code.co_names)
     return CodeFacts(
         globals=list(used_globals),
@@ -69,12 +71,6 @@ def _writers_taken(code: CodeType) -> list[str]:
     if {"write", "writelines"}.isdisjoint(code.co_names):
         return []
     return [as_value(s.argval) for s in steps_of(code) if s.opname == "LOAD_ATTR" and not _loads_method(s)]
-
-
-def _names_in_strings(texts: list[str]) -> list[str]:
-    paths = [text for text in texts if " " not in text]
-    paths += [field for text in texts for field in _FORMAT_FIELD.findall(text)]
-    return [name for path in paths for name in path.split(".")]
 
 
 @functools.lru_cache(256)

@@ -4,13 +4,13 @@ import collections
 import enum
 import functools
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Size, Tensor
 
-from tracecomp.ir import SourceLine, Trace
+from tracecomp.ir import Trace
 from tracecomp.ir.sizes import FUNCTIONS, is_symbolic
 from tracecomp.tracer.errors import Untraceable
 from tracecomp.tracer.knowledge.origins import is_importable
@@ -30,6 +30,7 @@ class Replay(NamedTuple):
     args: tuple[Any, ...]
     result: Any = None  # what it returned in the rehearsal
     only_if_seen: bool = False  # has no effect unless the caller can reach its first argument
+    doing: str = "gives autograd"
 
 
 def _outlives_calls(value: Any) -> bool:
@@ -85,7 +86,8 @@ class Epilogue:
         for node, items in self.snapshot.changed_containers():
             self._note_store(node)
             if node.is_unread:
-                added = self._items(node.appended_items(items))
+                count = node.appends - (node.stored_appends or 0)
+                added = self._items(items[max(0, len(items) - count) :])
                 self.source.statements.append(f"{self._fetch(node.expression)}.extend({added})")
             else:
                 self._refill(self._fetch(node.expression), items)
@@ -112,13 +114,9 @@ class Epilogue:
             self.source.constants.update(FUNCTIONS)
         return self.source.as_trace("epilogue", "tensors, objects", returned)
 
-    def repeat_messages(self, messages: Iterable[tuple[Replay, SourceLine | None]]) -> None:
-        for message, line in messages:
-            self._replay(message, f"writes a message ({line}) with")
-
-    def _replay(self, replay: Replay, place: str = "gives autograd") -> None:
-        self._place = place
-        self.effects.append(f"{place} {getattr(replay.fn, '__name__', 'a function')}")
+    def _replay(self, replay: Replay) -> None:
+        self._place = replay.doing
+        self.effects.append(f"{replay.doing} {getattr(replay.fn, '__name__', 'a function')}")
         call = self._call(replay.fn, *replay.args)
         if replay.result is None:
             self._fill_all()

@@ -38,9 +38,6 @@ class Found:
         if (line := guard_line(failure, path)) not in self.later_guards:
             self.later_guards.append(line)
 
-    def appended_items(self, items: tuple[Any, ...]) -> tuple[Any, ...]:
-        return items[max(0, len(items) - self.appends + (self.stored_appends or 0)) :]
-
 
 @dataclass(eq=False)
 class Namespace:

@@ -130,7 +130,6 @@ def _origin_of_builtin(fn: Any) -> Origin:
 
 
 def name_of(fn: Any) -> str:
-    """For messages."""
     owner, name = getattr(fn, "__self__", None), getattr(fn, "__name__", None) or getattr(fn, "name", None)
     if isinstance(owner, types.ModuleType) and owner.__name__ != "builtins":
         return f"{owner.__name__.lstrip('_')}.{name}"

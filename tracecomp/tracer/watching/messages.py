@@ -127,7 +127,7 @@ def _print(watcher: Watcher, original: Any, /, *values: Any, **options: Any) -> 
         original(**{**options, "end": "", "flush": False})  # for its checks
         named = tuple((name, v if v is file else _as_now(watcher, v)) for name, v in options.items())
     parts = tuple(_spelt(watcher, value) for value in values)
-    watcher.add_message(Replay(_print_again, (parts, named)))
+    watcher.add_message(_print_again, parts, named)
 
 
 def _print_again(parts: tuple[str, ...], options: Any) -> None:
@@ -163,8 +163,8 @@ def _log(watcher: Watcher, handle: Any, logger: logging.Logger, record: logging.
     muted, watcher.muted = watcher.muted, None if _is_from_logging(watcher) else watcher.muted
     try:
         if not _is_given_now(watcher, record.msg, record.args):
-            parts = _parts_of(watcher, logger, record)
-            return watcher.add_message(Replay(functools.partial(_log_again, logger), parts))
+            again = functools.partial(_log_again, logger)
+            return watcher.add_message(again, *_parts_of(watcher, logger, record))
     finally:
         watcher.muted = muted
     handle(logger, record)
@@ -216,7 +216,7 @@ def _warn(
         made = Replay(category, (watcher.texts.filled(text),))
         if isinstance(message, Warning) and (args := _as_now(watcher, message.args)) is not objects.MISSING:
             made = Replay(category, args.args[0])
-        watcher.add_message(Replay(functools.partial(_warn_again, place), (made,)))
+        watcher.add_message(functools.partial(_warn_again, place), made)
 
 
 def _programs_frames(frame: FrameType | None, stop: FrameType | None = None) -> Iterator[FrameType]:

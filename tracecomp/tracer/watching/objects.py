@@ -152,8 +152,6 @@ class DescriptorFields(Fields):
 
 
 class ContextFields(Fields):
-    owner: contextvars.ContextVar[Any]
-
     def get(self, key: Any) -> Any:
         return contextvars.copy_context().get(self.owner, MISSING)
 

@@ -1,7 +1,6 @@
 """All that a call leaves behind, as a flat table, so that a rehearsal and a compiled call can be compared."""
 
 import collections
-import functools
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,23 +10,18 @@ from torch.utils.hooks import RemovableHandle
 
 from tracecomp.ir.sizes import hint, is_symbolic
 from tracecomp.tracer.watching import kinds, objects
-from tracecomp.tracer.watching.found import Found, Namespace
+from tracecomp.tracer.watching.found import Found
 from tracecomp.tracer.watching.objects import MISSING, is_a
 from tracecomp.tracer.watching.substitutes import original_of
 
-Parts = Iterable[tuple[str, Any]]
+Parts = list[tuple[str, Any]]
 
 
 class Observation:
     """Holds the objects that a rehearsal could reach, and describes them as they are at that moment."""
 
     def __init__(self, reached: Iterable[Found]) -> None:
-        self._old = list(reached)
-        self._readers: list[tuple[str, Callable[[], Parts]]] = []
-        for found in self._old:
-            if found.items is not None:
-                self._readers.append((found.path, functools.partial(_items, found.value)))
-            self._readers += [(found.path, functools.partial(_fields, space)) for space in found.stores]
+        self._old = {found: list(found.stores) for found in reached}  # The rehearsal will let go of those.
 
     def describe(
         self,
@@ -38,7 +32,12 @@ class Observation:
         """By path: an atom, a copy of a tensor, or a text that says which object is there."""
         table: dict[str, Any] = {}
         pending = collections.deque([("the result", result)])
-        pending += [(path + step, part) for path, read in self._readers for step, part in read()]
+        for found, spaces in self._old.items():
+            parts = [] if found.items is None else _items(found.value)
+            for space in spaces:
+                values = space.before | space.changes()
+                parts += [(f".{getattr(key, '__name__', key)}", value) for key, value in values.items()]
+            pending += [(found.path + step, part) for step, part in parts]
         named = {id(found.value): (found.path, found.value) for found in self._old}
         while pending:
             path, value = pending.popleft()
@@ -76,15 +75,10 @@ def _items(container: Any) -> Parts:
     return [("'s length", len(items)), *((f"[{at}]", item) for at, item in enumerate(items))]
 
 
-def _fields(space: Namespace) -> Parts:
-    values = {**space.before, **space.changes()}
-    return [(f".{getattr(key, '__name__', key)}", value) for key, value in values.items()]
-
-
 def _parts_of_new(value: Any) -> Parts:
     if is_a(value, (RemovableHandle, types.CellType)) or not kinds.has_structure(value):
         return []  # A handle has a serial number.
-    parts = [*_items(value)] if is_a(value, tuple) or objects.container_base(type(value)) else []
+    parts = _items(value) if is_a(value, tuple) or objects.container_base(type(value)) else []
     fields = objects.DescriptorFields(value)
     slots = {name: fields.get(slot) for name, slot in objects.slots_of(type(value)).items()}
     members = slots | (objects.instance_dict(value) or {})

@@ -82,45 +82,35 @@ def _span(found: Input) -> int:
 
 
 def _guard_tensor(snapshot: Snapshot, found: Input) -> None:
-    node, tensor = found.node, found.node.value
-    name, constant = node.expression, snapshot.source.constant
-    checks = {
-        "shape": f"{name}.shape != {tuple(tensor.shape)}",
-        "stride()": f"{name}.stride() != {tensor.stride()}",
+    node, tensor, proxy = found.node, found.node.value, found.proxy
+    name, path, constant = node.expression, node.path, snapshot.source.constant
+    is_static, is_data = proxy not in snapshot.variables.varying, type(tensor) is not torch.nn.Parameter
+    may_be_negated = is_data and (tensor.is_floating_point() or tensor.is_complex())
+    may_be_sparse = not tensor.ndim or 0 in tensor.stride()  # Sparse tensors report such strides.
+    checks: dict[str, Any] = {  # An entry is false where no check is needed.
+        "shape": is_static and f"{name}.shape != {tuple(tensor.shape)}",
+        "stride()": is_static and f"{name}.stride() != {tensor.stride()}",
         "dtype": f"{name}.dtype is not {constant(tensor.dtype)}",
         "device": f"not {name}.is_cpu" if tensor.is_cpu else f"{name}.device != {constant(tensor.device)}",
         "requires_grad": f"{name}.requires_grad is not {tensor.requires_grad}",
+        "is_leaf": tensor.requires_grad and f"{name}.is_leaf is not {tensor.is_leaf}",
+        "is_neg()": may_be_negated and f"{name}.is_neg() is not {tensor.is_neg()}",
+        "data_ptr()": is_data and f"{constant(torch_internals.is_zero_tensor)}({name})",
+        "is_conj()": tensor.is_complex() and f"{name}.is_conj() is not {tensor.is_conj()}",
+        "layout": may_be_sparse and f"{name}.layout is not {constant(torch.strided)}",
+        "is_inference()": found.write_modes and f"{name}.is_inference() is not {tensor.is_inference()}",
+        "storage_offset()": found.offset_matters and f"{name}.storage_offset() != {tensor.storage_offset()}",
     }
-    if found.proxy in snapshot.variables.varying:  # These wait until the variables have their values.
-        del checks["shape"], checks["stride()"]
-        _guard_varying_layout(snapshot, found)
-    if tensor.requires_grad:
-        checks["is_leaf"] = f"{name}.is_leaf is not {tensor.is_leaf}"
-    if type(tensor) is not torch.nn.Parameter and (tensor.is_floating_point() or tensor.is_complex()):
-        checks["is_neg()"] = f"{name}.is_neg() is not {tensor.is_neg()}"
-    if type(tensor) is not torch.nn.Parameter:
-        checks["data_ptr()"] = f"{constant(torch_internals.is_zero_tensor)}({name})"
-    if tensor.is_complex():
-        checks["is_conj()"] = f"{name}.is_conj() is not {tensor.is_conj()}"
-    if not tensor.ndim or 0 in tensor.stride():  # Sparse tensors report such strides.
-        checks["layout"] = f"{name}.layout is not {constant(torch.strided)}"
-    if found.write_modes:
-        checks["is_inference()"] = f"{name}.is_inference() is not {tensor.is_inference()}"
-    if found.offset_matters:
-        checks["storage_offset()"] = f"{name}.storage_offset() != {tensor.storage_offset()}"
+    node.later_guards[:0] = [guard_line(fails, f"{path}.{what}") for what, fails in checks.items() if fails]
     seen = {what: getattr(tensor, what) for what in ("dtype", "device", "requires_grad")}
     seen |= {"shape": tuple(tensor.shape), "stride()": tensor.stride()}
-    snapshot.seen |= {f"{node.path}.{what}": value for what, value in seen.items()}
-    node.later_guards[:0] = [guard_line(failure, f"{node.path}.{what}") for what, failure in checks.items()]
-
-
-def _guard_varying_layout(snapshot: Snapshot, found: Input) -> None:
-    name, path, proxy = found.node.expression, found.node.path, found.proxy
-    snapshot.guard(f"{name}.shape != {proxy.shape}", f"{path}.shape")
-    strides = snapshot.source.assign(f"{name}.stride()")
-    dims = (dim for dim, size in enumerate(proxy.shape) if hint(size) > 1)
-    differ = " or ".join(f"{strides}[{dim}] != {proxy.strides[dim]}" for dim in dims)
-    snapshot.guard(differ or "False", f"{path}.stride()")
+    snapshot.seen |= {f"{path}.{what}": value for what, value in seen.items()}
+    if not is_static:  # These wait until the variables have their values.
+        snapshot.guard(f"{name}.shape != {proxy.shape}", f"{path}.shape")
+        strides = snapshot.source.assign(f"{name}.stride()")
+        dims = (dim for dim, size in enumerate(proxy.shape) if hint(size) > 1)
+        differ = " or ".join(f"{strides}[{dim}] != {proxy.strides[dim]}" for dim in dims)
+        snapshot.guard(differ or "False", f"{path}.stride()")
 
 
 def _guard_distinct(snapshot: Snapshot, written: set[Found]) -> None:

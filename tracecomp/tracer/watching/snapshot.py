@@ -36,12 +36,9 @@ class Snapshot(Walk):
 
     def add_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """Returns them as the rehearsal is to see them."""
-
-        def vary(value: Any, expression: str) -> Any:
-            return self._shown(value, expression, expression, is_argument=True)
-
-        args = tuple(vary(value, f"args[{place}]") for place, value in enumerate(args))
-        kwargs = {key: vary(value, f"kwargs[{key!r}]") for key, value in kwargs.items()}
+        vary = functools.partial(self._shown, is_argument=True)
+        args = tuple(vary(value, f"args[{at}]", f"args[{at}]") for at, value in enumerate(args))
+        kwargs = {key: vary(value, f"kwargs[{key!r}]", f"kwargs[{key!r}]") for key, value in kwargs.items()}
         self.add_root(args, "args", parameter="args")
         self.add_root(kwargs, "kwargs", parameter="kwargs")
         return args, kwargs
@@ -121,10 +118,6 @@ class Snapshot(Walk):
             if is_a(node.value, types.ModuleType) and not kinds.is_library(vars(node.value)):
                 self.add_globals(vars(node.value), [k for k in vars(node.value) if k[:2] != "__"], [])
         self._drain()
-
-    def note_comparison(self, names: Sequence[str], values: Iterable[Any]) -> None:
-        """Code may ask whether any two of these are the same object."""
-        self.compared.update(names, filter(None, map(self.node_of, values)))
 
     def note_stored(self) -> None:
         """The changes so far will really have been made when the call goes on."""

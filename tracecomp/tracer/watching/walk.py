@@ -111,7 +111,8 @@ class Walk:
         node.guard(f"{node.expression} is not {self.source.constant(node.value)}", node.path)
 
     def _guard_is(self, expression: str, value: Any, path: str) -> None:
-        self.guard(f"{expression} is not {self.source.constant(value)}", path)
+        if expression != (constant := self.source.constant(value)):
+            self.guard(f"{expression} is not {constant}", path)
 
     def _guard_type(self, node: Found) -> None:
         """From here on a variable of the prologue holds it."""
@@ -162,7 +163,7 @@ class Walk:
             expression = f"{source.call(type(fields), store.expression)}.get({source.literal(key)})"
         value, suffix = store.before[key], f".{name}" if name else ""
         if store.fields.owner is vars(builtins) and known(Call, value) is not None:  # We call it too.
-            return self._guard_identity(Found(value, expression, name, False))
+            return self._guard_is(expression, value, name)
         is_untouched = store.fields.get(key) is value
         if is_untouched and (shown := self._shown(value, store.node.path + suffix, expression)) is not value:
             store.substitutes[key] = value = shown
@@ -220,7 +221,7 @@ class Walk:
     def _visit(self, value: Any, expression: str, path: str, is_argument: bool, key: Any = None) -> None:
         if is_symbolic(value):
             if value.sizes is not self.variables.sizes:  # An earlier rehearsal left it where we cannot see.
-                return self._guard_identity(Found(value, expression, path, False))
+                return self._guard_is(expression, value, path)
             return self.guard(f"type({expression}) is not {type(value.hint).__name__}", f"type({path})")
         if type(value) is Substitute:
             return self._visit_substitute(original_of(value), expression, path)
@@ -266,10 +267,8 @@ class Walk:
             self._visit(owner, constant(owner), f"{path}.__self__", False)
 
     def _guard_identity(self, node: Found) -> None:
-        constant = self.source.constant(node.value)
-        if node.expression != constant:
-            self.guard(f"{node.expression} is not {constant}", node.path)
-        node.expression, node.is_argument = constant, False
+        self._guard_is(node.expression, node.value, node.path)
+        node.expression, node.is_argument = self.source.constant(node.value), False
 
     def _visit_function(self, node: Found) -> None:
         function, constant = node.value, self.source.constant

@@ -66,7 +66,7 @@ class Watcher:
         self.recorder: Any = None  # for substitutes that add steps to the trace
         self.islands: Any = None
         self.texts = Texts()
-        self.messages: list[tuple[Replay, SourceLine | None]] = []
+        self.messages: list[Replay] = []
         self.stdout, self.warning_filters = sys.stdout, warnings.filters  # as the call found them
         self.interceptors: dict[CodeType, Interceptor] = {}
         self.settings_read: dict[Any, None] = {}
@@ -167,8 +167,8 @@ class Watcher:
         if self.recorder.observer is not None or (scope is not None and scope.name == "checkpoint"):
             self.give_up(Untraceable(f"it {doing} inside an autograd.Function or a checkpointed block"))
 
-    def add_message(self, message: Replay) -> None:
-        self.messages.append((message, self.user_line()))
+    def add_message(self, give: Callable[..., Any], *args: Any) -> None:
+        self.messages.append(Replay(give, args, doing=f"writes a message ({self.user_line()}) with"))
 
     def release(self) -> None:
         """Breaks our cycles, so that the caller's objects do not wait for the collector."""
@@ -264,7 +264,8 @@ class Watcher:
         if self.texts.expected and self._module_of(frame).trust < Code.PLUMBING:
             self.texts.follow_into(frame)
         if facts.compares_identity and self._module_of(frame).origin is Origin.USER:
-            self.snapshot.note_comparison(facts.attributes, frame.f_locals.values())
+            nodes = filter(None, map(self.snapshot.node_of, frame.f_locals.values()))
+            self.snapshot.compared.update(facts.attributes, nodes)
         if facts.looks_up_modules and self.snapshot.node_of(sys.modules):
             self._add_modules_named_in(frame, facts)
         if self.names_seen is not None:
