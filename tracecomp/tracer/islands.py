@@ -18,9 +18,8 @@ from torch import Tensor
 from tracecomp import torch_internals
 from tracecomp.ir import Effect, Proxy, Symbol, layout
 from tracecomp.ir.proxy import tensors_in
-from tracecomp.ir.sizes import evaluator, hints
+from tracecomp.ir.sizes import hints
 from tracecomp.ops import boundary, prims
-from tracecomp.ops.prims import GuardFailed
 from tracecomp.tracer.errors import MeetsIsland, Untraceable
 from tracecomp.tracer.knowledge.table import Switches
 from tracecomp.tracer.recording import data_sizes
@@ -228,7 +227,7 @@ class IslandRecorder:
         _filled(island.form, given, forms.append)
         sizes = [size for tensor in given for size in self.tensors.read(tensor).shape]
         where, proxies = self.recorder.operators.where, list[Proxy]()
-        shapes, read = data_sizes.measure(self.snapshot.variables, made, island.name, where, sizes, False)
+        shapes, check = data_sizes.measure(self.snapshot.variables, made, island.name, where, sizes, False)
         for place, (tensor, form, shape) in enumerate(zip(made, forms, shapes)):
             strides = layout.strides_in_order(shape, layout.memory_order(hints(shape), tensor.stride()))
             proxies.append(proxy := Proxy(shape, tensor.dtype, tensor.device, strides))
@@ -242,14 +241,10 @@ class IslandRecorder:
             operands.append(boundary.new_leaf(prims.full((), 0.0, torch.float32, torch.device("cpu"))))
             operands[-1].requires_grad = True
             self.recorder.edits.obstacle = f"the disabled function {island.name}"
-        expected = functools.cache(lambda: [evaluator(proxy.shape) for proxy in proxies])
 
         def run(*tensors: Tensor) -> tuple[Tensor, ...]:
             results = tuple(map(_as_tensor, this_thread.log.run_step(island, tensors)))
-            if read is not None:
-                read(results)
-            if any(tensor.shape != tuple(shape()) for tensor, shape in zip(results, expected())):
-                raise GuardFailed(f"the result of {island.name} no longer has the shapes that it had")
+            check(results)
             return results
 
         effects = Effect.RANDOM | Effect.RAISES | Effect.GUARDS | Effect.PYTHON

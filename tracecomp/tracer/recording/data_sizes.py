@@ -64,8 +64,8 @@ def shape_depends_on_data(op: Any, operands: Any, options: Any) -> bool:
 
 def measure(
     variables: Variables, results: list[Tensor], step: Any, where: str, given: list[Any] | None, by_data: bool
-) -> tuple[list[list[Any]], Callable[[Sequence[Tensor]], None] | None]:
-    """The shapes of results that have no rule, and what reads their new variables off a call's, if any.
+) -> tuple[list[list[Any]], Callable[[Sequence[Tensor]], None]]:
+    """The shapes of results that have no rule, and what checks a call's and reads new variables off them.
 
     `given` are the sizes of the operands, or None if the results have to stay static.
     """
@@ -77,14 +77,15 @@ def measure(
             if given is not None and len(variables.sizes.variables) > first + len(sources):
                 sources.append((place, dim))
                 given = [*given, shape[dim]]
-    if not sources:
-        return shapes, None
-    decide = _decider(variables.sizes, range(first, first + len(sources)))
+    decide = _decider(variables.sizes, range(first, first + len(sources))) if sources else None
+    expected = _made_at_first_use(lambda: [evaluator(shape) for shape in shapes])
 
-    def read(results: Sequence[Tensor]) -> None:
-        decide([results[place].shape[dim] for place, dim in sources])
+    def check(results: Sequence[Tensor]) -> None:
+        if decide is not None:
+            decide([results[place].shape[dim] for place, dim in sources])
+        boundary.check_shapes.fn(step, where, [tuple(shape()) for shape in expected()], results)
 
-    return shapes, read
+    return list(shapes), check
 
 
 def emit_measured(
@@ -95,27 +96,29 @@ def emit_measured(
     given = [n for n in numbers_in([[proxy.shape for proxy in operands], args]) if isinstance(n, int)]
     if (by_data := shape_depends_on_data(op, args, kwargs)) or op.namespace != "aten":
         variables.history.measured_lines.add(where)
-    found, read = measure(variables, tensors_in(result), sym, where, given if may_vary else None, by_data)
+    earlier = len(variables.sizes.variables)
+    found, check = measure(variables, tensors_in(result), op, where, given if may_vary else None, by_data)
+    has_new_sizes = len(variables.sizes.variables) > earlier
 
     def describe(tensor: Tensor) -> Proxy:
         strides = layout.generalize_strides(shape := found.pop(0), tensor.stride())
         shape = shape if strides is not None else map_symbolic(pin, shape)
         return Proxy(shape, tensor.dtype, tensor.device, strides or tensor.stride())
 
-    proxies = proxies_in(output := map_leaves(Tensor, describe, result))
-    shapes = [proxy.shape for proxy in proxies]
-    if read is None:
-        sym.emit(args, kwargs, output, effects=Effect.RAISES)
+    output = map_leaves(Tensor, describe, result)
+    if not has_new_sizes:
+        proxies = proxies_in(sym.emit(args, kwargs, output, effects=Effect.RAISES))
+        shapes = [proxy.shape for proxy in proxies]
         # Custom operators do not say whether their shapes depend on data. For nearly all, they do not.
         may_differ = op.namespace == "aten" or any(map(is_symbolic, given))
         effects = Effect.GUARDS if may_differ else Effect.NONE
-        boundary.check_shapes.emit((op, where, shapes, proxies), {}, None, effects=effects)
+        boundary.check_shapes.emit(
+            (op, where, shapes, proxies), {}, None, effects=effects
+        )
         return output
-    expected = _made_at_first_use(lambda: [evaluator(shape) for shape in shapes])
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        read(results := tensors_in(result := op(*args, **kwargs)))
-        boundary.check_shapes.fn(op, where, [tuple(shape()) for shape in expected()], results)
+        check(tensors_in(result := op(*args, **kwargs)))
         return result
 
     measured = dataclasses.replace(sym, fn=run, module="measured", effects=sym.effects | _GUARD)

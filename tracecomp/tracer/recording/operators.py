@@ -393,5 +393,3 @@ def _constant_for(tensor: Tensor) -> Proxy:
         return prims.full(tuple(tensor.shape), tensor.item(), tensor.dtype, tensor.device)
     copy = tensor.detach().clone()
     return boundary.constant.emit((copy,), {}, Proxy.describing(copy))
-
-
