@@ -769,6 +769,9 @@ def lookalikes():
         "room in a deque": (lambda a: a.maxlen, collections.deque([1], 2), collections.deque([1], 3)),
         "subclass of partial": (lambda a: a(1), Partial(operator.add, 1), Partial(operator.add, 2)),
         "name of a function": (lambda a: len(a.__name__), named("a"), named("bc")),
+        "defaults of a function": (lambda a: a.__defaults__[0], *(lambda b=n: b for n in (1, 2))),
+        "sign of a NaN": (lambda a: math.copysign(1, a[0]), [math.nan] * 65, [-math.nan] * 65),
+        "type of a key": (lambda a: len(type(*a).__name__), {"a": 1}, {enum.StrEnum("K", "a").a: 1}),
         "functions with one code": (lambda a: int(a is F.max_pool2d), F.max_pool1d, F.max_pool2d),
         "order of attributes": (lambda a: next(iter(vars(a).values())), space(a=1, b=2), space(b=2, a=1)),
         "order of an array": (lambda a: a.ravel("K").tolist()[1], grid, np.asfortranarray(grid)),
@@ -829,3 +832,67 @@ def test_the_tracer_does_not_run_a_getattribute(name, monkeypatch):
         return [(fn(torch.ones(1), spy)[-1], spy.reads) for _ in range(3)]
 
     compare(scenario)
+
+
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_a_changing_default_is_not_frozen(by_keyword):
+    def scenario(jit):
+        fn, scales = jit(lambda x, scaled: scaled(x)), (1, 2, 3, 4, 1)
+        if by_keyword:
+            return [fn(torch.ones(1), lambda x, *, by=scale: x * by) for scale in scales]
+        return [fn(torch.ones(1), lambda x, by=scale: x * by) for scale in scales]
+
+    compare(scenario)
+
+
+@pytest.mark.parametrize(
+    "noisy",
+    [
+        lambda x, draw=np.random.rand: x * draw(),
+        lambda x, *, draw=np.random.rand: x * draw(),
+        lambda x, draws=(np.random.rand,): x * draws[0](),
+    ],
+)
+def test_a_compiled_function_in_a_default_is_seen(noisy):
+    def scenario(jit):
+        np.random.seed(0)
+        fn = jit(noisy)
+        return [fn(torch.ones(1)) for _ in range(3)]
+
+    compare(scenario)
+
+
+@compiled
+def test_a_new_deleter_of_a_property_is_seen(jit):
+    class Cached:
+        value = property()
+
+    def drop(x, holder):
+        del holder.value
+        return x + 1
+
+    fn, seen = jit(drop), []
+    for deleter in (lambda self: setattr(self, "state", 1), lambda self: setattr(self, "state", 2)):
+        Cached.value, holder = Cached.value.deleter(deleter), Cached()
+        seen.append((fn(torch.ones(1), holder), holder.state))
+    return seen
+
+
+class AttrDict(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+@compiled
+def test_a_dict_that_is_its_own_attributes_is_rebuilt_so(jit):
+    result = jit(lambda x: AttrDict(a=x + 1))(torch.ones(1))
+    result.b = 2
+    return dict(result)
+
+
+@faithful(eager_calls=2)
+def test_a_numpy_record_follows_its_array(jit):
+    array = np.zeros(1, dtype=[("scale", "f8")])
+    record, fn = array[0], jit(lambda x, record: x * float(record["scale"]))
+    return [(array.fill(scale), fn(torch.ones(1), record)) for scale in (1, 2)]

@@ -112,9 +112,7 @@ def emit_measured(
         # Custom operators do not say whether their shapes depend on data. For nearly all, they do not.
         may_differ = op.namespace == "aten" or any(map(is_symbolic, given))
         effects = Effect.GUARDS if may_differ else Effect.NONE
-        boundary.check_shapes.emit(
-            (op, where, shapes, proxies), {}, None, effects=effects
-        )
+        boundary.check_shapes.emit((op, where, shapes, proxies), {}, None, effects=effects)
         return output
 
     def run(*args: Any, **kwargs: Any) -> Any:

@@ -231,7 +231,9 @@ class Epilogue:
                 self.source.statements.append(f"{target} += {self._items(items)}")
             else:
                 self._refill(target, items)
-        if members := objects.instance_dict(value):
+        if (members := objects.instance_dict(value)) is value:  # A dict may serve as its own attributes.
+            self.source.statements.append(f"object.__setattr__({target}, '__dict__', {target})")
+        elif members:
             owner = self.source.assign(f"object.__getattribute__({target}, '__dict__')")
             for key, member in members.items():
                 self._store(DictFields, owner, key, member)

@@ -4,6 +4,7 @@ import collections
 import contextvars
 import functools
 import itertools
+import struct
 import sys
 import threading
 import types
@@ -41,7 +42,9 @@ def is_atom(value: Any) -> bool:
         return all(map(is_atom, value))
     if kind is slice:
         return is_atom((value.start, value.stop, value.step))
-    return kind in _ATOMS or is_numpy(value, "generic")
+    return kind in _ATOMS or (
+        is_numpy(value, "generic") and not is_numpy(value, "void")
+    )  # a record is a view
 
 
 def same(left: Any, right: Any) -> bool:
@@ -55,6 +58,8 @@ def same(left: Any, right: Any) -> bool:
         return len(left) == len(right) and (all(map(is_, left, right)) or all(map(same, left, right)))
     if kind in (int, str, bytes, torch.Size):
         return bool(left == right)
+    if kind is float:  # `repr` drops the sign of a NaN.
+        return struct.pack("d", left) == struct.pack("d", right)
     return is_atom(right) and repr(left) == repr(right)
 
 

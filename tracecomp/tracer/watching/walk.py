@@ -53,6 +53,8 @@ class Walk:
         self.arrays: list[tuple[Found, Any]] = []
         self.function_codes: set[types.CodeType] = set()
         self.seen: dict[str, Any] = {}  # what each guard expects, by its path, if that is an atom
+        # A frame has its defaults before they get substitutes. By code, and then by the original's id:
+        self.late_defaults: dict[types.CodeType, dict[int, Any]] = collections.defaultdict(dict)
         self._substitutes: dict[int, tuple[Any, Any]] = {}
         self.payloads: set[str] = set()  # names of arguments' lists that seldom come twice; see `Lines`
         self._names: set[str] = set()
@@ -164,8 +166,8 @@ class Walk:
         value, suffix = store.before[key], f".{name}" if name else ""
         if store.fields.owner is vars(builtins) and known(Call, value) is not None:  # We call it too.
             return self._guard_is(expression, value, name)
-        is_untouched = store.fields.get(key) is value
-        if is_untouched and (shown := self._shown(value, store.node.path + suffix, expression)) is not value:
+        is_untouched, path = store.fields.get(key) is value, store.node.path + suffix
+        if is_untouched and (shown := self._shown(value, path, expression, name=name)) is not value:
             store.substitutes[key] = value = shown
             store.fields.set(key, shown)
         name = name or store.node.key
@@ -191,14 +193,14 @@ class Walk:
             node.is_unread = False
             self._visit_sequence(node)
 
-    def _shown(self, value: Any, path: str, expression: str, is_argument: bool = False) -> Any:
+    def _shown(self, value: Any, path: str, fetch: str, is_argument: bool = False, name: Any = None) -> Any:
         """`value`, or what takes its place: a variable for a number that varies, or a substitute."""
         kind = type(value)
-        if kind is int or kind is float:
-            return self.variables.number(value, path, expression, is_argument)
+        if kind is int or kind is float:  # A default has been bound to its parameter before it is found.
+            return value if name in _DEFAULTS else self.variables.number(value, path, fetch, is_argument)
         if not objects.is_bare_tuple(value) or len(value) > _MOST_VARYING:
             return self._substitute(value)
-        items = [self._shown(item, f"{path}[{at}]", f"{expression}[{at}]") for at, item in enumerate(value)]
+        items = [self._shown(x, f"{path}[{at}]", f"{fetch}[{at}]", name=name) for at, x in enumerate(value)]
         if all(map(operator.is_, items, value)):
             return value
         return kind(items) if kind is torch.Size else tuple.__new__(kind, items)
@@ -276,7 +278,8 @@ class Walk:
             node.expression = self.source.assign(node.expression)
             self._guard_is(f"{node.expression}.__globals__", function.__globals__, node.path)
             self._guard_is(f"{node.expression}.__code__", function.__code__, node.path)
-            self._guard_if_named(node, "__name__")
+            for name in ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__"):
+                self._guard_if_named(node, name)
         else:
             self._guard_identity(node)
 
@@ -288,9 +291,14 @@ class Walk:
                     self._visit(cell, fetch, name, node.is_argument, name)
             if is_watched:
                 defaults = {d: held for d in _DEFAULTS.values() if (held := d.__get__(function)) is not None}
-                fields = DescriptorFields(function)
+                fields, bound = DescriptorFields(function), _defaults_of(function)
                 self._watch(Namespace(node, fields, node.expression, defaults), read_now=True)
                 self._guard_is(f"{node.expression}.__code__", function.__code__, node.path)
+                self._work.append(functools.partial(note_substitutes, bound))
+
+        def note_substitutes(bound: tuple[Any, ...]) -> None:
+            pairs = zip(bound, _defaults_of(function))
+            self.late_defaults[function.__code__] |= {id(old): new for old, new in pairs if old is not new}
 
         is_watched = not kinds.is_library(function.__globals__)
         self.function_codes.add(function.__code__)
@@ -354,8 +362,9 @@ class Walk:
         self._child(node, part, self.source.constant(part), suffix)
 
     def _guard_if_named(self, node: Found, name: str) -> None:
-        guard = f"{node.expression}.{name}", getattr(node.value, name), f"{node.path}.{name}"
-        self._when(name, functools.partial(self.guard_equal, *guard))
+        if is_atom(value := getattr(node.value, name)):
+            guard = f"{node.expression}.{name}", value, f"{node.path}.{name}"
+            self._when(name, functools.partial(self.guard_equal, *guard))
 
     def _read_getter(self, node: Found, name: str, getter: Any) -> None:
         with contextlib.suppress(Exception):  # Then so does the program's own read.
@@ -429,7 +438,8 @@ class Walk:
             node.items = objects.items_of(value)
         exact, keys, values = type(value) is base, tuple(base.keys(value)), tuple(base.values(value))
         subject = f"the keys of {node.path}"
-        if exact and all(type(key) is str for key in keys):
+        has_names = not keys or node.is_module_table or name == "kwargs"  # Elsewhere a StrEnum may come.
+        if exact and has_names and all(type(key) is str for key in keys):
             self.guard(f"tuple({name}) != {constant(keys)}" if keys else name, subject, keys)
         else:
             self.guard_equal(f"tuple({constant(base)}.keys({name}))", keys, subject)
@@ -462,7 +472,8 @@ class Walk:
     def _visit_items(self, node: Found, base: Any, items: Any, places: list[Any], whole: str) -> None:
         """`places` has each item's key, expression and the end of its path. `whole` fetches all of them."""
         if base in (list, dict, collections.OrderedDict) or (base is collections.deque and not node.appends):
-            shown = [self._shown(item, node.path + end, get) for item, (_, get, end) in zip(items, places)]
+            show = functools.partial(self._shown, name=node.key)
+            shown = [show(item, node.path + end, fetch) for item, (_, fetch, end) in zip(items, places)]
             if not all(map(operator.is_, shown, items)):
                 for (key, _, _), item in zip(places, shown):
                     base.__setitem__(node.value, key, item)
@@ -508,6 +519,10 @@ class Walk:
                 self._read(store, key)
             elif name not in ("__dict__", "__weakref__", "__doc__", "__module__", "__annotations__"):
                 self._when(name, functools.partial(self._read, store, key))
+
+
+def _defaults_of(function: types.FunctionType) -> tuple[Any, ...]:
+    return (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
 
 
 def _refuse(reason: str) -> None:

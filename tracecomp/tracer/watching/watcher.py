@@ -255,6 +255,9 @@ class Watcher:
             if self._module_of(frame).trust is Code.MUTED:
                 return self.mute(frame)
             facts = self._facts[key] = self._first_entry(frame)
+            if late := self.snapshot.late_defaults.get(code):
+                held = frame.f_locals  # A profile hook's writes reach the frame.
+                held.update({name: late[id(value)] for name, value in held.items() if id(value) in late})
         if self._lines.names.get(code) and self.failure is None:
             self._lines.follow(frame, self.on_event)
         if facts.reflects and facts.follows_paths:
