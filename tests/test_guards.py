@@ -20,7 +20,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import attempt, compare, compiled, faithful, leaf, snap
+from oracle import attempt, cached, compare, compiled, faithful, leaf, snap
 from torch import nn
 
 READERS = {}
@@ -896,3 +896,34 @@ def test_a_numpy_record_follows_its_array(jit):
     array = np.zeros(1, dtype=[("scale", "f8")])
     record, fn = array[0], jit(lambda x, record: x * float(record["scale"]))
     return [(array.fill(scale), fn(torch.ones(1), record)) for scale in (1, 2)]
+
+
+OPTIONS = None
+TAKEN_WHOLE = {
+    "global": lambda: dict(**OPTIONS.__dict__),
+    "result": lambda: (lambda: OPTIONS)().__dict__,
+    "vars of a result": lambda: vars((lambda: OPTIONS)()),
+    "vars called by C": lambda: next(map(vars, [OPTIONS])),
+    "state": lambda: OPTIONS.__getstate__(),
+}
+
+
+@pytest.mark.parametrize("name", TAKEN_WHOLE)
+def test_attributes_that_no_code_names_are_guarded(name, monkeypatch):
+    def scenario(jit):
+        monkeypatch.setitem(globals(), "OPTIONS", Key())
+        members = TAKEN_WHOLE[name]
+        fn = jit(lambda x: x * sum(members().values()))
+        return [(setattr(OPTIONS, "unnamed", value), fn(torch.ones(1))) for value in (1, 2, 3, 4)]
+
+    compare(scenario)
+
+
+@cached
+def test_reflecting_beside_a_function_s_globals_keeps_one_trace(jit):
+    def count(x):
+        namespace = count.__globals__
+        return x * len(dir(Key())) * (namespace is not None)
+
+    fn = jit(count)
+    return [fn(torch.ones(1)) for _ in range(4)]

@@ -14,6 +14,7 @@ _LOAD_GLOBAL, _IMPORT_NAME = dis.opmap["LOAD_GLOBAL"], dis.opmap["IMPORT_NAME"]
 _LOADS_BY_NAME = ("LOAD_ATTR", "LOAD_DEREF", "LOAD_GLOBAL")
 _NAMED_ACCESS = {*dis.hasname, *dis.hasfree} - {dis.opmap.get(name) for name in ("LOAD_CLOSURE", "MAKE_CELL")}
 _MATCH_CLASS, _IS, _LOAD_CONST = (dis.opmap[name] for name in ("MATCH_CLASS", "IS_OP", "LOAD_CONST"))
+_TAKE_ALL = {"__dict__", "__getattribute__", "__getstate__", "vars"}
 _FORMAT_FIELD = re.compile(r"\{\w*\.([\w.]+)")
 
 
@@ -48,7 +49,7 @@ def facts_about(code: CodeType) -> CodeFacts:
     paths = [text for text in texts if " " not in text]
     paths += [field for text in texts for field in _FORMAT_FIELD.findall(text)]
     strings = [name for path in paths for name in path.split(".")]
-    takes_all = _MATCH_CLASS in raw[::2] or not {"__dict__", "__getattribute__"}.isdisjoint(code.co_names)
+    takes_all = _MATCH_CLASS in raw[::2] or not _TAKE_ALL.isdisjoint(code.co_names)
     return CodeFacts(
         globals=list(used_globals),
         imports=imports,

@@ -42,9 +42,7 @@ def is_atom(value: Any) -> bool:
         return all(map(is_atom, value))
     if kind is slice:
         return is_atom((value.start, value.stop, value.step))
-    return kind in _ATOMS or (
-        is_numpy(value, "generic") and not is_numpy(value, "void")
-    )  # a record is a view
+    return kind in _ATOMS or (is_numpy(value, "generic") and not is_numpy(value, "void"))  # That is a view.
 
 
 def same(left: Any, right: Any) -> bool:

@@ -104,7 +104,10 @@ class Snapshot(Walk):
                 children = [child for name, child in node.value.items() if name in through]
             for store in list(node.stores):
                 for key, value in list(store.before.items()):
-                    if kinds.is_read_only_by_name(node.value, key, value):
+                    is_absent = (
+                        value is MISSING and type(store.fields) is objects.DictFields
+                    )  # a built-in name
+                    if is_absent or kinds.is_read_only_by_name(node.value, key, value):
                         continue
                     self._read(store, key)
                     if child := self.node_of(value):

@@ -28,6 +28,7 @@ from tracecomp.tracer.watching.substitutes import cannot_repeat, this_thread
 from tracecomp.tracer.watching.texts import Texts
 
 _CUDNN_FLAGS = inspect.unwrap(torch.backends.cudnn.flags).__code__
+_NO_FACTS = CodeFacts()
 _UNSEEN_APPLY = (
     "it calls an autograd.Function through a stored `apply`, which hides the arguments",
     "Write `TheFunction.apply(...)` in the call",
@@ -157,8 +158,7 @@ class Watcher:
             with self.paused():
                 self.snapshot.add_names([name])
                 if is_module and not torch_internals.is_operator_namespace(owner):
-                    frame = sys._getframe(3)
-                    caller = self._facts.get((frame.f_code, id(frame.f_globals)), CodeFacts())
+                    caller = self._facts_of(sys._getframe(3))
                     self.snapshot.add_globals(vars(owner), [name], caller.attributes)
 
     def check_runs_once(self, doing: str) -> None:
@@ -182,6 +182,13 @@ class Watcher:
         for switch, before in reversed(self.switched.items()):
             if switch.get() != before:
                 switch.put(before)
+
+    def _facts_of(self, frame: Any) -> CodeFacts:
+        return self._facts.get((frame.f_code, id(frame.f_globals)), _NO_FACTS)
+
+    def _open(self, facts: CodeFacts, values: list[Any]) -> None:
+        """They have come within reach of code that reflects."""
+        self.snapshot.open_whole(values, None if facts.follows_paths else facts.attributes)
 
     def _module_of(self, frame: FrameType) -> _Module:
         namespace = frame.f_globals
@@ -213,6 +220,9 @@ class Watcher:
                 if frame is self.muted:
                     self.muted = None
                     self._on_muted_result(frame, arg)
+                is_old = id(arg) in self.snapshot.nodes and not is_a(arg, type)
+                if is_old and (caller := self._facts_of(frame.f_back)).reflects:
+                    self._open(caller, [arg])
                 if self._returns and self._returns[-1][0] is frame:
                     self._returns.pop()[1](arg)
         except Untraceable as failure:
@@ -260,10 +270,8 @@ class Watcher:
                 held.update({name: late[id(value)] for name, value in held.items() if id(value) in late})
         if self._lines.names.get(code) and self.failure is None:
             self._lines.follow(frame, self.on_event)
-        if facts.reflects and facts.follows_paths:
-            self.snapshot.open_whole(_values_in(frame), None)
-        elif facts.reflects:
-            self.snapshot.open_whole(frame.f_locals.values(), facts.attributes)
+        if facts.reflects:
+            self._open(facts, _values_in(frame, with_modules=facts.follows_paths))
         if self.texts.expected and self._module_of(frame).trust < Code.PLUMBING:
             self.texts.follow_into(frame)
         if facts.compares_identity and self._module_of(frame).origin is Origin.USER:
@@ -286,7 +294,7 @@ class Watcher:
             # A jitted module's `forward` calls the module's.
             snapshot.add_names([code.co_name], consumed=code.co_freevars)
             snapshot.add_code(code)
-            return CodeFacts()
+            return _NO_FACTS
         facts = facts_about(code)
         self._call_sites.add(code, facts.globals)
         certain = {*code.co_freevars, *facts.texts}
@@ -355,8 +363,9 @@ def _is_in_a_function(frame: FrameType) -> bool:
     return any(is_a(value, FunctionCtx) for value in values)
 
 
-def _values_in(frame: FrameType) -> list[Any]:
-    return [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
+def _values_in(frame: FrameType, with_modules: bool = True) -> list[Any]:
+    named = map(frame.f_globals.get, frame.f_code.co_names)
+    return [*frame.f_locals.values(), *(each for each in named if with_modules or not is_a(each, ModuleType))]
 
 
 def _imported_modules(name: str, importer: dict[str, Any]) -> list[Any]:
