@@ -10,6 +10,7 @@ import math
 import operator
 import os
 import random
+import re
 import sys
 import threading
 import time
@@ -927,3 +928,9 @@ def test_reflecting_beside_a_function_s_globals_keeps_one_trace(jit):
 
     fn = jit(count)
     return [fn(torch.ones(1)) for _ in range(4)]
+
+
+@compiled
+def test_regular_expressions_are_followed(jit):
+    fn = jit(lambda x, pattern: x * len(re.sub("a", "bb", "a")) + pattern.match("aab").end())
+    return [fn(torch.ones(1), re.compile(text)) for text in ("a", "a+")]

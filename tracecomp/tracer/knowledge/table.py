@@ -1,6 +1,7 @@
 """The table itself. A row is a fact about one object, and the fact's class is its column."""
 
 import enum
+import re
 import sys
 import types
 from collections.abc import Callable
@@ -12,6 +13,7 @@ Rows = Callable[[Any], None]
 _ROWS: dict[tuple[type, int], tuple[Any, Any]] = {}  # A row keeps its object, and so its id, alive.
 _WAITING: dict[str, list[Rows]] = {}
 _C_METHODS = (types.MethodDescriptorType, types.ClassMethodDescriptorType, types.WrapperDescriptorType)
+_BOUND = (types.BuiltinMethodType, types.MethodWrapperType, type(re.compile("").match))  # `types` lacks it.
 
 
 class Call(enum.Enum):
@@ -94,7 +96,7 @@ def _definition(subject: Any) -> Any:
     """A method is a new object each time it is bound, so what its class holds stands for it."""
     if type(subject) is types.MethodType:
         return subject.__func__
-    if type(subject) not in (types.BuiltinMethodType, types.MethodWrapperType):
+    if type(subject) not in _BOUND:
         return subject
     owner, name = subject.__self__, subject.__name__
     for cls in (*(owner.__mro__ if issubclass(type(owner), type) else ()), *type(owner).__mro__):
