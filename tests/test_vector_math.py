@@ -294,6 +294,11 @@ def test_values_that_programs_rely_on_are_exact(run, t):
         assert run(f"{op}_{t}", x).abs().max() <= 1, op
 
 
+def test_tanh_seldom_rounds_the_wrong_way_where_its_gradient_would_show_it(run):
+    x = torch.linspace(1.5, 4, 20001)
+    assert (run("tanh_f32", x) != x.double().tanh().float()).float().mean() < 0.04
+
+
 @pytest.mark.parametrize("t", FLOATS)
 def test_functions_of_two_floats(run, t):
     x, y = pairs(FLOATS[t])

@@ -144,11 +144,11 @@ INLINE vf32 look_up(const f32 row[32], vi32 index) {
 }
 
 /* An odd function that levels off, as 32 polynomial pieces whose coefficients are picked within registers. */
-INLINE vf32 piecewise(vf32 x, const f32 table[][32], int terms, f32 step) {
+INLINE vf32 piecewise(vf32 x, const f32 table[][32], int rows, f32 step) {
   vf32 a = at_most_f32(splat_f32(31 * step), abs_f32(x));
   vf32 piece = times_plus_f32(a, 1 / step, splat_f32(shifter_f32));
-  vf32 r = times_plus_f32(piece - shifter_f32, -step, a), sum = look_up(table[terms - 1], (vi32)piece);
-  _Pragma("GCC unroll 8") for (int k = terms - 2; k >= 0; k--) sum = fma_f32(sum, r, look_up(table[k], (vi32)piece));
+  vf32 r = a - look_up(table[0], (vi32)piece), sum = look_up(table[rows - 1], (vi32)piece);
+  _Pragma("GCC unroll 8") for (int k = rows - 2; k > 0; k--) sum = fma_f32(sum, r, look_up(table[k], (vi32)piece));
   return flip_sign_f32(sum, x);
 }
 #define PIECEWISE(name, x) piecewise(x, name##_table, sizeof name##_table / sizeof *name##_table, name##_step)
