@@ -43,6 +43,8 @@ OUTLINE vf32 unpack(const struct tensor *t, f32 *to, i64 rows, const f32 *from, 
 struct block {
   i64 width, batch, head, first, queries, lanes, keys;
   f32 *key, *value, *scores, *mask, *rows, *columns;
+  i64 fetched;
+  const f32 *coming[4]; /* blocks of queries, keys, values and results that are soon wanted */
   vf32 total; /* of all that was read and written: it is finite only if they are */
 };
 
@@ -74,15 +76,17 @@ static void score(const struct attention *job, struct block *b, i64 batch, i64 h
   b->queries = LESSER(QUERIES, job->query.size[2] - first), b->lanes = round_up(b->queries, LANES);
   b->keys = job->is_causal ? LESSER(first + b->queries, job->key.size[2]) : job->key.size[2];
   pack_block(&job->query, b, b->rows, b->columns);
+  vf32 scale = splat_f32(job->scale);
+  for (f32 *at = b->columns, *end = at + b->width * QUERIES; at < end; at += LANES) store_f32(at, load_f32(at) * scale);
   multiply(b->keys, b->lanes, job->query.size[3], b->key, b->width, 1, b->columns, QUERIES, b->scores, QUERIES, 0);
   const struct tensor *mask = &job->mask;
   if (mask->data) copy_matrix(b->mask, QUERIES, row_of(mask, batch, head, first), mask->stride[3], mask->stride[2], b->keys, b->queries);
-  vf32 scale = splat_f32(job->scale);
   for (i64 lane = 0; lane < b->lanes; lane += LANES) {
     f32 *scores = b->scores + lane, *added = mask->data ? b->mask + lane : 0;
     vbool used = first_lanes(b->queries - lane);
-    for (i64 key = 0, keys = b->keys, query = job->is_causal ? first + lane : keys; key < keys; key++) {
-      vf32 x = load_f32(scores + key * QUERIES) * scale;
+    i64 keys = b->keys, query = job->is_causal ? first + lane : keys;
+    for (i64 key = added ? 0 : query; key < keys; key++) {
+      vf32 x = load_f32(scores + key * QUERIES);
       if (added) x += select_f32(used, load_f32(added + key * QUERIES), (vf32){0});
       store_f32(scores + key * QUERIES, key <= query ? x : select_f32(first_lanes(key - query), splat_f32(-INFINITY), x));
     }
@@ -100,6 +104,14 @@ static void write_product(const struct tensor *t, struct block *b, const f32 *fe
   b->total += unpack(t, row_of(t, b->batch, b->head, b->first), b->queries, b->rows, b->width, 1);
 }
 
+/* A head's rows lie far apart, so the processor does not fetch them ahead by itself. */
+INLINE void fetch_row(const struct attention *job, struct block *b) {
+  const struct tensor *tensors[] = {&job->query, &job->key, &job->value, &job->out};
+  for (i64 at = 0; at < b->width; at += LINE)
+    UNROLLED(t, 4) __builtin_prefetch(b->coming[t] + b->fetched * tensors[t]->stride[2] + at, 0, 2);
+  b->fetched++;
+}
+
 static void attend(const struct attention *job, struct block *b) {
   vf32 factors[QUERIES / LANES];
   for (i64 lane = 0; lane < b->lanes; lane += LANES) {
@@ -109,6 +121,7 @@ static void attend(const struct attention *job, struct block *b) {
       peak = at_least_f32(at_least_f32(load_f32(at), load_f32(LESSER(at + QUERIES, end - QUERIES))), peak);
     for (f32 *at = start; at < end; at += QUERIES) {
       vf32 weight = exp_f32(load_f32(at) - peak);
+      if ((at - start) % (4 * QUERIES) == 0 && b->fetched < QUERIES) fetch_row(job, b);
       store_f32(at, weight);
       sum += weight;
     }
@@ -118,6 +131,9 @@ static void attend(const struct attention *job, struct block *b) {
   }
   write_product(&job->out, b, b->value, b->scores, factors);
 }
+
+/* Early and late blocks alternate, so that any share of a head costs alike. */
+INLINE i64 first_query(i64 turn, i64 blocks) { return (turn % 2 ? blocks - 1 - turn / 2 : turn / 2) * QUERIES; }
 
 static void forward_share(void *shared, int task, int tasks) {
   struct attention *job = shared;
@@ -131,8 +147,12 @@ static void forward_share(void *shared, int task, int tasks) {
     i64 batch = item / blocks / heads, head = item / blocks % heads, turn = item % blocks;
     if (packed != item / blocks / group) pack_head(job, &b, batch, head / group);
     packed = item / blocks / group;
-    /* Early and late blocks alternate, so that any share of a head costs alike. */
-    score(job, &b, batch, head, (turn % 2 ? blocks - 1 - turn / 2 : turn / 2) * QUERIES);
+    score(job, &b, batch, head, first_query(turn, blocks));
+    i64 later = (item + 1) / blocks;
+    b.coming[0] = row_of(&job->query, later / heads, later % heads, first_query((item + 1) % blocks, blocks));
+    b.coming[1] = row_of(&job->key, batch, head / group + 1, turn * QUERIES);
+    b.coming[2] = row_of(&job->value, batch, head / group + 1, turn * QUERIES);
+    b.coming[3] = row_of(&job->out, batch, head, b.first), b.fetched = 0;
     attend(job, &b);
   }
   if (!all_finite(b.total)) job->failed = 1;

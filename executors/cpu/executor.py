@@ -67,7 +67,7 @@ class CpuExecutor(LoopExecutor):
         trace, anchored = with_anchored_regions(trace)
         steps, keys = super()._partition(trace, log)
         steps = [step if step in keys else anchored.get(step.sym, step) for step in steps]
-        # The hand-written kernels take longest to build, so they start first.
+        # The kernels of anchors take longest to build, so they start first.
         return steps, {region: region.key() for region in anchored.values()} | keys
 
     def start(self, region: Region) -> Callable[[], Fused]:

@@ -1,4 +1,4 @@
-/* What the hand-written kernels share: their arguments, and products and copies of matrices in the cache. */
+/* What the kernels of anchors share: their arguments, and products and copies of matrices in the cache. */
 #ifndef TC_PRODUCTS_H
 #define TC_PRODUCTS_H
 #include "vector.h"
