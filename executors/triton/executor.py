@@ -118,7 +118,9 @@ def _launcher(
     namespace = {
         **{"torch": torch, "exchange_device": torch_internals.exchange_cuda_device},
         "restore_device": torch_internals.restore_cuda_device,
-        "empty": getattr(torch_internals, f"empty_strided_{device.type}"),
+        "empty": torch_internals.empty_strided_cuda
+        if device.type == "cuda"
+        else torch_internals.empty_strided_cpu,
         "increment_version": torch.autograd.graph.increment_version,
         **{f"run{n}": runner.run for n, runner in enumerate(runners)},
     }

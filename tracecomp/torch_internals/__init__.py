@@ -336,7 +336,8 @@ def has_autocast_rule(overload: Any, on_cuda: bool) -> bool:
 # A plain C function that skips the dispatcher and does not import Dynamo. It takes tuples.
 empty_strided_cpu: Callable[[Any, Any, torch.dtype], torch.Tensor] = _C._dynamo.guards._empty_strided_cpu
 
-# These exist only in builds for CUDA.
+# These exist only in builds for CUDA. Allocation is on the current device.
+empty_strided_cuda: Any = getattr(_C._dynamo.guards, "_empty_strided_cuda", None)
 exchange_cuda_device: Any = getattr(_C, "_cuda_exchangeDevice", None)
 restore_cuda_device: Any = getattr(_C, "_cuda_maybeExchangeDevice", None)  # It makes no context there.
 
