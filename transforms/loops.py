@@ -33,14 +33,13 @@ class _Rows(NamedTuple):
     whole: Proxy
     start: int
     length: int
-    columns: int
 
     def then(self, later: "_Rows") -> "_Rows | None":
         follows = later.whole is self.whole and later.start == self.start + self.length
         return self._replace(length=self.length + later.length) if follows else None
 
     def matrix(self) -> Proxy:
-        return lang.reshape(lang.narrow(self.whole, 0, self.start, self.length), (-1, self.columns))
+        return lang.reshape(lang.narrow(self.whole, 0, self.start, self.length), (-1, self.whole.shape[-1]))
 
 
 def _sliced_matrices(trace: Trace) -> dict[Proxy, _Rows]:
@@ -53,10 +52,10 @@ def _sliced_matrices(trace: Trace) -> dict[Proxy, _Rows]:
                     whole.shape, whole.strides, layout.contiguous_strides(whole.shape)
                 )
                 if is_plain and (dim, step) == (0, 1) and whole.ndim > 1:
-                    found[bsym.output] = _Rows(whole, start, length, whole.shape[-1])
+                    found[bsym.output] = _Rows(whole, start, length)
         elif bsym.sym is prims.reshape and bsym.args[0] in found:
             rows = found[bsym.args[0]]
-            if layout.same_shape(bsym.output.shape[-1:], (rows.columns,)):
+            if layout.same_shape(bsym.output.shape[-1:], rows.whole.shape[-1:]):
                 found[bsym.output] = rows
     return found
 

@@ -7,6 +7,7 @@ enum { DOT_WEIGHTS = 4, DOT_INPUTS = 6 };
 #else
 enum { DOT_WEIGHTS = 4, DOT_INPUTS = 3 };
 #endif
+enum { SOME_INPUTS = (DOT_INPUTS + 1) * 2 / 3 };
 
 INLINE vf32 load_codes(const i8 *codes) {
 #ifdef TC_AVX /* One instruction loads and widens, which compilers do not find. */
@@ -51,7 +52,7 @@ INLINE vf32 four_sums(vf32 a, vf32 b, vf32 c, vf32 d) {
     }                                                                                                        \
     EACH_INPUT(FINISH_INPUT, 0)                                                                              \
   }
-DOTS(dot_one_with_codes, i8, load_codes, 1) DOTS(dot_some_with_codes, i8, load_codes, (DOT_INPUTS + 1) * 2 / 3)
+DOTS(dot_one_with_codes, i8, load_codes, 1) DOTS(dot_some_with_codes, i8, load_codes, SOME_INPUTS)
 DOTS(dot_all_with_codes, i8, load_codes, DOT_INPUTS) DOTS(dot_all_with_floats, f32, load_f32, DOT_INPUTS)
 
 /* out[i][r] is the dot product of x[i] and weights[r]. `depth` is a multiple of LANES. */
@@ -62,10 +63,7 @@ static void dot_products(i64 rows, i64 inputs, i64 depth, const char *weights, i
   for (i64 row = 0; row < rows; row += DOT_WEIGHTS, weights += bytes)
     for (i64 input = 0, pass = 0; input < inputs; input += most, pass++) {
       i64 count = LESSER(most, inputs - input);
-      (type != INT8                          ? dot_all_with_floats
-       : count == 1                          ? dot_one_with_codes
-       : count <= (DOT_INPUTS + 1) * 2 / 3 ? dot_some_with_codes
-                                             : dot_all_with_codes)(
+      (type != INT8 ? dot_all_with_floats : count == 1 ? dot_one_with_codes : count <= SOME_INPUTS ? dot_some_with_codes : dot_all_with_codes)(
           LESSER(DOT_WEIGHTS, rows - row), count, depth, weights, weights_row, weights + 2 * bytes + pass * bytes / passes, pace,
           x + input * x_row, x_row, out + input * out_row + row, out_row);
     }
