@@ -87,15 +87,42 @@ def test_large_transposes(dtype, threads):
     compare(claim(cpu_executor, trace), trace, tensors)
 
 
-def test_bfloat16_rounds_after_each_step_as_eager_mode_does():
-    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)
-    tensors = [every, every[torch.randperm(2**16, generator=torch.Generator().manual_seed(0))]]
+@pytest.mark.parametrize("copies", [1, 8], ids=["single vectors", "pairs of vectors"])
+def test_bfloat16_rounds_after_each_step_as_eager_mode_does(copies):
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).repeat(copies)[3:]
+    tensors = [every, every[torch.randperm(len(every), generator=torch.Generator().manual_seed(0))]]
 
     def fn(a, b):
         return [(step + b) * 3 for step in (a * b, a - b, a / b, -a, a * 4, a * 0.5, a * 1.5)]
 
     for got, want in zip(run(compiled(fn, *tensors), tensors), fn(*tensors)):
         torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda y, x: y * x[:, :1],
+        lambda y, x: (y, y.float().sum(1), y.amax(1)),
+        lambda y, x: (y, y.float().sum(0)),
+        lambda y, x: (y, y.argmax(1)),
+        lambda y, x: (y, y > 1),
+        lambda y, x: y + x[0].float(),
+        lambda y, x: y.tril(),
+        lambda y, x: y[:, ::2] + y[:, 1::2],
+        lambda y, x: x.gather(1, (y * 50).long() % 512),
+        lambda y, x: torch.addcmul(x, y, y, value=0.25),
+        lambda y, x: x.copy_(y),
+    ],
+)
+def test_long_bfloat16_loops_keep_each_element_in_its_place(finish):
+    def fn(x):
+        return finish(((x * 3 + 1) / (x.abs() + 2)).abs().sqrt() * 1.5, x)
+
+    jitted = tracecomp.jit(fn, executors=["cpu"])
+    for _ in range(2):
+        x = torch.randn(700, 1100).bfloat16()
+        torch.testing.assert_close(jitted(x.clone()), fn(x.clone()), rtol=1e-5, atol=0)
 
 
 def test_constants_keep_every_bit():

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tracecomp.executors.fusion.loop_ir import Axis, Buffer, Index, Role, Value
+from tracecomp.executors.fusion.loop_ir import Axis, Buffer, Index, Role, Store, Value
 from tracecomp.ir.sizes import is_symbolic
 from tracecomp.ops.dtypes import HALVES, computed_in
 
@@ -75,17 +75,31 @@ def conversion(text: str, source: torch.dtype, target: torch.dtype) -> str:
 
 def _rounded(text: str, value: Value, dtype: torch.dtype) -> str:
     """Rounding after each step is most of the work in bfloat16, so it is kept as short as it can be."""
-    if dtype is torch.bfloat16 and value.op in _ARITHMETIC and value.dtype is torch.float32:
-        others = [operand for operand in value.operands if operand.op != "constant"]
-        if others and all(each.op == "convert" and each.operands[0].dtype is dtype for each in others):
-            # Any NaN is an operand's or the processor's own, and so has no low bits to carry from.
-            return text if _is_exact(value) else f"round_plain_bf16({text})"
+    if dtype is torch.bfloat16 and _has_plain_nans(value):
+        return text if _is_exact(value) else f"round_plain_bf16({text})"
     return f"round_{stored(dtype)}({text})" if dtype in HALVES else text
 
 
+def _is_widened_bfloat16(value: Value) -> bool:
+    return value.op == "convert" and value.operands[0].dtype is torch.bfloat16
+
+
+def _has_plain_nans(value: Value, depth: int = 4) -> bool:
+    """Whether any NaN is a bfloat16's or the processor's own, and so has no low bits to carry from."""
+    if value.dtype is not torch.float32:
+        return False
+    if value.op == "constant" or _is_widened_bfloat16(value):
+        return True
+    return (
+        depth > 0 and value.op in _ARITHMETIC and all(_has_plain_nans(v, depth - 1) for v in value.operands)
+    )
+
+
 def _is_exact(value: Value) -> bool:
-    """Whether the result needs no more bits than the one operand that is not a constant."""
+    """Whether the result needs no more bits than its one operand of bfloat16."""
     numbers = [abs(operand.number) for operand in value.operands if operand.op == "constant"]
+    if not any(map(_is_widened_bfloat16, value.operands)):
+        return False
     if value.op == "mul":
         return any(math.frexp(number)[0] == 0.5 and number >= 1 for number in numbers)
     return value.op in ("neg", "abs") or (value.op == "add" and 0 in numbers)
@@ -123,6 +137,7 @@ class Lanes:
     axis: Axis | None = None
     count: str = ""  # how many lanes are in use, if not all
     values: dict[Value, str] = field(default_factory=dict)
+    parity: str = ""  # "_even" or "_odd", if it holds only those of twice as many points
 
     def varies(self, value: Value) -> bool:
         return self.axis in value.axes
@@ -153,7 +168,7 @@ class Lanes:
         if any(axis.value and self.varies(axis.value) for axis in index.axes):
             form, how = "_indexed", [" + ".join(self._spread(index))]
         elif stride:
-            form, how = ("", []) if stride == 1 else ("_strided", [str(stride)])
+            form, how = (self.parity, []) if stride == 1 else ("_strided", [str(stride)])
         else:
             form = "_first" if value else "_splat"
             return f"{verb}_{stored(dtype)}{form}({', '.join([self.address(array, index), *value])})"
@@ -165,6 +180,10 @@ class Lanes:
 
     def store(self, array: str, dtype: torch.dtype, index: Index, value: str) -> str:
         return self._access("store", array, dtype, index, value) + ";"
+
+    def store_pairs(self, even: Lanes, store: Store) -> str:
+        halves = f"{even.values[store.value]}, {self.values[store.value]}"
+        return f"store_bf16_pairs({self.address(store.buffer.name, store.index)}, {halves});"
 
     def assign(self, buffer: Buffer, index: Index, value: str) -> str:
         if is_register(buffer):

@@ -6,6 +6,8 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
+import torch
+
 from tracecomp.executors.cpu.expressions import (
     MAX_LANES,
     UNPACK_SIZES,
@@ -35,6 +37,18 @@ _LEAST_CAPACITY = 8192
 
 def _cost(sweep: Sweep) -> int:
     return sum(cost_of(value.op) for value in sweep.values if value.op != "constant") + len(sweep.statements)
+
+
+def _moves_only_bfloat16(sweep: Sweep) -> bool:
+    """Whether that is all that it reads and writes along the vector axis, so that lanes may be in any order."""
+    axis = sweep.axes[-1]
+    sources = [value for value in sweep.values if value.op in ("load", "index") and axis in value.axes]
+    stores = [store for store in sweep.stores if not store.reduction or store.index.stride(axis)]
+    accesses = [(value.buffer, value.index) for value in sources] + [(s.buffer, s.index) for s in stores]
+    gathers = any(a.value and axis in a.value.axes for _, index in sweep.accesses for a in index.axes)
+    if gathers or any(store.reduction or store.value.dtype is not torch.bfloat16 for store in stores):
+        return False
+    return all(b and b.dtype is torch.bfloat16 and index.stride(axis) == 1 for b, index in accesses)
 
 
 def _capacity(size: int) -> int:
@@ -188,7 +202,7 @@ class PhaseWriter:
         for reduction in reductions:
             reduction.enter(depth, code)
         if not sweep.axes:
-            self._statements(sweep, lanes, code)
+            self._statements(sweep, [lanes], code)
         elif depth == len(sweep.axes) - 1:
             self._vector_loop(sweep, reductions, lanes, code)
         else:
@@ -210,6 +224,9 @@ class PhaseWriter:
             places = [name, *[f"({name} + {number} * LANES)" for number in range(1, vectors)]]
             count = "" if vectors else "n"
             copies = [Lanes(self.names | {axis: place}, axis, count, dict(outer.values)) for place in places]
+            if vectors > 1 and _moves_only_bfloat16(sweep):
+                for even, odd in zip(copies[::2], copies[1::2]):
+                    even.parity, odd.parity, odd.names = "_even", "_odd", even.names
             with code.block(f"for (i64 {name} = {begin}; {more}; {name} += {step})"):
                 if count:
                     code.add(f"i64 {count} = LESSER({end} - {name}, LANES);")
@@ -220,8 +237,7 @@ class PhaseWriter:
                     variable = next(self.value_names)
                     for lanes, letter in zip(copies, "abcd" if vectors > 1 else [""]):
                         lanes.define(value, variable + letter, code)
-                for lanes in copies:
-                    self._statements(sweep, lanes, code)
+                self._statements(sweep, copies, code)
 
         def spill() -> None:
             for reduction in reductions:
@@ -256,14 +272,16 @@ class PhaseWriter:
         fitting = [n for n in (4, 2) if size % (n * MAX_LANES) == 0 or typical(size) > 16 * n * MAX_LANES]
         return max(fitting, default=1)
 
-    def _statements(self, sweep: Sweep, lanes: Lanes, code: Code) -> None:
-        for statement in sweep.statements:
+    def _statements(self, sweep: Sweep, copies: Sequence[Lanes], code: Code) -> None:
+        for (number, lanes), statement in itertools.product(enumerate(copies), sweep.statements):
             if isinstance(statement, Check):
                 passed = lanes.or_else(lanes.values[statement.value], statement.value.dtype, "splat_bool(1)")
                 code.add(f"if (!all({passed})) args->failed[{statement.error}] = 1;")
             elif statement.reduction:
                 self.reductions[statement].accumulate(lanes, code)
-            else:
+            elif lanes.parity == "_odd":
+                code.add(lanes.store_pairs(copies[number - 1], statement))
+            elif not lanes.parity:
                 value = lanes.for_store(statement.value, statement.buffer)
                 code.add(lanes.assign(statement.buffer, statement.index, value))
 

@@ -138,7 +138,7 @@ OUTLINE void put_part(f32 *c, i64 c_row, const f32 *tile, i64 rows, i64 columns,
         if (!wanted.end) { EACH_ROW(PREFETCH_ROW) }                                                   \
         else if (left_over == 2 * LINE) { PREFETCH_TILE(row) }                                        \
         if (wanted.next < wanted.end) UNROLLED(i, WANTED_AT_ONCE) __builtin_prefetch((void *)*wanted.next++, 0, 2); \
-        if (VECTORS == UNROLLED_WIDTH && left_over >= least_unrolled) {                                   \
+        if (VECTORS == UNROLLED_WIDTH && left_over >= least_unrolled) {                               \
           UNROLLED(i, LINE) { STEP(1, VECTORS * LANES) }                                              \
         } else {                                                                                      \
           const f32 *end = from + LESSER(left_over, LINE) * b_row;                                    \

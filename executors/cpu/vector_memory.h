@@ -203,6 +203,11 @@ ACCESSORS(bf16, bf16, vf32, u16, decode_bf16, encode_bf16)
 ACCESSORS(f16, f16, vf32, u16, decode_f16, encode_f16)
 ACCESSORS(bool, boolean, vbool, u8, decode_bool, encode_bool)
 
+/* Two vectors' worth of bfloat16, as its even and its odd elements. That takes no shuffle. The store does not round. */
+INLINE vf32 load_bf16_even(const bf16 *p) { return (vf32)(*(const unaligned_f32 *)p << 16); }
+INLINE vf32 load_bf16_odd(const bf16 *p) { return (vf32)(*(const unaligned_f32 *)p & 0xffff0000); }
+INLINE void store_bf16_pairs(bf16 *p, vf32 even, vf32 odd) { *(unaligned_f32 *)p = (vu32)even >> 16 | (vu32)odd; }
+
 /* The first `count` lanes, which may be none or more than all. */
 INLINE vf32 load_some(const f32 *p, i64 count) { return count >= LANES ? load_f32(p) : load_f32_n(p, GREATER(count, 0)); }
 INLINE void store_some(f32 *p, vf32 x, i64 count) {
