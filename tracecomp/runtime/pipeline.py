@@ -31,6 +31,7 @@ from tracecomp.transforms.inner_gradients import expand_inner_gradients
 from tracecomp.transforms.recompute import recompute_activations
 from tracecomp.transforms.segments import Dataflow
 from tracecomp.transforms.simplify import simplify
+from tracecomp.transforms.unread_rows import skip_unread_rows
 
 PIPELINE = Pipeline(
     whole_call=[
@@ -49,6 +50,7 @@ PIPELINE = Pipeline(
     ],
     each_plain_part=[
         Pass("simplify", lambda t, _: simplify(t)),
+        Pass("skip unread rows", lambda t, _: skip_unread_rows(t)),
         Pass("rematerialize", lambda t, p: recompute_activations(t, p.passes.options.memory_budget)),
         Pass("", lambda t, p: p.memory.isolate(t)),
         Pass("choose layouts", lambda t, _, executor: executor.choose_layouts(t), each="executors"),
