@@ -40,7 +40,7 @@ def _cost(sweep: Sweep) -> int:
 
 
 def _moves_only_bfloat16(sweep: Sweep) -> bool:
-    """Whether that is all that it reads and writes along the vector axis, so that lanes may be in any order."""
+    """Along the vector axis, and in order. Then it does not matter which lane holds which point."""
     axis = sweep.axes[-1]
     sources = [value for value in sweep.values if value.op in ("load", "index") and axis in value.axes]
     stores = [store for store in sweep.stores if not store.reduction or store.index.stride(axis)]
