@@ -175,7 +175,8 @@ def test_generated_and_handwritten_kernels_build(target, tmp_path):
     sources = [bsym.sym.source for bsym in tracecomp.last_traces(fn)[-1].bound_symbols if bsym.sym.is_fusion]
     assert sources
     flags = [*toolchain.SEMANTICS, "-O1", "-Wno-psabi", f"-I{toolchain.HEADER_FOLDER}", "-xc", "-c", "-"]
-    for source in (*sources, '#include "attention.h"', '#include "winograd.h"', '#include "twister.h"'):
+    handwritten = ("attention", "winograd", "twister", "tiles", "matrix_product")
+    for source in (*sources, *(f'#include "{name}.h"' for name in handwritten)):
         subprocess.run([*command, *flags, "-o", tmp_path / "kernel.o"], input=source, text=True, check=True)
 
 

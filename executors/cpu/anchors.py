@@ -17,6 +17,7 @@ from tracecomp.executors.cpu import buffers, build, methods
 from tracecomp.executors.cpu.epilogues import Epilogue, Graph, find_chain, write_epilogue
 from tracecomp.executors.fusion import Fused, FusionFailed, Region
 from tracecomp.executors.fusion.specialize import define_launcher, sizes_of
+from tracecomp.executors.portable import Rebuilt, exported_as
 from tracecomp.executors.torch_executor import through_torch
 from tracecomp.ir import BoundSymbol, Kind, Proxy, Shape, Size, Symbol, Trace, Uses, layout
 from tracecomp.ir.sizes import hint
@@ -30,6 +31,7 @@ _FILES = {"matrix_product": "matrix_product.h", "convolve": "matrix_product.h"}
 _FILES |= {name + end: f"{name}.h" for name in ("depthwise", "winograd") for end in ("", "_weight_gradient")}
 _FILES |= {"depthwise_of_product": "depthwise.h", "relayout": "moves.h", "scatter_rows": "moves.h"}
 _FILES |= {"attention": "attention.h"}
+_TILES = "tiles.h"
 _MOST_SOURCE_BYTES = 1 << 18  # of a weight that stays in the cache while each row of an image reads it
 _LEAST_SOURCE_PIXELS = 12  # in such a row
 
@@ -280,6 +282,20 @@ def _address(function: Any) -> int | None:
     return ctypes.cast(function, ctypes.c_void_p).value
 
 
+def _linked(library: Any, name: str, tiles: Any) -> Any:
+    """The function `name`, once its library knows where those of tiles.h are."""
+    for shared in ("copy", "multiply"):
+        ctypes.c_void_p.in_dll(library, f"tracecomp_{shared}").value = _address(tiles[f"{shared}_in_tiles"])
+    return library[name]
+
+
+def start_builds_ahead(trace: Trace) -> None:
+    """The handwritten kernels take longest to build, so they start before the passes that choose them."""
+    if files := dict.fromkeys(_FILES[function] for function in methods.likely_kernels(trace)):
+        for name in (*files, _TILES):
+            build.submit_file(name)
+
+
 def _packed(call: _Call, addresses: Mapping[Proxy, str], epilogue: str) -> str:
     """Python that gives the call's struct. What has no address becomes the result, or is never in memory."""
     fields: list[Any] = []
@@ -301,7 +317,7 @@ def start_anchored(region: AnchoredRegion) -> Callable[[], Fused]:
     function = region.calls[-1].function
     calls = {f"epilogue{place}": call for place, call in enumerate(region.calls)}
     epilogues = {name: call.epilogue.source for name, call in calls.items() if call.epilogue}
-    builds = [build.submit_file(_FILES[function]), *map(build.submit, epilogues.values())]
+    builds = [*map(build.submit_file, (_FILES[function], _TILES)), *map(build.submit, epilogues.values())]
     names = {proxy: f"in{place}" for place, proxy in enumerate(region.inputs)}
     results = {proxy: f"out{place}" for place, proxy in enumerate(region.outputs)}
     addresses = {proxy: f"{name}.data_ptr()" for proxy, name in (names | results).items()}
@@ -319,8 +335,9 @@ def start_anchored(region: AnchoredRegion) -> Callable[[], Fused]:
             if isinstance(library := future.result(), build.BuildError):
                 raise FusionFailed(str(library))
             libraries.append(library)
-        namespace["kernel"] = libraries[0].handle[function]
-        for name, library in zip(epilogues, libraries[1:]):
+        parts = libraries[0].handle, function, libraries[1].handle
+        namespace["kernel"] = exported_as(_linked(*parts), lambda: Rebuilt(_linked, parts))
+        for name, library in zip(epilogues, libraries[2:]):
             namespace[name] = functools.cache(functools.partial(_address, library.handle["epilogue"]))
         source = f"/* Runs {function}() of {_FILES[function]}. */\n" + "".join(epilogues.values())
         launch = define_launcher(list(names.values()), lines, namespace, sizes_of(region))

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from tracecomp.executors.base import ClaimLog
-from tracecomp.executors.cpu import buffers, build
-from tracecomp.executors.cpu.anchors import AnchoredRegion, start_anchored, with_anchored_regions
+from tracecomp.executors.cpu import anchors, buffers, build
 from tracecomp.executors.cpu.generator import Generated, generate
 from tracecomp.executors.cpu.library import tune_library_calls
 from tracecomp.executors.cpu.methods import (
@@ -51,6 +50,10 @@ class CpuExecutor(LoopExecutor):
             return f"a number is passed as {bsym.output.dtype}"
         return super().declines(bsym)
 
+    def claim_calls(self, trace: Trace, log: ClaimLog) -> Trace:
+        anchors.start_builds_ahead(trace)
+        return trace
+
     def claim(self, trace: Trace, log: ClaimLog) -> Trace:
         return super().claim(_rewritten(trace), log)
 
@@ -64,14 +67,16 @@ class CpuExecutor(LoopExecutor):
         return tune_library_calls(trace, lambda sym: sym.is_fusion and sym.executor is self)
 
     def _partition(self, trace: Trace, log: ClaimLog) -> tuple[list[Any], dict[Region, Hashable]]:
-        trace, anchored = with_anchored_regions(trace)
+        trace, anchored = anchors.with_anchored_regions(trace)
         steps, keys = super()._partition(trace, log)
         steps = [step if step in keys else anchored.get(step.sym, step) for step in steps]
         # The kernels of anchors take longest to build, so they start first.
         return steps, {region: region.key() for region in anchored.values()} | keys
 
     def start(self, region: Region) -> Callable[[], Fused]:
-        return start_anchored(region) if isinstance(region, AnchoredRegion) else super().start(region)
+        if isinstance(region, anchors.AnchoredRegion):
+            return anchors.start_anchored(region)
+        return super().start(region)
 
     def start_kernel(self, kernel: Kernel, region: Region) -> Callable[[], Fused]:
         sizes = sizes_of(region)

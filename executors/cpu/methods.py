@@ -6,7 +6,7 @@ kernel, and that torch can still run. anchors.py then makes a region of it.
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -281,6 +281,23 @@ def _suits_attention(bsym: BoundSymbol) -> bool:
     shape, keys = hints(query.shape), hint(key.shape[2])
     pays = math.prod(shape) * keys >= _LEAST_ATTENTION_WORK and shape[2] >= _LEAST_QUERIES
     return is_plain and has_rows and pays and keys <= _MOST_KEYS and _is_usable(*bsym.inputs)
+
+
+def likely_kernels(recorded: Trace) -> Iterator[str]:
+    """The functions that the choices below are all but sure to need."""
+    steps = [step for bsym in recorded.bound_symbols if not bsym.sym.executor for step in bsym.leaves()]
+    if sum(map(_work, steps)) < _LEAST_WORK:
+        return
+    for bsym in steps:
+        if bsym.sym in (linalg.mm, linalg.addmm, linalg.bmm):
+            if _suits_product(bsym.args[-2], bsym.args[-1], False):
+                yield "matrix_product"
+        elif bsym.sym is cpu_attention and _suits_attention(bsym):
+            yield "attention"
+        elif bsym.sym is convolution:
+            method = _method(bsym.args[0], bsym.args[1], bsym.args[3:])
+            if method is not None and method != "blocked":  # That one depends on the layout.
+                yield "matrix_product" if method == "pointwise" else method
 
 
 def choose_attention(trace: Trace) -> Trace:

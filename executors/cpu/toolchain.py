@@ -28,7 +28,11 @@ _DIAGNOSTICS = ("-Wno-psabi", "-Werror=implicit-function-declaration")
 # The few libc and libm functions that a kernel calls are already in the process.
 _OUTPUT = ("-pipe", "-fPIC", "-shared", "-nostdlib", "-fno-stack-protector")
 # Without these, GCC 12 and later copy a vector of 64-bit lanes in pieces that the next load has to wait for.
-_IF_ACCEPTED = ("-mmove-max=512", "-mstore-max=512")
+_IF_ACCEPTED = (
+    *("-mmove-max=512", "-mstore-max=512"),
+    # This work takes a tenth of GCC's time, and makes no kernel faster.
+    *("-ftrack-macro-expansion=0", "-fno-ipa-modref", "-fno-tree-bit-ccp", "-fno-tree-reassoc"),
+)
 _PROCESSOR_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features")
 
 _running: set[subprocess.Popen[str]] = set()
