@@ -99,6 +99,28 @@ def test_bfloat16_rounds_after_each_step_as_eager_mode_does(copies):
         torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 
 
+def test_every_bfloat16_is_scaled_and_rounded_as_in_eager_mode():
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)
+
+    def fn(a):
+        scaled = [
+            a * 0.3,
+            a * -0.02,
+            a * 0.75,
+            a * 1e30,
+            a * 1e-30,
+            a / 2**0.5,
+            a / 3,
+            a / 8,
+            a / 0,
+            a.sqrt(),
+        ]
+        functions = [a.exp(), a.log(), a.erf(), a.tanh(), a.sigmoid()]
+        return [step.float() for step in scaled] + [step.isnan() for step in functions]
+
+    torch.testing.assert_close(tracecomp.jit(fn)(every), fn(every), rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize(
     "finish",
     [

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from tracecomp.executors.cpu.rounding import rounded
 from tracecomp.executors.fusion.loop_ir import Axis, Buffer, Index, Role, Store, Value
 from tracecomp.ir.sizes import is_symbolic
 from tracecomp.ops.dtypes import HALVES, computed_in
@@ -21,7 +22,6 @@ _TYPE_NAMES = {
     **{torch.int8: "i8", torch.uint8: "u8", torch.int16: "i16", torch.int32: "i32", torch.int64: "i64"},
     torch.bool: "bool",
 }
-_ARITHMETIC = ("add", "sub", "mul", "div", "neg", "abs", "sqrt")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _SMALL_INDEX = 1 << 30
 # Any other primitive is a function of the same name in vector.h.
@@ -71,38 +71,6 @@ def conversion(text: str, source: torch.dtype, target: torch.dtype) -> str:
     """Leaves half precision unrounded, as a store takes it."""
     same = computed(source) == computed(target)
     return text if same else f"{computed(target)}_from_{computed(source)}({text})"
-
-
-def _rounded(text: str, value: Value, dtype: torch.dtype) -> str:
-    """Rounding after each step is most of the work in bfloat16, so it is kept as short as it can be."""
-    if dtype is torch.bfloat16 and _has_plain_nans(value):
-        return text if _is_exact(value) else f"round_plain_bf16({text})"
-    return f"round_{stored(dtype)}({text})" if dtype in HALVES else text
-
-
-def _is_widened_bfloat16(value: Value) -> bool:
-    return value.op == "convert" and value.operands[0].dtype is torch.bfloat16
-
-
-def _has_plain_nans(value: Value, depth: int = 4) -> bool:
-    """Whether any NaN is a bfloat16's or the processor's own, and so has no low bits to carry from."""
-    if value.dtype is not torch.float32:
-        return False
-    if value.op == "constant" or _is_widened_bfloat16(value):
-        return True
-    return (
-        depth > 0 and value.op in _ARITHMETIC and all(_has_plain_nans(v, depth - 1) for v in value.operands)
-    )
-
-
-def _is_exact(value: Value) -> bool:
-    """Whether the result needs no more bits than its one operand of bfloat16."""
-    numbers = [abs(operand.number) for operand in value.operands if operand.op == "constant"]
-    if not any(map(_is_widened_bfloat16, value.operands)):
-        return False
-    if value.op == "mul":
-        return any(math.frexp(number)[0] == 0.5 and number >= 1 for number in numbers)
-    return value.op in ("neg", "abs") or (value.op == "add" and 0 in numbers)
 
 
 def is_register(buffer: Buffer) -> bool:
@@ -232,5 +200,5 @@ class Lanes:
         operands = [self.values[operand] for operand in value.operands]
         if value.op == "convert":
             text = conversion(operands[0], value.operands[0].dtype, value.dtype)
-            return _rounded(text, value.operands[0], value.dtype)
+            return rounded(text, value.operands[0], value.dtype)
         return operation(value.op, value.operands[-1].dtype, *operands)

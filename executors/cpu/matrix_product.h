@@ -39,27 +39,27 @@ struct scratch {
   i64 pass, first_pass;
 };
 
-INLINE int try_lock(struct share *share) { return !__atomic_test_and_set(&share->is_locked, __ATOMIC_ACQUIRE); }
-INLINE void unlock(struct share *share) { __atomic_clear(&share->is_locked, __ATOMIC_RELEASE); }
+INLINE void lock_share(struct share *share) { while (__atomic_test_and_set(&share->is_locked, __ATOMIC_ACQUIRE)) {} }
+INLINE void unlock_share(struct share *share) { __atomic_clear(&share->is_locked, __ATOMIC_RELEASE); }
 
 /* Keeps the rows before `next` for the task's present pass. Returns where its rows now end. */
 static i64 claim(const struct scratch *s, i64 next) {
-  while (!try_lock(s->share)) {}
+  lock_share(s->share);
   i64 end = s->share->end;
   s->share->pass = s->pass, s->share->next = LESSER(next, end);
-  unlock(s->share);
+  unlock_share(s->share);
   return end;
 }
 
 /* Takes about half of the work that `other` has left, if that repays packing its blocks again. */
 static int take_rows(struct share *other, struct share *taken) {
-  while (!try_lock(other)) {}
+  lock_share(other);
   i64 later = other->passes - other->pass - 1, ahead = other->end - other->next;
   i64 rows = ahead ? LESSER(ahead, (ahead + (other->end - other->first) * later) / (2 * later + 2)) : 0;
   i64 cut = other->first + round_up(other->end - rows - other->first, TILE_ROWS(PANEL));
   int pays = other->end - cut >= WHOLE_TILES;
   if (pays) *taken = (struct share){0, other->pass, other->passes, cut, cut, other->end, other->columns}, other->end = cut;
-  unlock(other);
+  unlock_share(other);
   return pays;
 }
 
@@ -233,10 +233,10 @@ INLINE i64 block_width(const struct product *p, i64 columns) {
 
 static void write_share(const struct product *p, struct scratch *s, struct share work) {
   if (s->share) {
-    while (!try_lock(s->share)) {}
+    lock_share(s->share);
     s->share->pass = work.pass, s->share->passes = work.passes, s->share->columns = work.columns;
     s->share->first = s->share->next = work.first, s->share->end = work.end;
-    unlock(s->share);
+    unlock_share(s->share);
   }
   s->pass = 0, s->first_pass = work.pass;
   for (i64 row = work.first, end; row < work.end; row = end) {

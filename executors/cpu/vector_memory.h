@@ -54,6 +54,7 @@ INLINE vu32 nearest_bf16(vf32 x) {
 #endif
 }
 INLINE vf32 round_plain_bf16(vf32 x) { return (vf32)(nearest_plain_bf16(x) & 0xffff0000); }
+INLINE vf32 round_untied_bf16(vf32 x) { return (vf32)(((vu32)x + 0x8000) & 0xffff0000); } /* Plain, and no tie. */
 INLINE vu16 encode_bf16(vf32 x) { return upper_halves(nearest_bf16(x)); }
 INLINE vf32 round_bf16(vf32 x) { return (vf32)(nearest_bf16(x) & 0xffff0000); }
 
