@@ -98,6 +98,17 @@ def test_changing_sizes_share_a_trace():
     assert "skip unread rows" in [trace.name for trace in tracecomp.last_traces(jitted)]
 
 
+def test_a_stepped_slice_serves_odd_and_even_lengths():
+    def fn(x, w):
+        return (x @ w)[:, ::2] * 2
+
+    jitted = jit(fn, dynamic=True)
+    for length in (6, 7):
+        inputs = torch.randn(3, length, WIDTH), torch.randn(WIDTH, WIDTH)
+        assert_same(jitted(*inputs), fn(*inputs))
+    assert tracecomp.stats(jitted).cache_misses == 1
+
+
 STEPS = [
     lambda h, old, w: h @ w,
     lambda h, old, w: F.linear(h, w, w[0]),

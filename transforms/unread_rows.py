@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from tracecomp.ir import BoundSymbol, Kind, Proxy, Shape, Size, Trace, layout
-from tracecomp.ir.sizes import hint
+from tracecomp.ir.sizes import hint, is_symbolic
 from tracecomp.ops import lang, linalg, prims
 from tracecomp.transforms.dce import live_part
 
@@ -49,6 +49,8 @@ def _rows_kept_by(bsym: BoundSymbol) -> _Rows | None:
     if bsym.sym is not prims.narrow or not hint(bsym.output.numel()):
         return None
     value, dim, start, length, step = bsym.args
+    if step > 1 and is_symbolic(value.shape[dim]):  # Reshaping would guard whether `step` divides that size.
+        return None
     rows = _Rows(math.prod(value.shape[:dim]), value.shape[dim], start, length, step)
     return rows if 2 * hint(length) <= hint(rows.period) else None
 
