@@ -35,12 +35,17 @@ class _Rows(NamedTuple):
                     return dim, inside
         return None
 
+    def _known_place(self, shape: Shape) -> tuple[int, Size]:
+        place = self.place(shape)
+        assert place is not None, f"{shape} does not hold {self}"
+        return place
+
     def shape_in(self, shape: Shape) -> Shape:
-        dim, periods = self.place(shape) or (0, 0)
+        dim, periods = self._known_place(shape)
         return lang.resized(shape, dim, periods * self.length)
 
     def take(self, value: Proxy) -> Proxy:
-        dim, periods = self.place(value.shape) or (0, 0)
+        dim, periods = self._known_place(value.shape)
         apart = lang.reshape(value, lang.resized(value.shape, dim, periods, self.period))
         return lang.reshape(prims.narrow(apart, dim + 1, *self[2:]), self.shape_in(value.shape))
 

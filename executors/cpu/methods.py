@@ -51,6 +51,7 @@ INDEX_ADD = _own(indexing.index_add, "scattering")
 ATTENTION: dict[Symbol, Symbol] = {
     sym: _own(sym, "blocked") for sym in (cpu_attention, cpu_attention_backward)
 }
+_PRODUCTS = (linalg.mm, linalg.addmm, linalg.bmm)
 _METHODS = ("blocked", "depthwise", "winograd")
 FORWARD = {method: _own(convolution, method) for method in _METHODS}
 BACKWARD = {method: _own(convolution_backward, method) for method in _METHODS}
@@ -108,7 +109,7 @@ def _scatters_rows(bsym: BoundSymbol) -> bool:
 
 
 def _work(bsym: BoundSymbol) -> int:
-    if bsym.sym in (linalg.mm, linalg.addmm, linalg.bmm):
+    if bsym.sym in _PRODUCTS:
         return hint(bsym.output.numel() * bsym.args[-1].shape[-2])
     if bsym.sym is convolution or bsym.sym is convolution_backward:
         result, weight = (bsym.output, bsym.args[1]) if bsym.sym is convolution else bsym.args[:3:2]
@@ -116,8 +117,8 @@ def _work(bsym: BoundSymbol) -> int:
     return 4 * bsym.args[3].nbytes if _scatters_rows(bsym) else 0
 
 
-def _has_enough_work(trace: Trace) -> bool:
-    return sum(map(_work, trace.bound_symbols)) >= _LEAST_WORK
+def _has_enough_work(steps: Sequence[BoundSymbol]) -> bool:
+    return sum(map(_work, steps)) >= _LEAST_WORK
 
 
 # Ties. Winograd's method rounds neighbouring pixels differently, which would move a later maximum's gradient.
@@ -286,10 +287,10 @@ def _suits_attention(bsym: BoundSymbol) -> bool:
 def likely_kernels(recorded: Trace) -> Iterator[str]:
     """The functions that the choices below are all but sure to need."""
     steps = [step for bsym in recorded.bound_symbols if not bsym.sym.executor for step in bsym.leaves()]
-    if sum(map(_work, steps)) < _LEAST_WORK:
+    if not _has_enough_work(steps):
         return
     for bsym in steps:
-        if bsym.sym in (linalg.mm, linalg.addmm, linalg.bmm):
+        if bsym.sym in _PRODUCTS:
             if _suits_product(bsym.args[-2], bsym.args[-1], False):
                 yield "matrix_product"
         elif bsym.sym is cpu_attention and _suits_attention(bsym):
@@ -310,7 +311,7 @@ def choose_attention(trace: Trace) -> Trace:
 
 
 def choose_methods(trace: Trace, has_backward: bool = True) -> Trace:
-    if not _has_enough_work(trace):
+    if not _has_enough_work(trace.bound_symbols):
         return trace
     has_ties = has_backward and any(bsym.sym is convolution for bsym in trace.bound_symbols)
     tied = _values_before_comparisons(trace) if has_ties else set()
@@ -327,7 +328,7 @@ def choose_methods(trace: Trace, has_backward: bool = True) -> Trace:
             return INDEX_ADD.emit((a, 0, index, lang.contiguous(source)), {}, a.like(a.shape))
         if bsym.sym in pooling.UPSAMPLING and _suits_channels_last(bsym.args[0]):
             return _laid_out(bsym.sym(_as_channels_last(bsym.args[0]), *bsym.args[1:]), bsym.output.strides)
-        if bsym.sym not in (linalg.mm, linalg.addmm, linalg.bmm) or bsym.kwargs:
+        if bsym.sym not in _PRODUCTS or bsym.kwargs:
             return None
         *addend, a, b = bsym.args
         if not _suits_product(a, b, b in narrow):
@@ -358,7 +359,7 @@ def tune_for_inference(trace: Trace) -> Trace:
             and bool(_method(bsym.args[0], bsym.args[1], bsym.args[3:]))
         )
 
-    is_worthwhile = _has_enough_work(trace)
+    is_worthwhile = _has_enough_work(trace.bound_symbols)
     if any(bsym.sym is convolution_backward for bsym in trace.bound_symbols):
         return trace
     trace = use_channels_last(trace, is_ours)

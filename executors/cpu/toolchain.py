@@ -27,8 +27,8 @@ OPTIMIZATION = ("-O1", "-fexpensive-optimizations", "-fcaller-saves")
 _DIAGNOSTICS = ("-Wno-psabi", "-Werror=implicit-function-declaration")
 # The few libc and libm functions that a kernel calls are already in the process.
 _OUTPUT = ("-pipe", "-fPIC", "-shared", "-nostdlib", "-fno-stack-protector")
-# Without these, GCC 12 and later copy a vector of 64-bit lanes in pieces that the next load has to wait for.
 _IF_ACCEPTED = (
+    # Without these, GCC 12 and later copy a vector of 64-bit lanes in pieces that the next load waits for.
     *("-mmove-max=512", "-mstore-max=512"),
     # This work takes a tenth of GCC's time, and makes no kernel faster.
     *("-ftrack-macro-expansion=0", "-fno-ipa-modref", "-fno-tree-bit-ccp", "-fno-tree-reassoc"),
